@@ -1,0 +1,1 @@
+"""Encodings and networks: their configs, their two primitives, and the back ends. Private."""

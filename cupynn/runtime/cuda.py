@@ -1,0 +1,205 @@
+"""The real GPU: CuPy's memory, streams, graphs and compiler. The only module that imports CuPy."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+import cupy
+import numpy as np
+
+from cupynn.runtime.device import Blocks, CaptureError, Gpu, Graph, Limits, Memory, Shape, T
+from cupynn.runtime.kernel import Kernel, pack
+
+OLDEST_CAPABILITY = 75
+_DEFAULT_SHARED_BYTES = 48 * 1024  # A kernel must ask for more than this.
+_ALREADY_CURRENT = nullcontext()
+_compile_lock = threading.Lock()
+
+
+@dataclass
+class _Capture:
+    """The memory of a graph: a pool that nothing else draws from, and the older arrays that its launches use."""
+
+    pool: Any = field(default_factory=cupy.cuda.MemoryPool)
+    own: set[int] = field(default_factory=set)
+    borrowed: list[Memory] = field(default_factory=list)
+
+    def allocate(self, size: int) -> Any:
+        pointer = self.pool.malloc(size)
+        self.own.add(pointer.ptr)
+        return pointer
+
+
+class _ThreadState(threading.local):
+    capture: _Capture | None = None
+
+
+class Cuda(Gpu):
+    def __init__(self, index: int) -> None:
+        self.index, self.name = index, f"cuda:{index}"
+        properties = cupy.cuda.runtime.getDeviceProperties(index)
+        self.model: str = properties["name"].decode()
+        self.limits = Limits(
+            capability=10 * properties["major"] + properties["minor"],
+            multiprocessors=properties["multiProcessorCount"],
+            shared_bytes=properties["sharedMemPerBlockOptin"],
+            l2_bytes=properties["l2CacheSize"],
+        )
+        if self.limits.capability < OLDEST_CAPABILITY:
+            raise RuntimeError(
+                f"{self.model} has compute capability {self.limits.capability / 10}, and cupynn needs "
+                f'{OLDEST_CAPABILITY / 10} (Turing) or newer; use device="cpu"'
+            )
+        self._functions: dict[Kernel, Any] = {}
+        self._thread = _ThreadState()
+
+    def current(self) -> AbstractContextManager[Any]:
+        """Makes this CuPy's current device for a `with` block."""
+        return _ALREADY_CURRENT if cupy.cuda.runtime.getDevice() == self.index else cupy.cuda.Device(self.index)
+
+    def empty(self, shape: Shape, dtype: Any) -> Memory:
+        with self.current():
+            return cupy.ndarray(shape, dtype)
+
+    def zeros(self, shape: Shape, dtype: Any) -> Memory:
+        with self.current():
+            memory = cupy.ndarray(shape, dtype)
+            memory.data.memset_async(0, memory.nbytes, cupy.cuda.get_current_stream())
+        return memory
+
+    def upload(self, values: np.ndarray) -> Memory:
+        values = np.asarray(values, order="C")
+        with self.current():
+            if not self.capturing:
+                return _copy_to_device(values)
+            # The copy happens now, beside the capture, into memory that no recorded launch will reuse.
+            with cupy.cuda.using_allocator(), cupy.cuda.Stream(non_blocking=True) as aside:
+                memory = _copy_to_device(values)
+                aside.synchronize()
+            return memory
+
+    def download(self, memory: Memory) -> np.ndarray:
+        if self.capturing:
+            raise CaptureError
+        with self.current():
+            return memory.get()
+
+    def synchronize(self) -> None:
+        with self.current():
+            cupy.cuda.get_current_stream().synchronize()
+
+    def address(self, memory: Memory) -> int:
+        capture = self._thread.capture
+        if capture is not None and memory.data.mem.ptr not in capture.own:
+            capture.borrowed.append(memory)
+        return memory.data.ptr
+
+    def launch(self, kernel: Kernel, blocks: Blocks, *arguments: int | float, stream: int | None = None) -> None:
+        grid = blocks if isinstance(blocks, tuple) else (blocks,)
+        if 0 in grid:
+            return
+        packed = pack(arguments)
+        parameter = np.frombuffer(packed, _opaque(len(packed)))  # CuPy passes a one-element array by value.
+        with self.current():
+            function = self._functions.get(kernel) or self._load(kernel)
+            function(grid, (kernel.threads,), (parameter,), kernel.shared_bytes, _foreign_stream(stream, self.index))
+
+    def _load(self, kernel: Kernel) -> Any:
+        with _compile_lock:
+            function = _compile(kernel, self.limits.capability)
+        if kernel.shared_bytes > _DEFAULT_SHARED_BYTES:
+            function.max_dynamic_shared_size_bytes = kernel.shared_bytes
+        self._functions[kernel] = function.kernel
+        return function.kernel
+
+    @property
+    def capturing(self) -> bool:
+        return self._thread.capture is not None
+
+    def capture(self, work: Callable[[], T]) -> Graph[T]:
+        capture = _Capture()
+        with self.current():
+            # The graph's pool cannot reuse the blocks that earlier, uncaptured runs of this work left cached.
+            cupy.get_default_memory_pool().free_all_blocks()
+            with cupy.cuda.Stream(non_blocking=True) as stream, cupy.cuda.using_allocator(capture.allocate):
+                stream.begin_capture()
+                self._thread.capture = capture
+                try:
+                    result = work()
+                finally:
+                    self._thread.capture = None
+                    graph = stream.end_capture()
+
+        def replay() -> None:
+            with self.current():
+                graph.launch()
+
+        return Graph(result, replay, keeps_alive=(capture, stream))
+
+
+def _copy_to_device(values: np.ndarray) -> Memory:
+    memory = cupy.ndarray(values.shape, values.dtype)
+    if values.size:
+        memory.set(values, cupy.cuda.get_current_stream())
+    return memory
+
+
+@cache
+def _opaque(size: int) -> np.dtype:
+    return np.dtype([("bytes", np.uint8, size)])
+
+
+@dataclass(frozen=True)
+class _StreamHandle:
+    pointer: int
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.pointer
+
+
+@cache
+def _foreign_stream(pointer: int | None, device_index: int) -> Any:
+    return None if pointer is None else cupy.cuda.Stream.from_external(_StreamHandle(pointer))
+
+
+def compile_options(capability: int) -> tuple[str, ...]:
+    return ("--std=c++17", "--device-as-default-execution-space", f"-DCAPABILITY={capability}")
+
+
+def _compile(kernel: Kernel, capability: int) -> Any:
+    """CuPy's disk cache does the rest: its files are checksummed, and appear atomically."""
+
+    def build() -> Any:
+        return cupy.RawModule(code=kernel.source(), options=compile_options(capability)).get_function(kernel.entry)
+
+    try:
+        return build()
+    except OSError:  # The cache cannot be read or written, so this process goes on without it.
+        os.environ["CUPY_CACHE_IN_MEMORY"] = "1"
+        return build()
+
+
+def cache_folder() -> str:
+    return os.environ.get("CUPY_CACHE_DIR", os.path.expanduser(os.path.join("~", ".cupy", "kernel_cache")))
+
+
+def device_count() -> int:
+    return int(cupy.cuda.runtime.getDeviceCount())
+
+
+def current_index() -> int:
+    return int(cupy.cuda.runtime.getDevice())
+
+
+def from_dlpack(producer: Any, device: Cuda) -> Memory:
+    """Shares `producer`'s memory, ordered after its pending work on the current stream."""
+    if isinstance(producer, cupy.ndarray):
+        return producer
+    with device.current():
+        return cupy.from_dlpack(producer)

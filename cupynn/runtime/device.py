@@ -1,0 +1,138 @@
+"""What the layers above need from a device. `Cpu` is NumPy; `cuda.py` has the real GPU."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Generic, Protocol, TypeVar
+
+import numpy as np
+
+from cupynn.runtime.kernel import Kernel
+
+Memory = Any  # A strided array on some device. NumPy's and CuPy's have the same methods for making views.
+Shape = tuple[int, ...]
+Blocks = int | tuple[int, ...]
+T = TypeVar("T")
+
+
+class CaptureError(RuntimeError):
+    """The host tried to read a value while the work that computes it was only being recorded."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "an array's value was read on the host (by float(), if, print, .numpy() or the like) while a step was "
+            "being captured; keep the value on the device, or pass capture=False to Trainer"
+        )
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The facts about a GPU that choose a kernel's shape."""
+
+    capability: int  # 90 for sm_90.
+    multiprocessors: int
+    shared_bytes: int  # The most that one block may have.
+    l2_bytes: int
+
+
+class Queue(Protocol):
+    """Allocates memory and launches kernels in order. A `Gpu` is one; the PyTorch bridge has its own."""
+
+    limits: Limits
+
+    def empty(self, shape: Shape, dtype: Any) -> Memory: ...
+
+    def zeros(self, shape: Shape, dtype: Any) -> Memory: ...
+
+    def address(self, memory: Memory) -> int: ...
+
+    def strides(self, memory: Memory) -> Shape: ...
+
+    def launch(self, kernel: Kernel, blocks: Blocks, *arguments: int | float) -> None: ...
+
+
+@dataclass(frozen=True)
+class Graph(Generic[T]):
+    """Recorded launches. `result` is what the recorded function returned: each replay overwrites its memory."""
+
+    result: T
+    replay: Callable[[], None]
+    keeps_alive: object
+
+
+class Device(ABC):
+    """Owns memory. There is one object for each device, so devices compare by identity."""
+
+    name: str
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @abstractmethod
+    def empty(self, shape: Shape, dtype: Any) -> Memory: ...
+
+    @abstractmethod
+    def zeros(self, shape: Shape, dtype: Any) -> Memory: ...
+
+    @abstractmethod
+    def upload(self, values: np.ndarray) -> Memory:
+        """A contiguous copy of `values` on this device."""
+
+    @abstractmethod
+    def download(self, memory: Memory) -> np.ndarray:
+        """The values on the host, once computed. On a GPU, `memory` must be contiguous."""
+
+    def synchronize(self) -> None:  # noqa: B027 (the CPU has nothing to wait for)
+        """Waits for the work on the current stream."""
+
+
+class Cpu(Device):
+    name = "cpu"
+
+    def empty(self, shape: Shape, dtype: Any) -> np.ndarray:
+        return np.empty(shape, dtype)
+
+    def zeros(self, shape: Shape, dtype: Any) -> np.ndarray:
+        return np.zeros(shape, dtype)
+
+    def upload(self, values: np.ndarray) -> np.ndarray:
+        return np.array(values, order="C")
+
+    def download(self, memory: np.ndarray) -> np.ndarray:
+        return memory
+
+
+class Gpu(Device):
+    """A device that runs the kernels of `kernels_cu`."""
+
+    limits: Limits
+
+    @abstractmethod
+    def address(self, memory: Memory) -> int:
+        """The pointer to the first element, for a launch. A graph being captured keeps that memory alive."""
+
+    def strides(self, memory: Memory) -> Shape:
+        """In elements."""
+        size = memory.itemsize
+        return tuple([stride // size for stride in memory.strides])
+
+    @abstractmethod
+    def launch(self, kernel: Kernel, blocks: Blocks, *arguments: int | float, stream: int | None = None) -> None:
+        """Queues `kernel` on the current stream, or on another library's `stream`. No blocks means no launch."""
+
+    @property
+    @abstractmethod
+    def capturing(self) -> bool:
+        """Whether this thread is inside `capture`."""
+
+    @abstractmethod
+    def capture(self, work: Callable[[], T]) -> Graph[T]:
+        """Records the launches of `work` without running them.
+
+        What `work` allocates belongs to the graph, what it uploads is frozen, and a download raises `CaptureError`.
+        """
+
+
+CPU = Cpu()

@@ -1,0 +1,113 @@
+"""A kernel's identity, its assembled source, and the packing of its arguments."""
+
+from __future__ import annotations
+
+import re
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from pathlib import Path
+
+import numpy as np
+
+import kernels_cu
+
+SOURCE_ROOT = Path(kernels_cu.__file__).parent
+GENERATED_HEADER = "generated.cuh"
+HARDWARE_HEADER = "hardware.cuh"
+
+_INCLUDE = re.compile(r'#include "([^"]+)"')
+_C_TYPES = {
+    "bool": "bool",
+    "int8": "signed char",
+    "int16": "short",
+    "int32": "int",
+    "int64": "int64",
+    "uint8": "unsigned char",
+    "uint16": "unsigned short",
+    "uint32": "uint32",
+    "uint64": "uint64",
+    "float16": "Half",
+    "bfloat16": "BFloat16",
+    "float32": "float",
+    "float64": "double",
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """One specialisation of an entry point in `kernels_cu`.
+
+    Kernels compare by identity, so that a launch never hashes source text. Make each in a cached function.
+    """
+
+    file: str
+    entry: str
+    generated: str = ""  # The text that stands in for `#include "generated.cuh"`.
+    threads: int = 256  # Known to the source as THREADS.
+    shared_bytes: int = 0
+
+    def source(self, hardware: str | None = None) -> str:
+        """The whole translation unit. `hardware` replaces the text of the hardware header.
+
+        Headers are inlined because CuPy's cache key does not cover included files.
+        """
+        texts = {GENERATED_HEADER: self.generated}
+        if hardware is not None:
+            texts[HARDWARE_HEADER] = hardware
+        return f"constexpr int THREADS = {self.threads};\n{_inline(self.file, texts, set())}"
+
+
+def _inline(name: str, texts: dict[str, str], seen: set[str]) -> str:
+    if name in seen:
+        return ""
+    seen.add(name)
+    text = texts[name] if name in texts else (SOURCE_ROOT / name).read_text(encoding="utf-8")
+    lines = [f'#line 1 "{name}"']
+    for number, line in enumerate(text.splitlines(), 1):
+        if include := _INCLUDE.match(line):
+            lines += [_inline(include[1], texts, seen), f'#line {number + 1} "{name}"']
+        else:
+            lines.append("" if line == "#pragma once" else line)
+    return "\n".join(lines)
+
+
+def pack(arguments: Sequence[int | float]) -> bytes:
+    """The bytes of a kernel's one parameter: a struct of pointers and `int64`s (from int) and `double`s (from float)."""
+    return _layout(tuple(map(type, arguments))).pack(*arguments)
+
+
+@lru_cache(maxsize=1024)
+def _layout(types: tuple[type, ...]) -> struct.Struct:
+    return struct.Struct("<" + "".join("d" if issubclass(kind, float) else "q" for kind in types))
+
+
+@cache
+def c_type(dtype: np.dtype | str) -> str:
+    """The name in CUDA source of a NumPy type, or of "bfloat16"."""
+    return _C_TYPES[dtype if isinstance(dtype, str) else np.dtype(dtype).name]
+
+
+def constants(**values: bool | int | float) -> str:
+    """Declares each value as a `constexpr` of its own type."""
+    return "".join(f"constexpr auto {name} = {literal(value)};\n" for name, value in values.items())
+
+
+def literal(value: bool | int | float) -> str:
+    """A number as CUDA source. Anything else is refused, so no text from a user's file reaches the compiler."""
+    if isinstance(value, bool):
+        return "true" if value else "false"
+    if isinstance(value, int):
+        return str(value) if abs(value) < 2**31 else f"{value}LL"
+    if isinstance(value, float) and np.isfinite(value):
+        return repr(float(value))
+    raise ValueError(f"expected a finite number for CUDA source, got {value!r}")
+
+
+def ceil_div(count: int, step: int) -> int:
+    return -(-count // step)
+
+
+def round_up(count: int, step: int) -> int:
+    return ceil_div(count, step) * step

@@ -1,0 +1,1 @@
+"""CUDA source, compiled at run time. It is a package so that it installs with the Python code."""

@@ -1,0 +1,57 @@
+// What every kernel starts from.
+#pragma once
+#include "hardware.cuh"
+
+constexpr int WARP_SIZE = 32;
+constexpr int WARPS = THREADS / WARP_SIZE;
+
+DEVICE int lane_id() { return threadIdx.x % WARP_SIZE; }
+DEVICE int warp_id() { return threadIdx.x / WARP_SIZE; }
+DEVICE int64 global_thread_id() { return int64(blockIdx.x) * THREADS + threadIdx.x; }
+DEVICE int64 global_thread_count() { return int64(gridDim.x) * THREADS; }
+
+// A cast that also knows the 16-bit floats.
+template <class To, class From>
+DEVICE To convert(From value) {
+    if constexpr (is_same<To, From>) {
+        return value;
+    } else if constexpr (is_half<From>) {
+        return convert<To>(widen(value));
+    } else if constexpr (is_half<To>) {
+        To result;
+        narrow(float(value), result);
+        return result;
+    } else {
+        return To(value);
+    }
+}
+
+// Every lane gets the sum over its aligned group of LANES lanes.
+template <int LANES = WARP_SIZE, class T>
+DEVICE T sum_across(T value) {
+    #pragma unroll
+    for (int distance = 1; distance < LANES; distance *= 2) value += shuffle_xor(value, distance);
+    return value;
+}
+
+template <int LANES = WARP_SIZE>
+DEVICE float max_across(float value) {
+    #pragma unroll
+    for (int distance = 1; distance < LANES; distance *= 2) value = fmaxf(value, shuffle_xor(value, distance));
+    return value;
+}
+
+template <int I>
+struct Index {
+    static constexpr int VALUE = I;
+    constexpr operator int() const { return I; }
+};
+
+// A loop whose index is a type, for bodies that need it as a compile-time constant.
+template <int END, int I = 0, class Body>
+DEVICE void static_for(const Body& body) {
+    if constexpr (I < END) {
+        body(Index<I>{});
+        static_for<END, I + 1>(body);
+    }
+}

@@ -1,0 +1,242 @@
+// Every operation that only a GPU has. tests/host/hardware.h is its twin, so that all other source also runs on a CPU.
+// It uses inline PTX and no CUDA header: compiling is then quick, and needs nothing but NVRTC.
+#pragma once
+#include "scalars.cuh"
+
+#define DEVICE __device__ __forceinline__
+#define CONSTANT __constant__ const
+
+// An entry point takes one struct of 8-byte members. MIN_BLOCKS blocks must fit a multiprocessor, which caps registers.
+#define KERNEL(name, Arguments, MIN_BLOCKS) \
+    extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) name(const __grid_constant__ Arguments args)
+
+template <class T>
+DEVICE T& shared_memory() {
+    extern __shared__ __align__(128) unsigned char shared_bytes[];
+    return *reinterpret_cast<T*>(shared_bytes);
+}
+
+// ---- Conversions
+
+template <class To, class From>
+DEVICE To bit_cast(const From& from) {
+    static_assert(sizeof(To) == sizeof(From));
+    To to;
+    memcpy(&to, &from, sizeof(To));
+    return to;
+}
+
+DEVICE float widen(Half value) {
+    float wide;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));
+    return wide;
+}
+
+DEVICE float widen(BFloat16 value) { return __uint_as_float(uint32(value.bits) << 16); }
+
+DEVICE void narrow(float value, Half& result) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(result.bits) : "f"(value)); }
+
+DEVICE void narrow(float value, BFloat16& result) {
+#if CAPABILITY >= 80
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(result.bits) : "f"(value));
+#else
+    const uint32 bits = __float_as_uint(value);
+    result.bits = value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+#endif
+}
+
+template <class T>
+DEVICE Packed<T> pack(float low, float high) {
+    Packed<T> pair;
+#if CAPABILITY >= 80
+    if constexpr (is_same<T, Half>) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair.bits) : "f"(high), "f"(low));
+    else asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair.bits) : "f"(high), "f"(low));
+#else
+    T first, second;
+    narrow(low, first);
+    narrow(high, second);
+    pair.bits = first.bits | uint32(second.bits) << 16;
+#endif
+    return pair;
+}
+
+DEVICE Vector<float, 2> unpack(Packed<Half> pair) {
+    Vector<float, 2> wide;
+    asm("{.reg .b16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, high;}"
+        : "=f"(wide[0]), "=f"(wide[1]) : "r"(pair.bits));
+    return wide;
+}
+
+DEVICE Vector<float, 2> unpack(Packed<BFloat16> pair) {
+    return {{__uint_as_float(pair.bits << 16), __uint_as_float(pair.bits & 0xffff0000)}};
+}
+
+template <class T>
+DEVICE Packed<T> operator*(Packed<T> a, Packed<T> b) {
+    Packed<T> product;
+    if constexpr (is_same<T, Half>) asm("mul.f16x2 %0, %1, %2;" : "=r"(product.bits) : "r"(a.bits), "r"(b.bits));
+    else asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(product.bits) : "r"(a.bits), "r"(b.bits), "r"(0x80008000));
+    return product;
+}
+
+// ---- Arithmetic. The approximations are one instruction each, and good to about 2^-22.
+
+DEVICE float approximate_exp2(float x) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
+DEVICE float approximate_log2(float x) { asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
+DEVICE float approximate_reciprocal(float x) { asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
+DEVICE float approximate_rsqrt(float x) { asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
+DEVICE float approximate_sin(float x) { return __sinf(x); }
+DEVICE float approximate_cos(float x) { return __cosf(x); }
+
+// Unlike fmaxf, it keeps a NaN.
+DEVICE float maximum(float a, float b) {
+#if CAPABILITY >= 80
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+#else
+    return a > b || a != a ? a : b;
+#endif
+}
+
+// Both saturate, and take NaN to zero.
+DEVICE int floor_to_int(float x) { return __float2int_rd(x); }
+DEVICE int floor_to_int(double x) { return x == x ? __double2int_rd(x) : 0; }
+
+DEVICE uint32 multiply_high(uint32 a, uint32 b) { return __umulhi(a, b); }
+DEVICE int count_trailing_zeros(uint32 bits) { return __clz(__brev(bits)); }
+
+// ---- Warps and blocks. Every lane of a warp must take part in each of these.
+
+constexpr uint32 ALL_LANES = 0xffffffff;
+
+DEVICE void sync_block() { __syncthreads(); }
+DEVICE void sync_warp() { __syncwarp(); }
+DEVICE uint32 ballot(bool vote) { return __ballot_sync(ALL_LANES, vote); }
+
+template <class T>
+DEVICE T shuffle(T value, int source_lane) { return __shfl_sync(ALL_LANES, value, source_lane); }
+
+template <class T>
+DEVICE T shuffle_xor(T value, int lane_mask) { return __shfl_xor_sync(ALL_LANES, value, lane_mask); }
+
+// ---- Memory. An address must be aligned to the whole of V, so that the access is one instruction.
+
+template <class V>
+DEVICE V load(const void* address) { return *static_cast<const V*>(address); }
+
+template <class V>
+DEVICE void store(void* address, const V& value) { *static_cast<V*>(address) = value; }
+
+DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+// Orders this thread's earlier writes before its later ones, as other blocks see them.
+DEVICE void fence() { __threadfence(); }
+
+DEVICE float atomic_add(float* address, float value) { return atomicAdd(address, value); }
+DEVICE double atomic_add(double* address, double value) { return atomicAdd(address, value); }
+DEVICE int atomic_add(int* address, int value) { return atomicAdd(address, value); }
+DEVICE uint32 atomic_add(uint32* address, uint32 value) { return atomicAdd(address, value); }
+DEVICE int64 atomic_add(int64* address, int64 value) { return atomicAdd(reinterpret_cast<uint64*>(address), uint64(value)); }
+DEVICE int atomic_max(int* address, int value) { return atomicMax(address, value); }
+
+// Adds to global memory. From sm_90 on, up to four floats travel to L2 as one request.
+template <class T, int N>
+DEVICE void atomic_add(T* address, const Vector<T, N>& values) {
+    constexpr bool VECTORISED = CAPABILITY >= 90 && is_same<T, float>;
+    if constexpr (VECTORISED && N % 4 == 0) {
+        #pragma unroll
+        for (int i = 0; i < N; i += 4) {
+            asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};"
+                         ::"l"(address + i), "f"(values[i]), "f"(values[i + 1]), "f"(values[i + 2]), "f"(values[i + 3]));
+        }
+    } else if constexpr (VECTORISED && N == 2) {
+        asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(address), "f"(values[0]), "f"(values[1]));
+    } else {
+        #pragma unroll
+        for (int i = 0; i < N; ++i) atomic_add(address + i, values[i]);
+    }
+}
+
+DEVICE uint32 shared_address(const void* pointer) { return uint32(__cvta_generic_to_shared(pointer)); }
+
+// Starts to copy 16 bytes from global to shared memory, bypassing the registers; without `valid`, it writes zeros.
+DEVICE void copy_async(void* shared, const void* global, bool valid) {
+#if CAPABILITY >= 80
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                 ::"r"(shared_address(shared)), "l"(global), "r"(valid ? 16 : 0) : "memory");
+#else
+    store(shared, valid ? load<Vector<uint32, 4>>(global) : Vector<uint32, 4>{});
+#endif
+}
+
+// Closes a group of this thread's copies.
+DEVICE void commit_copies() {
+#if CAPABILITY >= 80
+    asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+// Waits until at most PENDING of this thread's groups are unfinished.
+template <int PENDING>
+DEVICE void wait_for_copies() {
+#if CAPABILITY >= 80
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+#endif
+}
+
+// ---- Tensor cores. In an 8x8 matrix of 16-bit values, a lane holds row lane / 4, columns 2 (lane % 4) and the next.
+
+// Loads four such matrices from shared memory. Lanes 8i to 8i + 7 each point at one row of matrix i.
+template <bool TRANSPOSE, class T>
+DEVICE void load_matrices(Packed<T> (&matrices)[4], const T* row) {
+    if constexpr (TRANSPOSE) {
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(matrices[0].bits), "=r"(matrices[1].bits), "=r"(matrices[2].bits), "=r"(matrices[3].bits)
+                     : "r"(shared_address(row)) : "memory");
+    } else {
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(matrices[0].bits), "=r"(matrices[1].bits), "=r"(matrices[2].bits), "=r"(matrices[3].bits)
+                     : "r"(shared_address(row)) : "memory");
+    }
+}
+
+// The inverse of load_matrices<false>.
+template <class T>
+DEVICE void store_matrices(T* row, const Packed<T> (&matrices)[4]) {
+#if CAPABILITY >= 90
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+                 ::"r"(shared_address(row)), "r"(matrices[0].bits), "r"(matrices[1].bits), "r"(matrices[2].bits),
+                 "r"(matrices[3].bits) : "memory");
+#else
+    const int lane = threadIdx.x % 32;
+    #pragma unroll
+    for (int i = 0; i < 4; ++i) {
+        const uint32 address = shuffle(shared_address(row), 8 * i + lane / 4) + 4 * (lane % 4);
+        asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(matrices[i].bits) : "memory");
+    }
+#endif
+}
+
+// sum (16x8) += a (16x16) times the transpose of b (8x16). The 8x8 matrices of `a` and `sum` go down first, then across.
+template <class T>
+DEVICE void mma(float (&sum)[4], const Packed<T> (&a)[4], Packed<T> b_left, Packed<T> b_right) {
+#if CAPABILITY >= 80
+    if constexpr (is_same<T, Half>) {
+        asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+            : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+            : "r"(a[0].bits), "r"(a[1].bits), "r"(a[2].bits), "r"(a[3].bits), "r"(b_left.bits), "r"(b_right.bits));
+    } else {
+        asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+            : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+            : "r"(a[0].bits), "r"(a[1].bits), "r"(a[2].bits), "r"(a[3].bits), "r"(b_left.bits), "r"(b_right.bits));
+    }
+#else
+    static_assert(is_same<T, Half>, "bfloat16 tensor cores need sm_80");
+    #pragma unroll
+    for (int half = 0; half < 2; ++half) {
+        asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
+            : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+            : "r"(a[2 * half].bits), "r"(a[2 * half + 1].bits), "r"(half ? b_right.bits : b_left.bits));
+    }
+#endif
+}

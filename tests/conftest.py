@@ -1,0 +1,22 @@
+import pytest
+
+from cupynn.runtime.device import CPU
+from cupynn.runtime.discovery import gpu_problem, resolve
+from tests.host.device import HostGpu
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and gpu_problem():
+        pytest.skip(gpu_problem())
+
+
+@pytest.fixture
+def gpu():
+    """Where the kernels run: the real GPU if there is one, else the host build of the same source."""
+    return HostGpu() if gpu_problem() else resolve("cuda")
+
+
+@pytest.fixture(params=["numpy", "kernels"])
+def device(request):
+    """Each back end in turn."""
+    return CPU if request.param == "numpy" else request.getfixturevalue("gpu")
