@@ -1,0 +1,115 @@
+"""Each activation yields its value and then its derivatives at real points, and stops if the rest are zero.
+
+None of them gives a NaN for a finite input. kernels_cu/fields/activations.cuh has their twins.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache
+from itertools import count, islice
+
+import numpy as np
+from numpy.polynomial import Polynomial
+
+from cupynn.fields.reference.jets import Derivatives, horner
+
+
+def identity(x: np.ndarray, _: float) -> Derivatives:
+    yield x
+    yield np.ones((), x.dtype)
+
+
+def relu(x: np.ndarray, _: float) -> Derivatives:
+    yield np.maximum(x, 0)
+    yield (x > 0).astype(x.dtype)
+
+
+def leaky_relu(x: np.ndarray, _: float) -> Derivatives:
+    slope = np.maximum(x > 0, x.dtype.type(0.01))
+    yield slope * x
+    yield slope
+
+
+def exponential(x: np.ndarray, _: float) -> Derivatives:
+    value = np.exp(x)
+    while True:
+        yield value
+
+
+def sine(x: np.ndarray, omega: float) -> Derivatives:
+    angle = omega * x
+    yield (even := np.sin(angle))
+    yield (odd := omega * np.cos(angle))
+    while True:
+        yield (even := -omega * omega * even)
+        yield (odd := -omega * omega * odd)
+
+
+def sigmoid(x: np.ndarray, _: float) -> Derivatives:
+    return _logistic(x, 1.0)
+
+
+def tanh(x: np.ndarray, _: float) -> Derivatives:
+    yield np.tanh(x)
+    for derivative in islice(_logistic(x, 2.0), 1, None):  # tanh x = 2σ(2x) - 1
+        yield 2 * derivative
+
+
+def softplus(x: np.ndarray, beta: float) -> Derivatives:
+    yield np.maximum(x, 0) + np.log1p(np.exp(-beta * np.abs(x))) * (1 / beta)
+    yield from _logistic(x, beta)
+
+
+def silu(x: np.ndarray, _: float) -> Derivatives:
+    near = np.clip(x, -1e3, 1e3)  # Further out σ is flat in every precision, and ∞·0 would be NaN.
+    logistic = _logistic(x, 1.0)
+    previous = next(logistic)
+    yield np.maximum(x, near) * previous
+    for order, derivative in enumerate(logistic, 1):
+        yield near * derivative + order * previous
+        previous = derivative
+
+
+def squareplus(x: np.ndarray, _: float) -> Derivatives:
+    """(x + r)/2 with r² = x² + 0.04."""
+    near = np.clip(x, -1e18, 1e18)  # Its square is finite in float32.
+    square = near * near + 0.04
+    root = np.sqrt(square)
+    excess = 0.02 / (root + np.abs(near))  # (r - |x|)/2, without the cancellation.
+    yield np.maximum(x, 0) + excess
+    yield (np.maximum(near, 0) + excess) / root
+    previous, current = np.zeros((), x.dtype), 0.02 / square / root
+    for n in count():  # Differentiate r²·f‴ = -3x·f″, n times.
+        yield current
+        previous, current = current, (-(2 * n + 3) * near * current - n * (n + 2) * previous) / square
+
+
+def _logistic(x: np.ndarray, beta: float) -> Derivatives:
+    """σ(βx). Each derivative is σ(βx)·σ(-βx), which keeps its digits in both tails, times a polynomial in σ."""
+    rising = 1 / (1 + np.exp(-beta * x))
+    yield rising
+    slope = beta * rising / (1 + np.exp(beta * x))
+    yield slope
+    for order in count(2):
+        yield slope * horner((_logistic_factor(order) * beta ** (order - 1)).coef.tolist(), rising)
+
+
+@cache
+def _logistic_factor(order: int) -> Polynomial:
+    """σ⁽ⁿ⁾/σ′, as a polynomial in σ."""
+    return Polynomial([1]) if order == 1 else (Polynomial([0, 1, -1]) * _logistic_factor(order - 1)).deriv()
+
+
+ACTIVATIONS: dict[str, Callable[[np.ndarray, float], Derivatives]] = {
+    "None": identity,
+    "ReLU": relu,
+    "LeakyReLU": leaky_relu,
+    "Exponential": exponential,
+    "Sine": sine,
+    "Sigmoid": sigmoid,
+    "SiLU": silu,
+    "Squareplus": squareplus,
+    "Softplus": softplus,
+    "Tanh": tanh,
+}

@@ -1,0 +1,42 @@
+"""What the encodings and the network share while they work on some rows of a batch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from cupynn.fields.reference.jets import Jet
+
+Memo = dict[Hashable, Sequence[np.ndarray]]
+Pullback = Callable[[Jet], None]  # Takes the gradient in some features, and adds to the chunk's `dx` and `dparams`.
+
+
+@dataclass
+class Chunk:
+    x: Jet  # (n_inputs, rows)
+    params: Jet
+    max_level: int | None
+    first_row: int
+    batch: int
+    over_reals: bool
+    dx: dict[int, np.ndarray]  # The wanted components, (n_inputs, rows) each. Encodings add to them.
+    dparams: dict[int, np.ndarray]  # Likewise, but shared by all chunks.
+    memo: Memo  # Real values from an earlier pass over these rows.
+    keeps_memo: bool  # Whether a later pass will get what this one adds.
+
+    @property
+    def rows(self) -> int:
+        return self.x.real.shape[1]
+
+    def remember(self, key: Hashable, compute: Callable[[], Sequence[np.ndarray]]) -> Sequence[np.ndarray]:
+        """For arrays that depend only on the real parts of `x` and `params`."""
+        if key not in self.memo:
+            self.memo[key] = compute()
+        return self.memo[key]
+
+    def add_dx(self, begin: int, gradient: Jet) -> None:
+        """`gradient` is (n, rows), for n inputs from `begin`."""
+        for k, part in gradient.only(self.dx).parts.items():
+            self.dx[k][begin : begin + len(part)] += part
