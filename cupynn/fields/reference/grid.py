@@ -93,7 +93,7 @@ class Cells:
             indices, terms = self._indices, g[:, None].product(self._prefixes[-1], np.multiply, self._chunk.dparams)
         for k, part in terms.parts.items():
             total = self._chunk.dparams[k]
-            for feature, plane in enumerate(part):
+            for feature, plane in enumerate(part):  # np.bincount is slower, even on tables that fit the cache.
                 np.add.at(total[feature:], indices.ravel(), plane.astype(total.dtype, copy=False).ravel())
 
     def _draw_corners(self) -> np.ndarray:

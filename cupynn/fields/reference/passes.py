@@ -15,7 +15,7 @@ from cupynn.fields.reference.grid import n_corners
 from cupynn.fields.reference.jets import Jet, ring_for
 from cupynn.fields.reference.network import Mlp
 
-CHUNK_ELEMENTS = 2**16  # In a chunk's widest array, so that a few of them stay in the L2 cache.
+CHUNK_ELEMENTS = 2**17  # In a chunk's widest array: enough to hide Python's overhead, and still in cache.
 RESIDUAL_BYTES = 2**26  # Chunks past this much are recomputed.
 LONG_SUM = 2**15  # Rows. Adding more to one float32 entry, one at a time, can lose the third digit.
 
@@ -101,10 +101,11 @@ def _grids(model: Model) -> list[Grid]:
 
 def _chunk_rows(model: Model) -> int:
     """The same for every pass over a model, so that they can share a residual."""
-    widths = [model.encoding.width, *(layer.n_out for layer in model.network.layers)] if model.network else []
+    widths = [layer.n_out for layer in model.network.layers] if model.network else []
     corners = [n_corners(grid) * len(grid.levels) for grid in _grids(model)]
-    fewest = 256 if max(corners, default=0) <= 2**12 else 1  # Shorter rows waste the matrix products.
-    return max(CHUNK_ELEMENTS // max(16, model.encoding.width, *widths, *corners), fewest)
+    widest = max(16, model.encoding.width, *widths, *corners)
+    fewest = min(256, 8 * CHUNK_ELEMENTS // widest)  # A wide model leaves the cache before it takes short loops.
+    return max(CHUNK_ELEMENTS // widest, fewest, 1)
 
 
 def _accumulator(model: Model, batch: int, sink: np.ndarray | None) -> np.ndarray:

@@ -15,13 +15,15 @@ def locate(scale: np.ndarray, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return cell.astype(np.int32).view(np.uint32), position - floor
 
 
-# NumPy has no fused multiply-add. These two follow Boldo and Melquiond, "Emulation of FMA and correctly rounded sums":
-# if the exact result is first rounded to odd with some bits to spare, rounding it again is as good as rounding once.
+# NumPy has no fused multiply-add. But if the exact result is first rounded to odd, with some bits to spare, then
+# rounding it again is the same as rounding once.
 
 
 def _position_32(scale: np.ndarray, x: np.ndarray) -> np.ndarray:
     product = scale.astype(np.float64) * x.astype(np.float64)
-    return _round_to_odd(*_two_sum(product, 0.5)).astype(np.float32)
+    total = product + 0.5
+    error = product - (total - 0.5)  # Exact up to 2⁵², far past the last cell.
+    return _round_to_odd(total, error).astype(np.float32)
 
 
 def _position_64(scale: np.ndarray, x: np.ndarray) -> np.ndarray:
