@@ -1,11 +1,11 @@
-"""Seeded random models over every feature, with parameters of the size that training gives."""
+"""Seeded random fields over every feature, with parameters of the size that training gives."""
 
 import math
 import random
+from dataclasses import replace
 
-import numpy as np
-
-from cupynn.fields import model as m
+from cupynn.fields import config
+from cupynn.fields.layout import build_model
 
 SMOOTH = ("None", "Exponential", "Sine", "Sigmoid", "SiLU", "Squareplus", "Softplus", "Tanh")
 KINKED = ("ReLU", "LeakyReLU")
@@ -13,9 +13,18 @@ HASHES = ("Prime", "CoherentPrime", "ReversedPrime", "BaseConvert", "Rng")
 INTERPOLATIONS = ("Nearest", "Linear", "Smoothstep", "Cubic")
 
 
+def random_config(seed, *, kinks=True):
+    """The first four arguments of a small `Field`. Without `kinks` it has no ReLU or LeakyReLU."""
+    rng = random.Random(seed)
+    n_inputs = rng.choice([1, 2, 2, 3, 3, 3, 3, 4, 5, 7, 9])
+    encoding = _encoding(rng, n_inputs, depth=0)
+    if rng.random() < 0.2:
+        return n_inputs, None, encoding, None
+    return n_inputs, rng.choice([1, 1, 2, 3, 4, 16, 19]), encoding, _network(rng, SMOOTH + KINKED * kinks)
+
+
 def random_model(seed, precision="float64", *, kinks=True):
-    """A small `Model`. The precision changes nothing else; without `kinks` it has no ReLU or LeakyReLU."""
-    return _Builder(random.Random(seed), SMOOTH + KINKED * kinks).model(precision)
+    return build_model(*random_config(seed, kinks=kinks), precision)
 
 
 def random_params(model, rng):
@@ -43,107 +52,70 @@ def random_points(model, rng, batch):
     return rng.uniform(-0.05, 1.05, (batch, model.n_inputs)).astype(model.dtype)
 
 
-def _up(n, multiple):
-    return -(-n // multiple) * multiple
+def _encoding(rng, n_inputs, depth):
+    if rng.random() > (0.35, 0.2, 0)[depth]:
+        return _leaf(rng, n_inputs)
+
+    def child():
+        n_dims = rng.randint(1, min(n_inputs, 3))
+        encoding, begin = _encoding(rng, n_dims, depth + 1), rng.randint(0, n_inputs - n_dims)
+        return replace(encoding, n_dims_to_encode=n_dims, dims_to_encode_begin=begin)
+
+    reduction, count = rng.choice(["Concatenation", "Concatenation", "Sum", "Product"]), rng.choice([2, 2, 3])
+    if reduction == "Concatenation":
+        empty = config.Empty(n_dims_to_encode=1, dims_to_encode_begin=0)
+        return config.Composite([child() for _ in range(count)] + [empty] * (rng.random() < 0.2))
+    while True:  # Until the children's widths are equal.
+        composite = config.Composite([child() for _ in range(count)], reduction)
+        try:
+            build_model(n_inputs, None, composite, None)
+            return composite
+        except ValueError as error:
+            assert "width" in str(error)
 
 
-class _Builder:
-    def __init__(self, rng, activations):
-        self.rng, self.activations, self.n_params = rng, activations, 0
-        self.n_inputs = rng.choice([1, 2, 2, 3, 3, 3, 3, 4, 5, 7])
+def _leaf(rng, n_dims):
+    formulas = rng.choice(["clean", "tcnn", "tcnn_jit"])
+    choices = [
+        config.Identity(*rng.choice([(1, 0), (2, -1)])),
+        config.Frequency(rng.randint(1, 4)),
+        config.TriangleWave(rng.randint(1, 4)),
+        config.OneBlob(rng.choice([4, 8, 64] if n_dims == 1 else [2, 4, 8]), formulas=formulas),
+    ]
+    if n_dims == 3:
+        choices += [config.SphericalHarmonics(rng.randint(2, 8), formulas=formulas)] * 2
+    if n_dims > 7:
+        return rng.choice([*choices, *[config.NRC(rng.randint(1, 3), formulas=formulas)] * 4])
+    return _grid(rng, n_dims) if rng.random() < 0.55 else rng.choice(choices)
 
-    def allocate(self, count):
-        offset = _up(self.n_params, 8)
-        self.n_params = offset + count
-        return offset
 
-    def model(self, precision):
-        encoding, network = self.encoding(depth=0), None
-        if self.rng.random() < 0.8:
-            encoding = self.pad(encoding, _up(encoding.width, 16))
-            network = self.network(encoding.width)
-        n_outputs = network.layers[-1].n_out if network else encoding.width
-        return m.Model(self.n_inputs, n_outputs, self.n_params, encoding, network, precision)
+def _grid(rng, n_dims):
+    kind = rng.choice([config.HashGrid] * 3 + [config.TiledGrid] + [config.DenseGrid] * (n_dims < 4))
+    table = {"log2_hashmap_size": rng.randint(3, 7), "hash": rng.choice(HASHES)} if kind is config.HashGrid else {}
+    return kind(
+        n_levels=rng.randint(1, 3 if kind is config.DenseGrid else 4),
+        n_features_per_level=rng.choice([1, 2, 2, 4, 8]),
+        base_resolution=rng.randint(2, 5 if n_dims < 4 else 3),
+        per_level_scale=rng.uniform(1.3, 2),
+        interpolation=rng.choice(["Nearest", *["Linear", "Smoothstep"] * 3, *["Cubic"] * 3 * (n_dims < 4)]),
+        include_input=rng.random() < 0.2,
+        **table,
+    )
 
-    def pad(self, encoding, width):
-        if width == encoding.width:
-            return encoding
-        padding = m.Constant(width - encoding.width, 0.0 if isinstance(encoding, m.Grid) else 1.0)
-        return m.Concatenation(
-            (padding, encoding) if isinstance(encoding, m.SphericalHarmonics) else (encoding, padding)
-        )
 
-    def encoding(self, depth):
-        rng = self.rng
-        if rng.random() > (0.35, 0.2, 0)[depth]:
-            return self.leaf(depth)
-        children = [self.encoding(depth + 1) for _ in range(rng.choice([2, 2, 3]))]
-        operation = rng.choice(["Concatenation", "Concatenation", "Sum", "Product"])
-        if operation != "Concatenation":
-            width = max(child.width for child in children)
-            return m.Reduction(operation, tuple(self.pad(child, width) for child in children))
-        whole = children[0]
-        for child in children[1:]:
-            alignment = max(leaf.n_features if isinstance(leaf, m.Grid) else 1 for leaf in m.leaves(child))
-            whole = m.Concatenation((self.pad(whole, _up(whole.width, alignment)), child))
-        return whole
+def _network(rng, names):
+    def activation():
+        name = rng.choice(names)
+        with_parameter = {"Sine": config.Sine(30), "Softplus": config.Softplus(2)}
+        return rng.choice([name, with_parameter.get(name, name)])
 
-    def leaf(self, depth):
-        rng = self.rng
-        n_dims = rng.randint(1, min(self.n_inputs, 3)) if depth else self.n_inputs
-        begin = rng.randint(0, self.n_inputs - n_dims)
-        kinds = (
-            ["Grid"] * 5 + ["Identity", "Frequency", "TriangleWave", "OneBlob"] + ["Harmonics"] * (self.n_inputs > 2)
-        )
-        match rng.choice(kinds):
-            case "Grid":
-                return self.grid(begin, n_dims)
-            case "Identity":
-                return m.Identity(begin, n_dims, *rng.choice([(1.0, 0.0), (2.0, -1.0)]))
-            case "Frequency":
-                return m.Frequency(begin, n_dims, rng.randint(1, 4))
-            case "TriangleWave":
-                return m.TriangleWave(begin, n_dims, rng.randint(1, 4))
-            case "OneBlob":
-                n_bins = rng.choice([4, 8, 64] if n_dims == 1 else [2, 4, 8])
-                return m.OneBlob(begin, n_dims, n_bins, rng.choice([0, min(n_bins, 32)]))
-        return m.SphericalHarmonics(rng.randint(0, self.n_inputs - 3), rng.randint(2, 8))
-
-    def grid(self, begin, n_dims):
-        rng = self.rng
-        n_features, base, growth = rng.choice([1, 2, 2, 4, 8]), rng.randint(2, 5), rng.uniform(1.3, 2)
-        kind = rng.choice(["Hash", "Hash", "Tiled", "Dense"] if n_dims < 4 else ["Hash", "Hash", "Hash", "Tiled"])
-        most = {"Hash": 2 ** rng.randint(4, 9), "Tiled": min(base, 3) ** n_dims, "Dense": math.inf}[kind]
-        levels, first, count = [], self.allocate(0), 0
-        for index in range(rng.randint(1, 3 if kind == "Dense" else 4)):
-            scale = float(np.float32(base * growth**index - 1))
-            resolution = math.ceil(scale) + 1
-            size = min(_up(resolution**n_dims, 8), most)
-            addressing = "dense" if resolution**n_dims < 2**32 else "first_entry"
-            if kind == "Hash" and resolution**n_dims > size:
-                addressing = "hashed"
-            levels.append(m.Level(scale, resolution, size, first + count, addressing))
-            count += size * n_features
-        self.allocate(count)
-        interpolation = rng.choice(INTERPOLATIONS[:3] + INTERPOLATIONS[1 : 4 if n_dims < 4 else 3] * 2)
-        return m.Grid(begin, n_dims, n_features, tuple(levels), interpolation, rng.choice(HASHES), False)
-
-    def activation(self):
-        name = self.rng.choice(self.activations)
-        return m.Activation(name, self.rng.choice({"Sine": [1.0, 30.0], "Softplus": [2.0, 10.0]}.get(name, [1.0])))
-
-    def network(self, n_features):
-        rng = self.rng
-        widths = [rng.choice([5, 16, 16, 24, 32, 32, 64])] * rng.choice([0, 1, 1, 2, 2, 3])
-        widths = [n_features, *widths, rng.choice([1, 1, 2, 3, 4, 16, 19])]
-        has_bias, has_skips, has_gain = rng.random() < 0.5, rng.random() < 0.3, rng.random() < 0.25
-        layers = []
-        for n_in, n_out in zip(widths, widths[1:], strict=False):
-            stored = _up(n_out, 16) if len(layers) == len(widths) - 2 else n_out
-            weights = self.allocate(stored * n_in)
-            bias = self.allocate(n_out) if has_bias else None
-            skip = self.allocate(stored * n_features) if has_skips and layers and rng.random() < 0.7 else None
-            layers.append(m.Layer(n_in, n_out, weights, bias, skip, self.allocate(n_out) if has_gain else None))
-        return m.Network(
-            tuple(layers), self.activation(), self.activation() if rng.random() < 0.4 else m.Activation("None")
-        )
+    depth, has_skips = rng.choice([0, 1, 1, 2, 2, 3]), rng.random() < 0.3
+    return config.MLP(
+        rng.choice([5, 16, 16, 24, 32, 32, 64]),
+        depth,
+        activation(),
+        activation() if rng.random() < 0.4 else "None",
+        bias=rng.random() < 0.5,
+        skips=[layer for layer in range(1, depth + 1) if has_skips and rng.random() < 0.7],
+        weight_norm=rng.random() < 0.25,
+    )
