@@ -131,7 +131,7 @@ def _siren(encoding: Encoding, network: Network, index: int, seed: int) -> _Laye
     if index == 0 or layer.skip is not None:
         (skip if index else weights)[:, ~varying] = 0
     is_hidden = index < len(network.layers) - 1
-    return _LayerValues(weights, skip, _uniform(seed, layer.bias if is_hidden else None, shape[:1], fan**-0.5))
+    return _LayerValues(weights, skip, _uniform(seed, layer.bias if is_hidden else None, (layer.n_out,), fan**-0.5))
 
 
 def _padding(encoding: Encoding) -> np.ndarray:
