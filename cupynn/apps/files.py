@@ -1,0 +1,76 @@
+"""The user's files and folders: reading them, and refusing them in one line."""
+
+from __future__ import annotations
+
+import codecs
+import os
+import tempfile
+import unicodedata
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+PathLike = str | os.PathLike[str]
+
+
+class FitError(ValueError):
+    """A fit cannot go ahead. The message is one line, which names the file or setting and the cause."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(" ".join(filter(None, map(str.strip, message.splitlines()))))
+
+
+@contextmanager
+def blaming(path: PathLike) -> Iterator[None]:
+    """Turns a `ValueError` or `OSError` into a `FitError` that names `path`."""
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or str(error)
+        raise FitError(cause if cause.startswith(f"{path}") else f"{path}: {cause}") from error
+
+
+@contextmanager
+def parsing(kind: str) -> Iterator[None]:
+    """Wraps another library's parser, which reports a damaged file with an exception of any type."""
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise ValueError(f"cannot be read as {kind} ({str(error)[:200] or type(error).__name__})") from error
+
+
+def read_bytes(path: PathLike) -> bytes:
+    data = Path(path).read_bytes()
+    if not data or data.isspace():
+        raise ValueError("the file is empty")
+    if data.startswith(b"version https://git-lfs"):
+        raise ValueError("this is a Git LFS pointer, not the file itself; run `git lfs pull`")
+    return data
+
+
+def text_lines(data: bytes) -> list[str]:
+    """The lines, without surrounding space, whatever their encoding and ends. Only their ASCII part matters here."""
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    text = data.decode("utf-16" if wide else "utf-8-sig", errors="replace").rstrip("\0\x1a")
+    if "\0" in text:
+        raise ValueError("expected text, but the file holds binary data")
+    return [line.strip() for line in unicodedata.normalize("NFKC", text).replace("\u2212", "-").splitlines()]
+
+
+def prepare_folder(folder: Path, names: Iterable[str], inputs: Iterable[PathLike | None]) -> None:
+    """Makes the folder and checks that `names` can be written there, so that no training is lost to it."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except FileExistsError as error:
+        raise FitError(f"{folder}: cannot write the results here: it is a file, not a folder") from error
+    except OSError as error:
+        raise FitError(f"{folder}: cannot write the results here: {error.strerror}") from error
+    sources = [source for source in inputs if source is not None]
+    for path in (folder / name for name in names):
+        if path.is_dir():
+            raise FitError(f"{path}: cannot write this result: a folder has its name")
+        if path.exists() and any(path.samefile(source) for source in sources):
+            raise FitError(f"{path}: the results would overwrite this input; choose another output folder")

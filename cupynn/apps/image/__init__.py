@@ -1,0 +1,1 @@
+"""Fits a field to a picture."""

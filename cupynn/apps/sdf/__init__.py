@@ -1,0 +1,1 @@
+"""Fits a signed distance field to a mesh or a point cloud."""

@@ -1,0 +1,141 @@
+"""Turns an input at any position and scale into outward-facing points in the unit cube."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from cupynn.apps.sdf.geometry import Cloud, Mesh
+from cupynn.apps.sdf.orient import consistent
+from cupynn.apps.sdf.winding import interpolate, winding_numbers
+from cupynn.apps.sdf.xyz import NO_NORMALS
+
+SPAN = 0.8  # Of the unit cube, along the input's longest side.
+MESH_SAMPLES = 200_000
+MOST_POINTS = 1_000_000  # Many to each cell of the finest grid.
+FEWEST_POINTS = 32
+FLATNESS = 1e-3  # Thickness over length.
+_NEIGHBOURS = 8
+# The winding number on a surface is 1/2. It is -1/2 on one that is inside out, and 3/2 on one inside another part.
+_INSIDE_OUT, _BURIED = -0.2, 1.3
+
+
+@dataclass(frozen=True)
+class Transform:
+    """input = offset + scale * unit, where `unit` is what the field takes. A distance is `scale` times its value."""
+
+    offset: tuple[float, ...]
+    scale: float
+
+    def to_unit(self, points: np.ndarray) -> np.ndarray:
+        return (points - self.offset) / self.scale
+
+    def to_input(self, points: np.ndarray) -> np.ndarray:
+        return np.asarray(points, np.float64) * self.scale + self.offset
+
+
+@dataclass(frozen=True)
+class Shape:
+    """Small patches of the surface, in random order."""
+
+    points: np.ndarray
+    normals: np.ndarray  # Unit length, outward.
+    areas: np.ndarray
+    winding: np.ndarray
+    transform: Transform
+
+
+def normalise(geometry: Mesh | Cloud) -> Shape:
+    """The same geometry always gives the same points, so a fit can be resumed."""
+    rng = np.random.default_rng(0)
+    if isinstance(geometry, Mesh):
+        used = np.bincount(geometry.faces.ravel(), minlength=len(geometry.vertices)) > 0
+        vertices, faces = geometry.vertices[used], (np.cumsum(used) - 1)[geometry.faces]
+        transform = enclose(vertices)
+        return _outward(*_sample_mesh(Mesh(transform.to_unit(vertices), faces), rng), transform)
+    transform = enclose(geometry.points)
+    return _outward(*_sample_cloud(Cloud(transform.to_unit(geometry.points), geometry.normals), rng), transform)
+
+
+def enclose(points: np.ndarray) -> Transform:
+    """Centres the points in the unit cube."""
+    if bad := np.count_nonzero(~np.isfinite(points).all(axis=1)):
+        raise ValueError(f"{bad:,} of the {len(points):,} points have a NaN or infinite coordinate")
+    low, high = points.min(axis=0), points.max(axis=0)
+    if max(-low.min(), high.max()) > 1e300:
+        raise ValueError("the coordinates are too large: they pass 1e300")
+    scale = float((high - low).max()) / SPAN
+    if not scale:
+        raise ValueError("the input is flat: all its points are in one place")
+    return Transform(tuple(((low + high - scale) / 2).tolist()), scale)
+
+
+def _check_thickness(points: np.ndarray) -> None:
+    centred = points - points.mean(axis=0)
+    extents = np.ptp(centred @ np.linalg.eigh(centred.T @ centred)[1], axis=0)
+    if extents.min() < FLATNESS * SPAN:
+        raise ValueError(f"the input is flat: its thickness is under {FLATNESS:g} of its length, so it has no inside")
+
+
+def sample_faces(mesh: Mesh, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Uniform points on the mesh, each with its normal and its face."""
+    vectors = mesh.area_vectors()
+    areas = np.linalg.norm(vectors, axis=1)
+    if not areas.any():
+        raise ValueError("the input is flat: none of its faces has any area")
+    faces = rng.choice(len(areas), count, p=areas / areas.sum())
+    points = np.einsum("nk,nkd->nd", rng.dirichlet(np.ones(3), count), mesh.vertices[mesh.faces[faces]])
+    return points, vectors[faces] / areas[faces, None], faces
+
+
+_Patches = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]  # Points, normals, areas, and the part of each.
+
+
+def _sample_mesh(mesh: Mesh, rng: np.random.Generator) -> _Patches:
+    _check_thickness(mesh.vertices)
+    mesh, parts = consistent(mesh)
+    points, normals, faces = sample_faces(mesh, MESH_SAMPLES, rng)
+    area = np.linalg.norm(mesh.area_vectors(), axis=1).sum()
+    return points, normals, np.full(MESH_SAMPLES, area / MESH_SAMPLES), parts[faces]
+
+
+def _sample_cloud(cloud: Cloud, rng: np.random.Generator) -> _Patches:
+    from scipy.spatial import KDTree
+
+    lengths = np.linalg.norm(cloud.normals, axis=1)
+    usable = np.flatnonzero(np.isfinite(lengths) & (lengths > 0))  # Estimators mark their failures with 0 or NaN.
+    if 2 * len(usable) < len(lengths):
+        raise ValueError(f"{NO_NORMALS}: {len(lengths) - len(usable):,} of {len(lengths):,} are zero or NaN")
+    _check_thickness(cloud.points)
+    chosen = rng.permutation(usable)[:MOST_POINTS]
+    # Repeated points would have no area.
+    chosen = chosen[np.sort(np.unique(cloud.points[chosen].view("V24"), return_index=True)[1])]
+    if len(chosen) < FEWEST_POINTS:
+        raise ValueError(f"expected at least {FEWEST_POINTS} different points, got {len(chosen)}")
+    points, normals = cloud.points[chosen], cloud.normals[chosen] / lengths[chosen, None]
+    distance, neighbour = KDTree(points).query(points, [2, _NEIGHBOURS + 1], workers=-1)
+    if np.mean(np.vecdot(normals, normals[neighbour[:, 0]]) < -0.7) > 0.35:
+        raise ValueError("neighbouring normals point to opposite sides; orient them consistently, all out or all in")
+    areas = np.pi * distance[:, 1] ** 2 / _NEIGHBOURS
+    # A stray point is far from its neighbours, and would otherwise stand for a large patch.
+    return points, normals, np.minimum(areas, 4 * np.quantile(areas, 0.95)), np.zeros(len(points), np.intp)
+
+
+def _outward(
+    points: np.ndarray, normals: np.ndarray, areas: np.ndarray, parts: np.ndarray, transform: Transform
+) -> Shape:
+    """Turns the whole, then any part that is still inside out (which a cavity is not), and drops buried points."""
+    if areas @ np.vecdot(points - np.average(points, axis=0, weights=areas), normals) < 0:  # Three times the volume.
+        normals = -normals
+    winding = winding_numbers(points, areas[:, None] * normals)
+    on_surface = interpolate(winding, points)
+    inside_out = (np.bincount(parts, on_surface - _INSIDE_OUT) < 0)[parts]
+    if inside_out.any():
+        normals = np.where(inside_out[:, None], -normals, normals)
+        winding = winding_numbers(points, areas[:, None] * normals)
+        on_surface = interpolate(winding, points)
+    # The lower quartile is at most 1/2, unless the surface is there several times over or noise has swollen the areas.
+    excess = max(1.0, 2 * float(np.quantile(on_surface, 0.25)))
+    keep = on_surface < _BURIED * excess
+    return Shape(points[keep], normals[keep], areas[keep] / excess, winding / excess, transform)

@@ -1,0 +1,183 @@
+import io
+
+import numpy as np
+import pytest
+import trimesh
+
+from cupynn.apps.files import FitError, blaming
+from cupynn.apps.sdf.read import read_geometry
+from cupynn.apps.sdf.shape import normalise
+
+BOX = trimesh.creation.box((1, 2, 3))
+SPHERE = trimesh.creation.icosphere(1)
+TABLE = np.round(np.hstack([SPHERE.vertices * [1, 2, 3] + 5, SPHERE.vertices]), 4)
+COLOURS = np.random.default_rng(0).integers(0, 256, (len(TABLE), 3))
+NAMES = "x y z nx ny nz".split()
+
+
+def text(table=TABLE, delimiter=" ", header=""):
+    buffer = io.StringIO()
+    np.savetxt(buffer, table, "%.12g", delimiter, header=header, comments="")
+    return buffer.getvalue()
+
+
+def ply(table=TABLE, encoding="ascii", names=NAMES, kind="double"):
+    properties = "".join(f"property {kind} {name}\n" for name in names)
+    header = f"ply\nformat {encoding} 1.0\ncomment café\nelement vertex {len(table)}\n{properties}end_header\n"
+    body = (
+        text(table).encode() if encoding == "ascii" else table.astype(">f8" if "big" in encoding else "<f8").tobytes()
+    )
+    return header.encode("latin-1") + body
+
+
+def exported(kind, mesh=BOX, **options):
+    data = mesh.export(file_type=kind, **options)
+    return data.encode() if isinstance(data, str) else data
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(name, content):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return tmp_path / name
+
+    return save
+
+
+def as_trimesh(mesh):
+    return trimesh.Trimesh(mesh.vertices, mesh.faces)
+
+
+def untidy(data):
+    """As an editor on Windows might leave it."""
+    return b"\xef\xbb\xbf" + data.replace(b" ", b" \t").replace(b"\n", b" \r\n\r\n  ")
+
+
+TEXT_MESHES = {
+    "a.obj": exported("obj"),
+    "a.off": exported("off"),
+    "a.stl": exported("stl_ascii"),
+    "a.ply": exported("ply", encoding="ascii"),
+}
+MESHES = {
+    **TEXT_MESHES,
+    **{f"untidy {name}": untidy(data) for name, data in TEXT_MESHES.items()},
+    **{f"upper {name}".upper(): data.upper() for name, data in TEXT_MESHES.items()},
+    **{f"wide {name}": data.decode().encode("utf-16") for name, data in TEXT_MESHES.items()},
+    "latin.obj": b"# caf\xe9\nmtllib gone.mtl\nusemtl caf\xe9\n" + exported("obj"),
+    "binary.ply": exported("ply"),
+    "binary.stl": b"solid \xff" + exported("stl")[7:] + b"\n",
+    "a.glb": exported("glb"),
+}
+
+
+@pytest.mark.parametrize("name", MESHES)
+def test_meshes(name, saved):
+    mesh = as_trimesh(read_geometry(saved(name, MESHES[name])))
+    assert mesh.volume == pytest.approx(6)
+    np.testing.assert_allclose(mesh.bounds, BOX.bounds)
+
+
+def test_obj_polygons_and_relative_indices(saved):
+    def pyramid(x):
+        corners = [(x, 0, 0), (x + 1, 0, 0), (x + 1, 1, 0), (x, 1, 0), (x, 0, 3)]
+        faces = ["-2/1 -3/1 -4/1 -5/1", "-5//1 -4//1 \\\n-1//1", "-4 -3 -1", "-3 -2 -1", "-2 -5 -1"]
+        return "".join(["o part\n", *(f"v {a} {b} {c}\n" for a, b, c in corners), *(f"f {face}\n" for face in faces)])
+
+    mesh = as_trimesh(read_geometry(saved("two.obj", pyramid(0) + pyramid(5))))
+    assert (mesh.volume, mesh.body_count) == (pytest.approx(2), 2)
+
+
+def test_scene_with_nested_and_mirrored_instances(saved):
+    scene = trimesh.Scene()
+    scene.add_geometry(BOX, "parent", "box", transform=trimesh.transformations.translation_matrix([10, 0, 0]))
+    scene.graph.update("child", "parent", matrix=np.diag([-2.0, 2, 2, 1]) + np.eye(4, k=3) * 5, geometry="box")
+    mesh = as_trimesh(read_geometry(saved("scene.glb", exported("glb", scene))))
+    assert mesh.volume == pytest.approx(6 + 48)
+    np.testing.assert_allclose(mesh.bounds, [[9.5, -2, -3], [16, 2, 3]])
+
+
+INDEXED = np.column_stack([np.arange(len(TABLE)), TABLE])
+CLOUDS = {
+    "plain.xyz": text(),
+    "untidy.xyz": untidy(text().encode()),
+    "old mac.XYZ": text().replace("\n", "\r"),
+    "wide.txt": text(delimiter="\t").encode("utf-16"),
+    "commas.csv": text(delimiter=", ", header='"X", "Y", "Z", "Normal X", "Normal Y", "Normal Z"') + ",,,,,\n",
+    "european.csv": text(delimiter=";", header="Scan 3\n\nx;y;z;nx;ny;nz").replace(".", ","),
+    "european.xyz": text().replace(".", ","),
+    "counted.pts": text(header=f"# scan\n{len(TABLE)}"),
+    "reordered.asc": text(TABLE[:, ::-1], header="//Nz Ny Nx Z[m] Y[m] X[m]"),
+    "colours first.xyz": text(np.hstack([TABLE[:, :3], COLOURS, TABLE[:, 3:]])),
+    "colours last.xyz": text(np.hstack([TABLE, COLOURS / 255])),
+    "indexed.xyz": text(INDEXED),
+    "indexed.csv": text(INDEXED, ",", ",x,y,z,nx,ny,nz"),
+    "labelled.csv": "x,y,z,nx,ny,nz,note\n" + text(delimiter=",").replace("\n", ",checked\n"),
+    "joined.csv": text(TABLE[:9], ",", "x,y,z,nx,ny,nz") + text(TABLE[9:], ",", "x,y,z,nx,ny,nz"),
+    "ascii.ply": ply(kind="float"),
+    "untidy.ply": untidy(ply()),
+    "little.ply": ply(encoding="binary_little_endian"),
+    "big.ply": ply(encoding="binary_big_endian", names=[*"xyz", "normal_x", "normal_y", "normal_z"]),
+}
+
+
+@pytest.mark.parametrize("name", CLOUDS)
+def test_clouds(name, saved):
+    cloud = read_geometry(saved(name, CLOUDS[name]))
+    np.testing.assert_array_equal(np.hstack([cloud.points, cloud.normals]), TABLE)
+
+
+def changed(row, column, value):
+    table = TABLE.copy()
+    table[row, column] = value
+    return table
+
+
+TRIANGLE = "v 0 0 0\nv 1 0 1\nv 0 1 2\n"
+REFUSED = {
+    "empty.obj": ("", "is empty"),
+    "blank.ply": (" \n\n", "is empty"),
+    "lfs.glb": ("version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
+    "model.fbx": ("x", "ends in one of .obj, .ply"),
+    "noise.obj": (bytes(range(256)), "binary data"),
+    "noise.glb": (bytes(range(256)), "cannot be read as GLB"),
+    "page.ply": ("<html>", "expected a header"),
+    "page.off": ("<html>", "expected the word OFF"),
+    "page.xyz": ("<html>", "no line holds a point"),
+    "draco.glb": ('{"extensionsRequired":["KHR_draco_mesh_compression"]}', "compressed"),
+    "cut.glb": (exported("glb")[:-40], "cannot be read as GLB"),
+    "cut.stl": (exported("stl")[:-40], "cut off"),
+    "cut text.stl": (exported("stl_ascii")[:-200], "cut off"),
+    "cut.off": (exported("off")[:-40], "cut off"),
+    "cut.ply": (exported("ply")[:-40], "cannot be read as PLY"),
+    "cut text.ply": (ply()[:-200], "cut off"),
+    "cut.xyz": (text().rsplit(" ", 2)[0], f"line {len(TABLE)} has"),
+    "word.xyz": (text() + "1 2 3 4 five 6\n", f"line {len(TABLE) + 1}: expected a number, got 'five'"),
+    "first.csv": ("n/a,2,3,0,0,1\n" + text(delimiter=","), "line 1: expected a number, got 'n/a'"),
+    "points.obj": (TRIANGLE, "no faces"),
+    "index.obj": (TRIANGLE + "f 1 2 9\n", "cannot be read as OBJ"),
+    "zero.obj": (TRIANGLE + "f 0 1 2\n", "counted from 1"),
+    "bare.xyz": (text(TABLE[:, :3]), "no normals"),
+    "bare.ply": (ply(TABLE[:, :3], names="xyz"), "no normals"),
+    "coloured.xyz": (text(np.hstack([TABLE[:, :3], COLOURS])), "no normals.*colours"),
+    "zeros.ply": (ply(changed(slice(None), slice(3, 6), 0)), "no normals"),
+    "twice.xyz": (text(np.hstack([TABLE, TABLE[:, 3:]])), "cannot tell which"),
+    "few.xyz": (text(np.tile(TABLE[:9], (9, 1))), "at least 32 different points, got 9"),
+    "nan.xyz": (text(changed(3, 1, np.nan)), "1 of the 42 points have a NaN"),
+    "inf.ply": (ply(changed(3, 1, np.inf), "binary_little_endian"), "NaN or infinite"),
+    "nan.obj": (TRIANGLE + "v nan 0 0\nf 1 2 3\nf 1 2 4\n", "NaN"),
+    "tilted.obj": (TRIANGLE + "f 1 2 3\n", "flat"),
+    "dot.obj": ("v 1 1 1\nv 1 1 1\nv 1 1 1\nf 1 2 3\n", "flat"),
+    "lines.obj": (TRIANGLE + "v 5 0 0\nf 1 1 2\nf 3 3 4\n", "flat"),
+    "plane.xyz": (text(changed(slice(None), 2, 7)), "flat"),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+@pytest.mark.filterwarnings("error")
+def test_refusals_name_the_file_and_the_cause(name, saved):
+    content, cause = REFUSED[name]
+    path = saved(name, content)
+    with pytest.raises(FitError, match=f"{name}: .*{cause}") as refusal, blaming(path):
+        normalise(read_geometry(path))
+    assert "\n" not in str(refusal.value)
