@@ -1,0 +1,1 @@
+"""Losses, optimizers, `Trainer` and its checkpoints."""

@@ -1,0 +1,40 @@
+"""Specialises the kernels of kernels_cu/training, and the small transfers that they make possible."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+
+import numpy as np
+
+from cupynn.runtime.device import Device, Gpu, Memory
+from cupynn.runtime.kernel import Kernel, c_type, ceil_div, constants
+
+THREADS = 256
+VECTOR_BYTES = 16
+_MAX_WORDS = 12
+_BLOCKS_PER_MULTIPROCESSOR = 8
+_WRITE_WORDS = Kernel("training/write_words.cu", "write_words", constants(MAX_WORDS=_MAX_WORDS), threads=32)
+
+
+@cache
+def specialise(file: str, entry: str, dtype: np.dtype, generated: str = "") -> Kernel:
+    """The kernel `entry` of `file` on parameters of `dtype`."""
+    header = f"using Real = {c_type(dtype)};\n{generated}"
+    return Kernel(f"training/{file}", entry, header, THREADS, shared_bytes=THREADS // 32 * 8)
+
+
+def striding_blocks(gpu: Gpu, count: int) -> int:
+    """Enough blocks to fill the GPU, for a kernel whose threads stride over `count` items."""
+    return max(1, min(ceil_div(count, THREADS), _BLOCKS_PER_MULTIPROCESSOR * gpu.limits.multiprocessors))
+
+
+def write_words(device: Device, target: Memory, words: Sequence[int | float]) -> None:
+    """Fills the start of a contiguous array of int64 (from ints) or float64 (from floats), without waiting."""
+    if not isinstance(device, Gpu):
+        target[: len(words)] = words
+        return
+    for start in range(0, len(words), _MAX_WORDS):
+        some = words[start : start + _MAX_WORDS]
+        padding = (0,) * (_MAX_WORDS - len(some))
+        device.launch(_WRITE_WORDS, 1, device.address(target) + 8 * start, len(some), *some, *padding)

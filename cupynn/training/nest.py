@@ -1,0 +1,145 @@
+"""An optimizer and those nested in it, at work on a model's parameters."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from cupynn.runtime.device import Device, Memory
+from cupynn.training import optimizers
+from cupynn.training.clock import Clock
+from cupynn.training.optimizers import Batched, Composite, Descent, ExponentialDecay, Optimizer, Wrapper
+from cupynn.training.schedules import CosineDecay, LearningRate, Schedule
+from cupynn.training.spans import Group, Span, allocate_gradients
+from cupynn.training.updates import adam, novograd, sgd, shampoo, wrappers
+from cupynn.training.updates.base import Source, Stage, Update
+
+_UPDATES: dict[type, Any] = {
+    optimizers.Adam: adam.AdamUpdate,
+    optimizers.SGD: sgd.SgdUpdate,
+    optimizers.Novograd: novograd.NovogradUpdate,
+    optimizers.Shampoo: shampoo.ShampooUpdate,
+    optimizers.EMA: wrappers.EmaUpdate,
+    optimizers.Average: wrappers.AverageUpdate,
+    optimizers.Batched: wrappers.BatchedUpdate,
+    optimizers.Lookahead: wrappers.LookaheadUpdate,
+    optimizers.Composite: wrappers.CompositeUpdate,
+}
+
+
+class Nest:
+    """A backward pass adds to `gradients`; `step` then applies them, and leaves them zero."""
+
+    def __init__(
+        self, optimizer: Optimizer, device: Device, parameters: Mapping[str, tuple[Memory, tuple[Group, ...]]]
+    ) -> None:
+        """`parameters` are flat, and are updated in place."""
+        self.buffers, gradients = allocate_gradients(device, [weights for weights, _ in parameters.values()])
+        self.gradients = dict(zip(parameters, gradients, strict=True))
+        spans, position = [], 0
+        for name, (weights, groups) in parameters.items():
+            if weights.size:
+                spans.append(Span(name, 0, position, weights, self.gradients[name], groups))
+            position += weights.size
+        if not spans:
+            raise ValueError("the model has no parameters to train")
+
+        self.stages: list[Stage] = []  # By index.
+        schedules: list[Schedule] = []
+        root = self._add_stage(optimizer, schedules, Schedule(parent=-1, period=1), 0, position)
+        self.clock = Clock(device, schedules, np.result_type(*[span.dtype for span in spans]))
+        self.updates = [self._build(root, span) for span in spans]
+        self.assigned_rate: LearningRate | None = None  # In place of the optimizer's own.
+
+    def _add_stage(self, optimizer: Any, schedules: list[Schedule], schedule: Schedule, begin: int, end: int) -> Stage:
+        stage = Stage(optimizer, len(self.stages), begin, end)
+        self.stages.append(stage)
+        schedules.append(_own_schedule(optimizer, schedule))
+        period = schedule.period * (optimizer.batch_size_multiplier if isinstance(optimizer, Batched) else 1)
+        for child, child_begin, child_end in _children(optimizer, begin, end):
+            stage.children.append(
+                self._add_stage(child, schedules, Schedule(stage.index, period), child_begin, child_end)
+            )
+        return stage
+
+    def _build(self, stage: Stage, span: Span) -> Update[Any]:
+        if isinstance(stage.optimizer, ExponentialDecay):  # The clock does all of its work.
+            return self._build(stage.children[0], span)
+        return _UPDATES[type(stage.optimizer)](stage, span, self.clock, self._build)
+
+    def step(self, loss: Memory, *, clear_loss: bool = False) -> None:
+        """Records `loss` in the clock's page, and updates the parameters unless a gradient is not finite."""
+        self.clock.inspect(self.buffers, loss, clear_loss=clear_loss)
+        for update in reversed(self.updates):  # What was inspected last is still in the cache.
+            update.step()
+
+    def walk(self) -> Iterator[Update[Any]]:
+        return (update for outermost in self.updates for update in outermost.walk())
+
+    def state(self) -> dict[str, Memory]:
+        return {
+            f"{update.index}.{update.span.name}.{key}": memory
+            for update in self.walk()
+            for key, memory in update.state.items()
+        }
+
+    def sources(self) -> list[Source]:
+        return [source for update in self.updates for source in update.sources()]
+
+    def applied_steps(self) -> int:
+        steps, skipped = self.clock.read()
+        return steps - skipped
+
+    @property
+    def rated(self) -> Stage:
+        """The outermost optimizer that has a learning rate."""
+        return next(stage for stage in self.stages if not isinstance(stage.optimizer, Wrapper))
+
+    def learning_rate(self) -> float:
+        """Of the next step."""
+        return self.clock.rate(self.rated.index, self.applied_steps())
+
+    def set_learning_rate(self, rate: LearningRate) -> None:
+        """A number becomes the next step's rate, whatever decay has done so far."""
+        decays = any(isinstance(stage.optimizer, ExponentialDecay) for stage in self.stages[: self.rated.index])
+        if decays and not isinstance(rate, CosineDecay):
+            factor = self.clock.rate(self.rated.index - 1, self.applied_steps())
+            if not (factor and math.isfinite(rate / factor)):
+                raise ValueError("cannot set the learning rate: ExponentialDecay's factor has reached zero")
+            rate /= factor
+        self.assign_rate(rate)
+
+    def assign_rate(self, rate: LearningRate | None) -> None:
+        """Replaces the rate that decay starts from. None goes back to the optimizer's own."""
+        stage = self.rated
+        schedule = self.clock.schedules[stage.index].with_rate(stage.optimizer.learning_rate if rate is None else rate)
+        self.clock.set_schedule(stage.index, schedule)
+        self.assigned_rate = rate
+
+
+def _own_schedule(optimizer: Optimizer, schedule: Schedule) -> Schedule:
+    if isinstance(optimizer, Descent | Composite):
+        return schedule.with_rate(optimizer.learning_rate)
+    if isinstance(optimizer, ExponentialDecay):
+        return schedule._replace(
+            **{key: getattr(optimizer, key) for key in Schedule._fields if key.startswith("decay")}
+        )
+    return schedule
+
+
+def _children(optimizer: Optimizer, begin: int, end: int) -> Iterator[tuple[Optimizer, int, int]]:
+    """Each nested optimizer, and where its parameters begin and end."""
+    if isinstance(optimizer, Wrapper):
+        yield optimizer.nested, begin, end
+    elif isinstance(optimizer, Composite):
+        total = sum(optimizer.n_params_to_optimize)
+        if not 0 < total <= end - begin:
+            raise ValueError(
+                f"Composite's n_params_to_optimize must add up to between 1 and {end - begin:,}, got {total:,}"
+            )
+        for child, size in zip(optimizer.nested, optimizer.n_params_to_optimize, strict=True):
+            yield child, begin, begin + size
+            begin += size
