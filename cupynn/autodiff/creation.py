@@ -1,0 +1,238 @@
+"""Makes arrays, and moves them between dtypes and devices."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from cupynn.autodiff import dtypes, fusion, interchange, tape, views
+from cupynn.autodiff.array import Array, ArrayLike
+from cupynn.autodiff.expressions import cast, constant
+from cupynn.runtime.device import CPU, Device, Gpu
+from cupynn.runtime.discovery import DeviceLike, resolve
+from cupynn.runtime.dlpack import borrow
+
+
+class _Cast(tape.Linear):
+    def __init__(self, dtype: np.dtype) -> None:
+        self.dtype = dtype
+
+    def apply(self, *inputs: Array) -> tuple[Array, ...]:
+        return (fusion.apply(cast(self.dtype), inputs, self.dtype),)
+
+    def transpose(self, cotangent: Array, source: Array) -> Array:
+        return astype(cotangent, source.dtype)
+
+
+class _Copy(tape.Linear):
+    """Into new memory in C order."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+
+    def apply(self, *inputs: Array) -> tuple[Array, ...]:
+        (source,) = inputs
+        if source.device is not self.device:
+            return (Array(self.device.upload(interchange.to_numpy(source)), self.device),)
+        memory = self.device.empty(source.shape, source.dtype)
+        fusion.write(memory, source)
+        return (Array(memory, self.device),)
+
+    def transpose(self, cotangent: Array, source: Array) -> Array:
+        return to_device(cotangent, source.device)
+
+
+def astype(x: ArrayLike, dtype: Any, /) -> Array:
+    """`x` if it has that dtype, else a converted copy."""
+    array, dtype = as_array(x), dtypes.checked(dtype)
+    if dtype == array.dtype:
+        return array
+    return tape.bind(_Cast(dtype), array if dtype.kind == "f" else tape.detach(array))[0]
+
+
+def to_device(array: Array, device: DeviceLike) -> Array:
+    device = resolve(device)
+    return array if array.device is device else tape.bind(_Copy(device), array)[0]
+
+
+def copied(array: Array) -> Array:
+    return tape.bind(_Copy(array.device), array)[0]
+
+
+def from_dlpack(x: Any, /) -> Array:
+    """Shares the memory of another library's array, on whichever device it is."""
+    if isinstance(x, Array):
+        return x
+    memory, device = borrow(x)
+    return Array(_native(memory) if device is CPU else memory, device)
+
+
+def _native(values: np.ndarray) -> np.ndarray:
+    if type(values) is not np.ndarray and np.ma.isMaskedArray(values):
+        raise TypeError("a masked array would lose its mask; call its filled() method first")
+    return np.asarray(values, None if values.dtype.isnative else values.dtype.newbyteorder("="))
+
+
+def asarray(obj: ArrayLike, /, dtype: Any = None, device: DeviceLike = None, *, copy: bool | None = None) -> Array:
+    """`obj` as an Array, sharing its memory where the dtype and the device allow.
+
+    Without `device`, an Array or another library's GPU array stays where it is, and host data goes to the default
+    device. Without `dtype`, arrays keep theirs and Python floats become float32.
+    """
+    dtype = None if dtype is None else dtypes.checked(dtype)
+    if isinstance(obj, list | tuple) and (inner := _first_array(obj)) is not None:
+        home = inner.device if device is None else device
+        return asarray(shapes.stack([_item(item, dtype, inner, home) for item in obj]), dtype)
+    original = from_dlpack(obj) if hasattr(obj, "__dlpack_device__") else Array(_host_values(obj, dtype), CPU)
+    if device is None and (original is obj or original.device is not CPU):
+        device = original.device
+    result = to_device(original if dtype is None else astype(original, dtype), device)
+    if copy is False and result is not original:
+        raise ValueError(
+            f"cannot go from {original.dtype} on {original.device} to {result.dtype} on {result.device} without a copy"
+        )
+    return copied(result) if copy and result is original else result
+
+
+def _first_array(nested: Any) -> Array | None:
+    for item in nested:
+        found = _first_array(item) if isinstance(item, list | tuple) else item
+        if isinstance(found, Array):
+            return found
+    return None
+
+
+def _item(item: ArrayLike, dtype: np.dtype | None, beside: Array, device: DeviceLike) -> Array:
+    if type(item) in dtypes.DEFAULTS:
+        return full((), item, dtype=dtype or dtypes.promoted([beside.dtype], [item]), device=device)
+    return asarray(item, dtype, device)
+
+
+def _host_values(obj: Any, dtype: np.dtype | None) -> np.ndarray:
+    if obj is None or isinstance(obj, str | bytes | dict | set):
+        raise TypeError(f"expected an array, a number or nested lists of numbers, got {type(obj).__name__}")
+    values = _native(np.asarray(obj))
+    if values.dtype.kind not in "biuf":
+        dtypes.checked(values.dtype)
+    if dtype is not None:
+        return np.asarray(obj, dtype)
+    return values.astype(dtypes.FLOAT32) if values.dtype == dtypes.FLOAT64 and _is_untyped(obj) else values
+
+
+def _is_untyped(obj: Any) -> bool:
+    return all(map(_is_untyped, obj)) if isinstance(obj, list | tuple) else type(obj) in dtypes.DEFAULTS
+
+
+def as_array(x: ArrayLike) -> Array:
+    return x if isinstance(x, Array) else asarray(x)
+
+
+def operand(x: ArrayLike, dtype: np.dtype, device: Device) -> Array:
+    """`x` as an input of one operation. A number takes no memory."""
+    if isinstance(x, int | float | np.generic):
+        return constant(x, (), dtype, device)
+    return astype(x, dtype) if isinstance(x, Array) and x.device is device else asarray(x, dtype, device)
+
+
+def common_device(values: Sequence[Any]) -> Device:
+    """That of the Arrays among `values`, else that of another library's GPU array, else the default."""
+    device = None
+    for value in values:
+        if isinstance(value, Array):
+            if device is not None and value.device is not device:
+                raise ValueError(f"expected arrays on one device, got {device} and {value.device}; use to_device")
+            device = value.device
+    if device is not None:
+        return device
+    foreign = [from_dlpack(value).device for value in values if hasattr(value, "__dlpack_device__")]
+    return next((device for device in foreign if isinstance(device, Gpu)), None) or resolve(None)
+
+
+def promote(values: Sequence[ArrayLike], *, floating: bool = False, device: Device | None = None) -> list[Array]:
+    """The inputs of one operation, with a common device and dtype."""
+    device = device or common_device(values)
+    given = [x if isinstance(x, Array | int | float | np.generic) else asarray(x, device=device) for x in values]
+    typed = [x.dtype for x in given if isinstance(x, Array | np.generic)]
+    numbers = [x for x in given if not isinstance(x, Array | np.generic)]
+    dtype = dtypes.promoted(typed, [0.0] if floating else numbers)
+    if dtype not in dtypes.SUPPORTED:
+        dtypes.checked(dtype)
+    return [x if isinstance(x, Array) and x.dtype == dtype else operand(x, dtype, device) for x in given]
+
+
+def empty(shape: int | Sequence[int], *, dtype: Any = None, device: DeviceLike = None) -> Array:
+    """New memory with arbitrary contents, float32 by default."""
+    device = resolve(device)
+    return Array(device.empty(views.as_shape(shape), _or_float32(dtype)), device)
+
+
+def _or_float32(dtype: Any) -> np.dtype:
+    return dtypes.FLOAT32 if dtype is None else dtypes.checked(dtype)
+
+
+def full(shape: int | Sequence[int], fill_value: Any, *, dtype: Any = None, device: DeviceLike = None) -> Array:
+    """A new array with one number everywhere."""
+    if not isinstance(fill_value, int | float | np.generic):
+        raise TypeError(f"expected a number to fill with, got {type(fill_value).__name__}; see broadcast_to")
+    if dtype is None:
+        dtype = dtypes.DEFAULTS.get(type(fill_value), type(fill_value))
+    return fusion.full(fill_value, views.as_shape(shape), dtypes.checked(dtype), resolve(device))
+
+
+def zeros(shape: int | Sequence[int], *, dtype: Any = None, device: DeviceLike = None) -> Array:
+    """A new array of zeros, float32 by default."""
+    return full(shape, 0.0, dtype=dtype, device=device)
+
+
+def ones(shape: int | Sequence[int], *, dtype: Any = None, device: DeviceLike = None) -> Array:
+    """A new array of ones, float32 by default."""
+    return full(shape, 1.0, dtype=dtype, device=device)
+
+
+def empty_like(x: ArrayLike, /, *, dtype: Any = None, device: DeviceLike = None) -> Array:
+    """New memory in C order, with the shape of `x`, and by default its dtype and device."""
+    x = as_array(x)
+    return empty(x.shape, dtype=x.dtype if dtype is None else dtype, device=device or x.device)
+
+
+def full_like(x: ArrayLike, /, fill_value: Any, *, dtype: Any = None, device: DeviceLike = None) -> Array:
+    """One number everywhere, with the shape of `x`, and by default its dtype and device."""
+    x = as_array(x)
+    return full(x.shape, fill_value, dtype=x.dtype if dtype is None else dtype, device=device or x.device)
+
+
+def zeros_like(x: ArrayLike, /, *, dtype: Any = None, device: DeviceLike = None) -> Array:
+    """Zeros with the shape of `x`, and by default its dtype and device."""
+    return full_like(x, 0, dtype=dtype, device=device)
+
+
+def ones_like(x: ArrayLike, /, *, dtype: Any = None, device: DeviceLike = None) -> Array:
+    """Ones with the shape of `x`, and by default its dtype and device."""
+    return full_like(x, 1, dtype=dtype, device=device)
+
+
+def arange(
+    start: float, /, stop: float | None = None, step: float = 1, *, dtype: Any = None, device: DeviceLike = None
+) -> Array:
+    """Evenly spaced values in [start, stop), computed on the host."""
+    values = np.arange(0, start, step) if stop is None else np.arange(start, stop, step)
+    return asarray(values, _or_float32(dtype) if values.dtype.kind == "f" else dtype, device)
+
+
+def linspace(
+    start: float, stop: float, /, num: int, *, dtype: Any = None, device: DeviceLike = None, endpoint: bool = True
+) -> Array:
+    """`num` evenly spaced values, computed on the host."""
+    return asarray(np.linspace(start, stop, num, endpoint=endpoint), _or_float32(dtype), device)
+
+
+def eye(
+    n_rows: int, n_cols: int | None = None, /, *, k: int = 0, dtype: Any = None, device: DeviceLike = None
+) -> Array:
+    """Ones on diagonal `k`, and zeros elsewhere."""
+    return asarray(np.eye(n_rows, n_cols, k, _or_float32(dtype)), device=device)
+
+
+from cupynn.autodiff import shapes  # noqa: E402 (it needs the functions above)

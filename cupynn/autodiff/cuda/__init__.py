@@ -1,0 +1,1 @@
+"""Plans and launches the kernels of kernels_cu/arrays."""

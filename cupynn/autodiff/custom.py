@@ -1,0 +1,113 @@
+"""Functions that bring their own derivative."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from cupynn.autodiff import creation, trees
+from cupynn.autodiff.array import Array
+from cupynn.autodiff.tape import Arrays, Derivatives, Operation, TraceError, latest_trace, outline
+from cupynn.autodiff.transforms import Recording, filled, matching
+from cupynn.autodiff.trees import Tree
+from cupynn.runtime.device import Device
+
+
+class custom_vjp:
+    """Decorates a function whose derivative is given by `defvjp`, rather than by tracing its body."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._function, self._name = function, getattr(function, "__name__", "the function")
+        self._rules: tuple[Callable[..., Any], Callable[..., Any]] | None = None
+
+    def defvjp(self, forward: Callable[..., Any], backward: Callable[..., Any]) -> None:
+        """`forward(*args)` returns the result and residuals. `backward(residuals, cotangent)` returns a tuple with
+        each positional argument's gradient, or None for a zero.
+        """
+        self._rules = forward, backward
+
+    def __call__(self, *args: Tree, **kwargs: Any) -> Tree:
+        leaves = trees.leaves(args)
+        trace = latest_trace(leaves)
+        if trace is None:
+            return self._function(*args, **kwargs)
+        if self._rules is None:
+            raise TraceError(f"{self._name} is a custom_vjp with no derivative; call its defvjp(forward, backward)")
+        forward, backward = self._rules
+        inputs, links = trace.unbox(leaves)
+        returned = forward(*trees.rebuild(args, inputs), **kwargs)
+        if not isinstance(returned, tuple | list) or len(returned) != 2:
+            raise TypeError(f"expected the forward rule of {self._name} to return a pair: the result and residuals")
+        result, residuals = returned
+        leaked = latest_trace(trees.leaves(returned))
+        if leaked is not None and leaked.level >= trace.level:
+            raise TraceError(f"{self._name} uses a differentiated array that is not among its positional arguments")
+        device = next(leaf.device for leaf in inputs if isinstance(leaf, Array) and leaf.dtype.kind == "f")
+        outputs = [_output(leaf, device) for leaf in trees.leaves(result)]
+        rule = _Rule(
+            self._name,
+            backward,
+            residuals,
+            trees.rebuild(args, _outlines(inputs)),
+            trees.rebuild(result, _outlines(outputs)),
+        )
+        return trees.rebuild(result, trace.record(rule, inputs, links, outputs))
+
+
+def _output(leaf: Any, device: Device) -> Array:
+    return leaf if isinstance(leaf, Array) else creation.asarray(leaf, device=device)
+
+
+def _outlines(leaves: Sequence[Any]) -> list[Any]:
+    return [outline(leaf) if isinstance(leaf, Array) else "*" for leaf in leaves]
+
+
+class _Rule(Operation):
+    """The derivative of one call. `args` and `result` hold outlines."""
+
+    def __init__(self, name: str, backward: Callable[..., Any], saved: Tree, args: Tree, result: Tree) -> None:
+        self.name, self.backward, self.saved, self.args, self.result = name, backward, saved, args, result
+
+    def residuals(self, inputs: Arrays, outputs: Arrays, wanted: Sequence[bool]) -> tuple[Arrays, Arrays]:
+        return [leaf for leaf in trees.leaves(self.saved) if isinstance(leaf, Array)], ()
+
+    def reverse(self, inputs: Arrays, outputs: Arrays, cotangents: Derivatives, wanted: Sequence[bool]) -> Derivatives:
+        returned = self.backward(self.saved, trees.rebuild(self.result, filled(trees.leaves(self.result), cotangents)))
+        if not isinstance(returned, tuple | list) or len(returned) != len(self.args):
+            raise TypeError(
+                f"expected the backward rule of {self.name} to return a tuple of {len(self.args)} gradient(s)"
+            )
+        given = trees.matching_leaves(self.args, returned, f"gradients from {self.name}")
+        gradients = [
+            matching([model], [gradient], f"a gradient from {self.name}")[0] if want else None
+            for model, gradient, want in zip(trees.leaves(self.args), given, wanted, strict=True)
+        ]
+        self._check_traced(cotangents, gradients)
+        return gradients
+
+    def _check_traced(self, cotangents: Derivatives, gradients: Derivatives) -> None:
+        """A gradient is linear in the cotangents, so it cannot be a constant when they all vary."""
+        varying = all(cotangent is None or cotangent.traced for cotangent in cotangents)
+        if varying and any(gradient is not None and not gradient.traced for gradient in gradients):
+            raise TraceError(
+                f"cannot differentiate the backward rule of {self.name}: a gradient that it returns does not depend on "
+                "its cotangent; write it with cupynn's operations or another custom_vjp, and return None for a zero"
+            )
+
+    def forward(self, inputs: Arrays, outputs: Arrays, tangents: Derivatives) -> Derivatives:
+        """The backward rule is a linear map, and its own gradient is the transpose."""
+        wanted = [tangent is not None for tangent in tangents]
+        floats = [position for position, output in enumerate(outputs) if output.dtype.kind == "f"]
+        directions: list[Array | None] = []
+
+        def pulled(varied: Arrays) -> list[Array]:
+            cotangents = dict(zip(floats, varied, strict=True))
+            gradients = self.reverse((), (), [cotangents.get(at) for at in range(len(outputs))], wanted)
+            directions.extend(t for t, gradient in zip(tangents, gradients, strict=True) if gradient is not None)
+            return [gradient for gradient in gradients if gradient is not None]
+
+        origin = [creation.zeros_like(outputs[position]) for position in floats]
+        pushed = dict(zip(floats, Recording(pulled, origin, origin).pull(directions, release=True), strict=True))
+        return [pushed.get(position) for position in range(len(outputs))]

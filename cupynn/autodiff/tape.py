@@ -1,0 +1,249 @@
+"""Records operations, and walks the record backwards. It knows no calculus: the operations bring their own rules.
+
+A transform starts a `Trace` and boxes its arguments in `Tracer`s. Under nested transforms the boxes nest, with the
+latest trace outside. `bind` takes off one box, runs the operation on what was inside, and lets that trace record it.
+Rules use `bind` too, so the earlier traces see them run, and that is all that higher orders need.
+"""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from cupynn.autodiff import inplace
+from cupynn.autodiff.array import Array, promise
+from cupynn.runtime.device import Memory
+
+Arrays = Sequence[Array]
+Derivatives = Sequence[Array | None]  # None is a zero.
+
+_clock = itertools.count()  # Orders traces, and nodes. It is all that threads share.
+
+
+class TraceError(TypeError):
+    """Going on would silently lose a gradient."""
+
+
+class Operation:
+    """Anything on the tape. An instance holds the static settings, and arrays come as arguments."""
+
+    def apply(self, *inputs: Array) -> tuple[Array, ...]:
+        """The outputs, from untraced inputs."""
+        raise NotImplementedError
+
+    def reverse(self, inputs: Arrays, outputs: Arrays, cotangents: Derivatives, wanted: Sequence[bool]) -> Derivatives:
+        """The gradient of each wanted input, computed by taped operations."""
+        raise NotImplementedError
+
+    def forward(self, inputs: Arrays, outputs: Arrays, tangents: Derivatives) -> Derivatives:
+        """The tangent of each output, computed by taped operations."""
+        raise NotImplementedError
+
+    def reverse_into(
+        self, inputs: Arrays, outputs: Arrays, cotangents: Derivatives, wanted: Sequence[bool], sinks: Derivatives
+    ) -> Derivatives:
+        """Like `reverse`, with nothing traced. It may add input i's gradient to `sinks[i]`, and give None for it."""
+        return self.reverse(inputs, outputs, cotangents, wanted)
+
+    def residuals(self, inputs: Arrays, outputs: Arrays, wanted: Sequence[bool]) -> tuple[Arrays, Arrays]:
+        """What the tape keeps for `reverse`. Leaving a value out frees its memory sooner."""
+        return inputs, outputs
+
+
+class Linear(Operation):
+    """A linear map of one array. It is its own forward derivative, and its transpose needs no values."""
+
+    def transpose(self, cotangent: Array, source: Array) -> Array:
+        """`source` is the input's outline."""
+        raise NotImplementedError
+
+    def reverse(self, inputs: Arrays, outputs: Arrays, cotangents: Any, wanted: Sequence[bool]) -> Derivatives:
+        return [self.transpose(cotangents[0], inputs[0])]
+
+    def forward(self, inputs: Arrays, outputs: Arrays, tangents: Any) -> Derivatives:
+        return bind(self, *tangents)
+
+    def residuals(self, inputs: Arrays, outputs: Arrays, wanted: Sequence[bool]) -> tuple[Arrays, Arrays]:
+        return [outline(inputs[0])], ()
+
+
+def outline(array: Array) -> Array:
+    """The shape, dtype and device of `array`, without its values."""
+    return promise(array.shape, array.dtype, array.device, None)
+
+
+class Tracer(Array):
+    """`value`, as `trace` sees it. `link` is its tangent in a forward trace, and its `Source` in a reverse one."""
+
+    __slots__ = ("link", "trace", "value")
+    traced = True
+
+    def __init__(self, value: Array, trace: Trace, link: Any) -> None:
+        self.shape, self.dtype, self.device, self._writes = value.shape, value.dtype, value.device, value._writes
+        self.value, self.trace, self.link = value, trace, link
+
+    @property
+    def memory(self) -> Memory:
+        self.trace.check_running()
+        raise TraceError(
+            "this array is being differentiated, and using its values outside cupynn's operations (as NumPy, DLPack "
+            "or a float, or by writing in place) would lose its gradient; call cupynn.stop_gradient on it first, or "
+            "give the code that needs the values a derivative with cupynn.custom_vjp"
+        )
+
+
+def detach(array: Array) -> Array:
+    """The plain array inside all the boxes."""
+    while isinstance(array, Tracer):
+        array = array.value
+    return array
+
+
+class Trace(ABC):
+    """One run of a function under a transform, for the length of a `with` block."""
+
+    def __init__(self) -> None:
+        self.level, self.running = next(_clock), True
+
+    def __enter__(self) -> Any:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.running = False
+
+    def check_running(self) -> None:
+        if not self.running:
+            raise TraceError(
+                "this array escaped from a function that was being differentiated, so its gradient is gone; return "
+                "it from that function (with has_aux=True), or call cupynn.stop_gradient on it"
+            )
+
+    def unbox(self, arrays: Arrays) -> tuple[list[Array], list[Any]]:
+        """The values inside this trace's boxes, and their links. Other arrays stay as they are, with None."""
+        values, links = list(arrays), [None] * len(arrays)
+        for position, array in enumerate(arrays):
+            if isinstance(array, Tracer):
+                array.trace.check_running()
+                if array.trace is self:
+                    values[position], links[position] = array.value, array.link
+        return values, links
+
+    @abstractmethod
+    def link(self, operation: Operation, inputs: Arrays, links: list[Any], outputs: Arrays) -> Sequence[Any]:
+        """The link of each output, from those of the inputs."""
+
+    def record(self, operation: Operation, inputs: Arrays, links: list[Any], outputs: Arrays) -> tuple[Array, ...]:
+        linked = zip(outputs, self.link(operation, inputs, links, outputs), strict=True)
+        return tuple([y if link is None or y.dtype.kind != "f" else Tracer(y, self, link) for y, link in linked])
+
+
+def latest_trace(arrays: Derivatives) -> Trace | None:
+    latest = None
+    for array in arrays:
+        if isinstance(array, Tracer) and (latest is None or array.trace.level > latest.level):
+            latest = array.trace
+    return latest
+
+
+def bind(operation: Operation, *inputs: Array) -> tuple[Array, ...]:
+    """Runs `operation`, and records it in every trace that its inputs belong to."""
+    trace = latest_trace(inputs)
+    if trace is None:
+        return operation.apply(*inputs)
+    values, links = trace.unbox(inputs)
+    return trace.record(operation, values, links, bind(operation, *values))
+
+
+class ForwardTrace(Trace):
+    def link(self, operation: Operation, inputs: Arrays, links: list[Any], outputs: Arrays) -> Derivatives:
+        return operation.forward(inputs, outputs, links)
+
+
+class Leaf:
+    """An argument of the differentiated function. With a `sink`, its gradient is added there rather than returned."""
+
+    __slots__ = ("sink",)
+
+    def __init__(self, sink: Array | None = None) -> None:
+        self.sink = sink
+
+
+class Node:
+    """One recorded operation. It holds no box of its own trace, so the tape has no reference cycles."""
+
+    __slots__ = ("inputs", "n_outputs", "operation", "outputs", "sources", "time", "writes")
+
+    def __init__(self, operation: Operation, inputs: Arrays, sources: list[Source | None], outputs: Arrays) -> None:
+        self.operation, self.sources, self.n_outputs, self.time = operation, sources, len(outputs), next(_clock)
+        self.inputs, self.outputs = operation.residuals(inputs, outputs, [source is not None for source in sources])
+        self.writes = self._count_writes()
+
+    def _count_writes(self) -> int:
+        return sum([array._writes[0] for array in (*self.inputs, *self.outputs)])
+
+    def pull(self, cotangents: Derivatives) -> Derivatives:
+        if self._count_writes() != self.writes:
+            raise TraceError("an array that this gradient depends on was overwritten in place after it was used")
+        wanted = [source is not None for source in self.sources]
+        sinks = [source.sink if isinstance(source, Leaf) else None for source in self.sources]
+        if any(sink is not None for sink in sinks) and latest_trace((*self.inputs, *self.outputs, *cotangents)) is None:
+            for sink in sinks:
+                if sink is not None:
+                    inplace.writable(sink)
+            return self.operation.reverse_into(self.inputs, self.outputs, cotangents, wanted, sinks)
+        return self.operation.reverse(self.inputs, self.outputs, cotangents, wanted)
+
+    def release(self) -> None:
+        del self.operation, self.inputs, self.outputs, self.sources
+
+
+Source = Leaf | tuple[Node, int]  # Where a value came from: an argument, or a node's output.
+
+
+class ReverseTrace(Trace):
+    def link(self, operation: Operation, inputs: Arrays, links: list[Any], outputs: Arrays) -> list[Source]:
+        node = Node(operation, inputs, links, outputs)
+        return [(node, position) for position in range(len(outputs))]
+
+
+class _Walk:
+    """The cotangents that have arrived so far. The latest node that has any is sure to have all of them."""
+
+    def __init__(self) -> None:
+        self.waiting: list[tuple[int, Node]] = []
+        self.cotangents: dict[Node, list[Array | None]] = {}
+        self.gradients: dict[Leaf, Array] = {}
+
+    def send(self, sources: Sequence[Source | None], cotangents: Derivatives) -> None:
+        for source, cotangent in zip(sources, cotangents, strict=True):
+            if source is None or cotangent is None:
+                continue
+            if isinstance(source, Leaf):
+                self.gradients[source] = _plus(self.gradients.get(source), cotangent)
+                continue
+            node, position = source
+            if node not in self.cotangents:
+                self.cotangents[node] = [None] * node.n_outputs
+                heapq.heappush(self.waiting, (-node.time, node))
+            self.cotangents[node][position] = _plus(self.cotangents[node][position], cotangent)
+
+
+def _plus(total: Array | None, term: Array) -> Array:
+    return term if total is None else total + term
+
+
+def backward(sources: Sequence[Source | None], cotangents: Derivatives, *, release: bool) -> dict[Leaf, Array]:
+    """The gradient of every leaf that the cotangents reach. With `release`, it frees the tape as it goes."""
+    walk = _Walk()
+    walk.send(sources, cotangents)
+    while walk.waiting:
+        _, node = heapq.heappop(walk.waiting)
+        parents, gradients = node.sources, node.pull(walk.cotangents.pop(node))
+        if release:
+            node.release()
+        walk.send(parents, gradients)
+        del gradients
+    return walk.gradients

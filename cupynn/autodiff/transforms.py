@@ -1,0 +1,188 @@
+"""Derivatives of functions. They nest to any order, and take arrays or trees of arrays."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from cupynn.autodiff import creation, inplace, trees, views
+from cupynn.autodiff.array import Array
+from cupynn.autodiff.tape import (
+    Arrays,
+    Derivatives,
+    ForwardTrace,
+    Leaf,
+    ReverseTrace,
+    Trace,
+    Tracer,
+    backward,
+    detach,
+    outline,
+)
+from cupynn.autodiff.trees import Tree
+from cupynn.runtime.device import Device
+
+Function = Callable[..., Any]
+
+
+def stop_gradient(tree: Tree) -> Tree:
+    """The same values as constants for every enclosing transform. It copies nothing."""
+    return trees.rebuild(tree, [detach(leaf) if isinstance(leaf, Array) else leaf for leaf in trees.leaves(tree)])
+
+
+def _device_in(tree: Tree) -> Device | None:
+    return next((leaf.device for leaf in trees.leaves(tree) if isinstance(leaf, Array)), None)
+
+
+def _arrays(tree: Tree, device: Device | None) -> list[Array]:
+    return [leaf if isinstance(leaf, Array) else creation.asarray(leaf, device=device) for leaf in trees.leaves(tree)]
+
+
+def _differentiable(tree: Tree, context: Tree) -> list[Array]:
+    """The leaves as arrays. Numbers and host data go to the device of the first Array in `context`."""
+    arrays = _arrays(tree, _device_in(context))
+    for array in arrays:
+        if array.dtype.kind != "f":
+            raise TypeError(f"can only differentiate with respect to floats, got an array of {array.dtype}")
+    return arrays
+
+
+def matching(models: Arrays, given: Sequence[Any], name: str) -> Derivatives:
+    """Tangents or cotangents for `models`, with their dtypes and devices. None stays None."""
+    pairs = zip(models, given, strict=True)
+    arrays = [
+        None if x is None or like.dtype.kind != "f" else creation.asarray(x, like.dtype, like.device)
+        for like, x in pairs
+    ]
+    for model, array in zip(models, arrays, strict=True):
+        if array is not None and array.shape != model.shape:
+            raise ValueError(f"expected {name} of shape {model.shape}, got {array.shape}")
+    return arrays
+
+
+def filled(models: Arrays, derivatives: Derivatives) -> list[Array]:
+    return [creation.zeros_like(model) if x is None else x for model, x in zip(models, derivatives, strict=True)]
+
+
+def _split_aux(trace: Trace, result: Any, has_aux: bool) -> tuple[Tree, tuple[Tree, ...]]:
+    if not has_aux:
+        return result, ()
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise TypeError(f"with has_aux=True, expected the function to return a pair, got {type(result).__name__}")
+    return result[0], (trees.rebuild(result[1], trace.unbox(trees.leaves(result[1]))[0]),)
+
+
+class Recording:
+    """One run of `function(arguments)` on the tape, where `arguments` has the given `structure` around `inputs`."""
+
+    def __init__(
+        self, function: Function, structure: Tree, inputs: Arrays, *, has_aux: bool = False, sinks: Arrays = ()
+    ) -> None:
+        self.leaves = [Leaf(sink) for sink in sinks] or [Leaf() for _ in inputs]
+        self.inputs, self.input_structure = [outline(array) for array in inputs], trees.structure(structure)
+        with ReverseTrace() as trace:
+            tracers = [Tracer(array, trace, leaf) for array, leaf in zip(inputs, self.leaves, strict=True)]
+            result, self.aux = _split_aux(trace, function(trees.rebuild(structure, tracers)), has_aux)
+            self.outputs, self.sources = trace.unbox(_arrays(result, _device_in(inputs)))
+        self.value = trees.rebuild(result, self.outputs)
+
+    def pull(self, cotangents: Derivatives, *, release: bool) -> Derivatives:
+        gradients = backward(self.sources, cotangents, release=release)
+        return [gradients.get(leaf) for leaf in self.leaves]
+
+    def gradients(self) -> Derivatives:
+        """Those of a scalar result. The tape is gone afterwards."""
+        value = self.value
+        if not isinstance(value, Array) or value.shape or value.dtype.kind != "f":
+            found = f"{value.dtype} of shape {value.shape}" if isinstance(value, Array) else type(value).__name__
+            raise TypeError(f"a gradient needs a function that returns one float scalar, got {found}")
+        return self.pull([creation.ones_like(value)], release=True)
+
+    def as_arguments(self, gradients: Derivatives) -> Tree:
+        return trees.rebuild(self.input_structure, filled(self.inputs, gradients))
+
+
+def value_and_grad(function: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Function:
+    """Makes a function that returns `function`'s scalar result, and its gradient in the arguments at `argnums`.
+
+    With `has_aux`, `function` returns `(scalar, aux)`, and the new one `((scalar, aux), gradient)`.
+    """
+    positions = views.as_integers(argnums)
+
+    @functools.wraps(function, updated=())
+    def differentiated(*args: Any, **kwargs: Any) -> tuple[Any, Tree]:
+        if not all(-len(args) <= position < len(args) for position in positions):
+            raise TypeError(f"argnums is {argnums}, but the function got {len(args)} positional argument(s)")
+        places = views.as_axes(positions, len(args))
+
+        def with_chosen(chosen: Sequence[Tree]) -> Any:
+            replaced = dict(zip(places, chosen, strict=True))
+            return function(*[replaced.get(place, arg) for place, arg in enumerate(args)], **kwargs)
+
+        chosen = tuple([args[place] for place in places])
+        recording = Recording(with_chosen, chosen, _differentiable(chosen, args), has_aux=has_aux)
+        gradients = recording.as_arguments(recording.gradients())
+        value = (recording.value, *recording.aux) if has_aux else recording.value
+        return value, gradients if isinstance(argnums, Sequence) else gradients[0]
+
+    return differentiated
+
+
+def grad(function: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Function:
+    """Makes a function that returns the gradient of `function`'s scalar result in the arguments at `argnums`.
+
+    With `has_aux`, `function` returns `(scalar, aux)`, and the new one `(gradient, aux)`.
+    """
+    both = value_and_grad(function, argnums, has_aux)
+
+    @functools.wraps(function, updated=())
+    def differentiated(*args: Any, **kwargs: Any) -> Any:
+        value, gradient = both(*args, **kwargs)
+        return (gradient, value[1]) if has_aux else gradient
+
+    return differentiated
+
+
+def vjp(function: Function, *args: Tree, has_aux: bool = False) -> tuple[Any, ...]:
+    """Returns `function(*args)`, and a function from its cotangent to a tuple of each argument's gradient.
+
+    With `has_aux`, `function` returns `(result, aux)`, and `aux` comes third.
+    """
+    recording = Recording(lambda traced: function(*traced), args, _differentiable(args, args), has_aux=has_aux)
+
+    def pull(cotangent: Tree) -> tuple[Tree, ...]:
+        given = trees.matching_leaves(recording.value, cotangent, "a cotangent")
+        return recording.as_arguments(recording.pull(matching(recording.outputs, given, "a cotangent"), release=False))
+
+    return recording.value, pull, *recording.aux
+
+
+def jvp(function: Function, args: Sequence[Tree], tangents: Sequence[Tree], has_aux: bool = False) -> tuple[Any, ...]:
+    """Returns `function(*args)`, and its derivative along `tangents`, which has one entry for each argument.
+
+    With `has_aux`, `function` returns `(result, aux)`, and `aux` comes third.
+    """
+    if not isinstance(args, tuple | list) or not isinstance(tangents, tuple | list):
+        raise TypeError(
+            f"expected tuples of arguments and tangents, got {type(args).__name__} and {type(tangents).__name__}"
+        )
+    inputs = _differentiable(args, (args, tangents))
+    directions = matching(inputs, trees.matching_leaves(args, tangents, "tangents"), "a tangent")
+    with ForwardTrace() as trace:
+        tracers = [x if t is None else Tracer(x, trace, t) for x, t in zip(inputs, directions, strict=True)]
+        result, aux = _split_aux(trace, function(*trees.rebuild(args, tracers)), has_aux)
+        outputs, derivatives = trace.unbox(_arrays(result, _device_in(inputs)))
+    return trees.rebuild(result, outputs), trees.rebuild(result, filled(outputs, derivatives)), *aux
+
+
+def accumulate_gradients(function: Function, leaves: Arrays, sinks: Arrays) -> Array:
+    """Returns the scalar `function(*leaves)`, and adds each leaf's gradient to its sink in place."""
+    if [leaf.shape for leaf in leaves] != [sink.shape for sink in sinks]:
+        raise ValueError(f"expected sinks of shapes {[x.shape for x in leaves]}, got {[x.shape for x in sinks]}")
+    arguments = tuple(leaves)
+    recording = Recording(lambda traced: function(*traced), arguments, _differentiable(arguments, ()), sinks=sinks)
+    for sink, gradient in zip(sinks, recording.gradients(), strict=True):
+        if gradient is not None:
+            inplace.accumulate(sink, gradient)
+    return recording.value
