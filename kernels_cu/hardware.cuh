@@ -79,12 +79,34 @@ DEVICE Packed<T> operator*(Packed<T> a, Packed<T> b) {
     return product;
 }
 
-// ---- Arithmetic. The approximations are one instruction each, and good to about 2^-22.
+// pack(max(low, 0), max(high, 0)), keeping NaNs.
+template <class T>
+DEVICE Packed<T> pack_positive(float low, float high) {
+#if CAPABILITY >= 80
+    Packed<T> pair;
+    if constexpr (is_same<T, Half>) asm("cvt.rn.relu.f16x2.f32 %0, %1, %2;" : "=r"(pair.bits) : "f"(high), "f"(low));
+    else asm("cvt.rn.relu.bf16x2.f32 %0, %1, %2;" : "=r"(pair.bits) : "f"(high), "f"(low));
+    return pair;
+#else
+    return pack<T>(low < 0 ? 0 : low, high < 0 ? 0 : high);
+#endif
+}
+
+// Zeroes each value whose gate is zero. Read as a float16, a bfloat16 is zero just when it really is.
+template <class T>
+DEVICE Packed<T> where_nonzero(Packed<T> gate, Packed<T> values) {
+    uint32 mask;
+    asm("set.neu.u32.f16x2 %0, %1, %2;" : "=r"(mask) : "r"(gate.bits), "r"(0));
+    return {values.bits & mask};
+}
+
+// ---- Arithmetic. The approximations are one instruction each, and good to about 2^-22 (tanh: 2^-11).
 
 DEVICE float approximate_exp2(float x) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
 DEVICE float approximate_log2(float x) { asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
 DEVICE float approximate_reciprocal(float x) { asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
 DEVICE float approximate_rsqrt(float x) { asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
+DEVICE float approximate_tanh(float x) { asm("tanh.approx.f32 %0, %0;" : "+f"(x)); return x; }
 DEVICE float approximate_sin(float x) { return __sinf(x); }
 DEVICE float approximate_cos(float x) { return __cosf(x); }
 
@@ -198,23 +220,6 @@ DEVICE void load_matrices(Packed<T> (&matrices)[4], const T* row) {
                      : "=r"(matrices[0].bits), "=r"(matrices[1].bits), "=r"(matrices[2].bits), "=r"(matrices[3].bits)
                      : "r"(shared_address(row)) : "memory");
     }
-}
-
-// The inverse of load_matrices<false>.
-template <class T>
-DEVICE void store_matrices(T* row, const Packed<T> (&matrices)[4]) {
-#if CAPABILITY >= 90
-    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
-                 ::"r"(shared_address(row)), "r"(matrices[0].bits), "r"(matrices[1].bits), "r"(matrices[2].bits),
-                 "r"(matrices[3].bits) : "memory");
-#else
-    const int lane = threadIdx.x % 32;
-    #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        const uint32 address = shuffle(shared_address(row), 8 * i + lane / 4) + 4 * (lane % 4);
-        asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(matrices[i].bits) : "memory");
-    }
-#endif
 }
 
 // sum (16x8) += a (16x16) times the transpose of b (8x16). The 8x8 matrices of `a` and `sum` go down first, then across.

@@ -74,7 +74,7 @@ def gpu_problem() -> str | None:
         return f"this machine has a GPU, but CuPy is not installed; run: {install}"
     except (ImportError, RuntimeError) as error:
         reason = " ".join(str(error).split())[:200]
-        return f"the installed CuPy does not work with this CUDA {version} driver ({reason}); uninstall it and run: {install}"
+        return f"CuPy does not work with this CUDA {version} driver ({reason}); uninstall it and run: {install}"
     return None
 
 

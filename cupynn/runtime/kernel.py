@@ -74,7 +74,7 @@ def _inline(name: str, texts: dict[str, str], seen: set[str]) -> str:
 
 
 def pack(arguments: Sequence[int | float]) -> bytes:
-    """The bytes of a kernel's one parameter: a struct of pointers and `int64`s (from int) and `double`s (from float)."""
+    """A kernel's one parameter: a struct of pointers and `int64`s (from int) and `double`s (from float)."""
     return _layout(tuple(map(type, arguments))).pack(*arguments)
 
 

@@ -72,6 +72,15 @@ Packed<T> operator*(Packed<T> a, Packed<T> b) {
     return pack<T>(unpack(a)[0] * unpack(b)[0], unpack(a)[1] * unpack(b)[1]);
 }
 
+template <class T>
+Packed<T> pack_positive(float low, float high) { return pack<T>(low <= 0 ? 0 : low, high <= 0 ? 0 : high); }
+
+template <class T>
+Packed<T> where_nonzero(Packed<T> gate, Packed<T> values) {
+    return {values.bits & ((gate.bits & 0x7fff ? 0xffff : 0) | (gate.bits & 0x7fff0000 ? 0xffff0000 : 0))};
+}
+
+inline float approximate_tanh(float x) { return tanh(x); }
 inline float approximate_exp2(float x) { return exp2(x); }
 inline float approximate_log2(float x) { return log2(x); }
 inline float approximate_reciprocal(float x) { return 1 / x; }
@@ -163,14 +172,6 @@ void load_matrices(Packed<T> (&matrices)[4], const T* row) {
         const T high = TRANSPOSE ? rows[8 * i + c + 1][r] : rows[8 * i + r][c + 1];
         matrices[i].bits = low.bits | uint32(high.bits) << 16;
     }
-}
-
-template <class T>
-void store_matrices(T* row, const Packed<T> (&matrices)[4]) {
-    check_alignment(row, 16);
-    const Exchanged<Vector<uint32, 4>> lanes({{matrices[0].bits, matrices[1].bits, matrices[2].bits, matrices[3].bits}});
-    const int lane = threadIdx.x % 32;
-    for (int i = 0; i < 4; ++i) reinterpret_cast<uint32*>(row)[i] = lanes[lane % 8 * 4 + i][lane / 8];
 }
 
 template <class T>

@@ -1,0 +1,109 @@
+"""The arrays of a pass as kernel arguments, for a run of rows small enough to keep scratch memory bounded.
+
+Each method that returns a list gives the members of the struct that its docstring names.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from cupynn.fields.cuda.signature import ITEM_BYTES, Signature
+from cupynn.fields.numbers import Number
+from cupynn.runtime.device import Memory, Queue
+
+Arguments = list[int | float]
+
+
+class Strided(NamedTuple):
+    address: int = 0
+    row_stride: int = 0
+    column_stride: int = 0
+
+
+ABSENT = Strided()
+
+
+def strided(queue: Queue, memory: Memory | None) -> Strided:
+    return ABSENT if memory is None else Strided(queue.address(memory), *queue.strides(memory))
+
+
+def addresses(queue: Queue, number: Number[Memory]) -> list[int]:
+    return [0 if part is None else queue.address(part) for part in number]
+
+
+def spread(size: int, parts: Sequence[int], values: Sequence[Memory]) -> list[Memory | None]:
+    """The number whose listed parts are `values`."""
+    number: list[Memory | None] = [None] * size
+    for part, value in zip(parts, values, strict=True):
+        number[part] = value
+    return number
+
+
+class ScratchLayout:
+    """Buffers whose sizes are proportional to the number of rows, in one allocation."""
+
+    def __init__(self) -> None:
+        self.bytes_per_row = 0
+
+    def reserve(self, bytes_per_row: int) -> int:
+        """The new buffer's place, for `Chunk.scratch`."""
+        self.bytes_per_row += bytes_per_row
+        return self.bytes_per_row - bytes_per_row
+
+
+@dataclass
+class Chunk:
+    queue: Queue
+    signature: Signature
+    whole_batch: int
+    capacity: int  # The rows that scratch has room for.
+    scratch_address: int
+    x_parts: list[Strided]
+    g_parts: list[Strided]  # For a named loss: its target and pdf.
+    params: list[int]
+    y_parts: list[int]
+    dx_parts: list[int]
+    dparams: list[int]
+    max_level: int
+    loss_total: int
+    residual: int  # Planes of the whole batch's real features, used in place of scratch; or 0.
+    first_row: int = 0
+    rows: int = 0
+
+    def scratch(self, place: int) -> int:
+        return self.scratch_address + place * self.capacity
+
+    def row_values(self, place: int) -> Arguments:
+        """RowValues."""
+        return [self.scratch(place), self.capacity]
+
+    def x(self) -> Arguments:
+        """InputMatrix."""
+        return self._inputs(self.x_parts, self.signature.real_bytes)
+
+    def y(self) -> Arguments:
+        """OutputMatrix."""
+        return self._outputs(self.y_parts, self.signature.model.n_outputs * ITEM_BYTES[self.signature.output])
+
+    def dx(self) -> Arguments:
+        """OutputMatrix."""
+        return self._outputs(self.dx_parts, self.signature.model.n_inputs * self.signature.real_bytes)
+
+    def cotangents(self) -> Arguments:
+        """Cotangents."""
+        signature = self.signature
+        if signature.loss is None:
+            return self._inputs(self.g_parts, ITEM_BYTES[signature.output])
+        share = 1 / (self.whole_batch * signature.model.n_outputs)
+        return [*self._inputs(self.g_parts, signature.real_bytes), self.loss_total, share]
+
+    def _inputs(self, parts: list[Strided], item_bytes: int) -> Arguments:
+        arguments: Arguments = []
+        for address, row_stride, column_stride in parts:
+            arguments += (address + self.first_row * row_stride * item_bytes, row_stride, column_stride)
+        return arguments
+
+    def _outputs(self, parts: list[int], row_bytes: int) -> Arguments:
+        return [address and address + self.first_row * row_bytes for address in parts]

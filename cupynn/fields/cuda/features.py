@@ -1,0 +1,51 @@
+"""The scratch buffers between an encoding and a network."""
+
+from __future__ import annotations
+
+from cupynn.fields.cuda.chunk import Arguments, Chunk, ScratchLayout
+from cupynn.fields.cuda.signature import Signature
+from cupynn.fields.model import Grid, leaves
+
+BLOCK = 16  # Kernels cut matrices into blocks of this side.
+SCALE_BYTES = 4
+
+
+def feature_count(signature: Signature) -> int:
+    """A network whose encoding is empty still reads one block, of zeros."""
+    return max(signature.model.encoding.width, BLOCK)
+
+
+def wants_table_gradient(signature: Signature) -> bool:
+    return bool(signature.pass_.dparams) and any(isinstance(leaf, Grid) for leaf in leaves(signature.model.encoding))
+
+
+def wants_feature_gradient(signature: Signature) -> bool:
+    return bool(signature.pass_.dx) or wants_table_gradient(signature)
+
+
+class FeatureBuffers:
+    def __init__(self, signature: Signature, layout: ScratchLayout) -> None:
+        width, parts = feature_count(signature), signature.parts
+        self.pair_bytes = 2 * signature.operand_bytes
+        self.real_bytes_per_row = width * signature.operand_bytes
+        self.real = layout.reserve(self.real_bytes_per_row)
+        self.rest = [layout.reserve(width * signature.real_bytes) for _ in range(1, parts)]
+        gradient_bytes = self.real_bytes_per_row * wants_feature_gradient(signature)
+        self.gradient_parts = [layout.reserve(gradient_bytes) for _ in range(parts)]
+        self.backward_scales = layout.reserve(parts * SCALE_BYTES * signature.backward)
+
+    def features(self, chunk: Chunk) -> Arguments:
+        """Features."""
+        arguments: Arguments = [chunk.scratch(self.real), chunk.capacity, 0, 0]
+        if chunk.residual:
+            arguments[:2] = chunk.residual + chunk.first_row * self.pair_bytes, chunk.whole_batch
+        for place in self.rest:
+            arguments += chunk.row_values(place)
+        return arguments
+
+    def gradients(self, chunk: Chunk) -> Arguments:
+        """FeatureGradients."""
+        arguments: Arguments = []
+        for place in (*self.gradient_parts, self.backward_scales):
+            arguments += chunk.row_values(place)
+        return arguments

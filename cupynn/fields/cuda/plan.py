@@ -1,0 +1,57 @@
+"""The kernels of one pass, and the order in which they run."""
+
+from __future__ import annotations
+
+from cupynn.fields.cuda.chunk import Chunk, ScratchLayout, addresses
+from cupynn.fields.cuda.encoding import EncodingKernels
+from cupynn.fields.cuda.fused import FusedNetwork
+from cupynn.fields.cuda.layered import LayeredNetwork
+from cupynn.fields.cuda.paths import Path, choose_path
+from cupynn.fields.cuda.signature import Signature
+from cupynn.fields.cuda.weight_norm import WeightNorm
+from cupynn.runtime.kernel import ceil_div, round_up
+
+SCRATCH_BYTES = 512 * 2**20
+MOST_CHUNK_ROWS = 2**26  # Keeps the number of blocks, and indices within a chunk, in 32 bits.
+
+
+class Plan:
+    def __init__(self, signature: Signature, fastest: Path) -> None:
+        self.signature = signature
+        self.layout = ScratchLayout()
+        self.weight_norm: WeightNorm | None = None
+        self.network: FusedNetwork | LayeredNetwork | None = None
+        network = signature.model.network
+        if network:
+            inner = signature
+            if any(layer.gain is not None for layer in network.layers):
+                self.weight_norm = WeightNorm(signature, network)
+                inner, network = self.weight_norm.signature, self.weight_norm.network
+            if shape := choose_path(inner, network, fastest):
+                self.network = FusedNetwork(inner, network, shape, self.layout)
+            else:
+                self.network = LayeredNetwork(inner, network, self.layout)
+        self.buffers = self.network.buffers if self.network else None
+        self.encoding = EncodingKernels(signature, self.buffers) if self.buffers or not self.network else None
+
+    def chunk_capacity(self, batch: int) -> int:
+        """The rows of a chunk: the batch in equal shares, each within the scratch budget."""
+        most = min(MOST_CHUNK_ROWS, max(SCRATCH_BYTES // max(self.layout.bytes_per_row, 1), 1))
+        return round_up(ceil_div(batch, ceil_div(batch, most)), self.network.row_multiple if self.network else 1)
+
+    def run(self, chunk: Chunk, features_are_known: bool) -> None:
+        queue, params, dparams = chunk.queue, chunk.params, chunk.dparams
+        if self.weight_norm:
+            plain, plain_gradient = self.weight_norm.normalise(queue, params)
+            params, dparams = addresses(queue, plain), addresses(queue, plain_gradient)
+        run_network = self.network.start(queue, params, dparams, chunk.capacity) if self.network else None
+        for chunk.first_row in range(0, chunk.whole_batch, chunk.capacity):
+            chunk.rows = min(chunk.capacity, chunk.whole_batch - chunk.first_row)
+            if self.encoding and not features_are_known:
+                self.encoding.encode(chunk)
+            if run_network:
+                run_network(chunk)
+            if self.encoding:
+                self.encoding.pull(chunk)
+        if self.weight_norm:
+            self.weight_norm.pull(queue, chunk.params, plain_gradient, chunk.dparams)

@@ -1,0 +1,73 @@
+"""Everything about a pass that is fixed when its kernels are compiled."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+from cupynn.fields.call import Pass
+from cupynn.fields.model import Model
+from cupynn.runtime.device import Limits
+
+ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
+
+# Each order multiplies a value by an activation's curvature once more, which soon exceeds what one scale a row can hold.
+HIGHEST_HALF_ORDER = 2
+
+
+@dataclass(frozen=True)
+class Signature:
+    """`x`, `params` and `g` list the parts that are present."""
+
+    pass_: Pass
+    limits: Limits
+    x: tuple[int, ...]
+    params: tuple[int, ...]
+    g: tuple[int, ...]
+    loss: str | None = None
+    has_pdf: bool = False
+
+    @cached_property
+    def model(self) -> Model:
+        return self.pass_.model
+
+    @cached_property
+    def parts(self) -> int:
+        return self.pass_.algebra.size
+
+    @cached_property
+    def backward(self) -> bool:
+        return bool(self.pass_.dx or self.pass_.dparams)
+
+    @cached_property
+    def operand(self) -> str:
+        """The type of the matrix operands: the model's precision, or float32 where 16 bits will not do."""
+        precision = self.model.precision
+        fits_half = (
+            self.pass_.algebra.order <= HIGHEST_HALF_ORDER
+            and self.params == (0,)
+            and self.pass_.dparams in ((), (self.parts - 1,))
+            and (precision == "float16" or self.limits.capability >= 80)
+        )
+        return precision if fits_half else self.model.dtype
+
+    @cached_property
+    def operand_bytes(self) -> int:
+        return ITEM_BYTES[self.operand]
+
+    @cached_property
+    def scaled(self) -> bool:
+        return self.operand_bytes == 2
+
+    @cached_property
+    def real_bytes(self) -> int:
+        return ITEM_BYTES[self.model.dtype]
+
+    @cached_property
+    def output(self) -> str:
+        return self.pass_.output_dtype or self.model.dtype
+
+
+def mask(parts: Iterable[int]) -> int:
+    return sum(1 << part for part in set(parts))

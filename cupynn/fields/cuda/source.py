@@ -1,0 +1,78 @@
+"""Writes the few lines of CUDA that specialise a kernel. Only numbers and known names reach them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from functools import cache
+
+from cupynn.fields.cuda.signature import Signature, mask
+from cupynn.fields.model import Activation, Layer
+from cupynn.runtime.kernel import Kernel, c_type, constants, literal
+
+_PLAIN_ACTIVATIONS = {"None", "ReLU", "LeakyReLU", "Exponential", "Sigmoid", "SiLU", "Squareplus", "Tanh"}
+_TUNED_ACTIVATIONS = {"Sine", "Softplus"}
+_LOSSES = {"L2", "RelativeL2", "RelativeL2Luminance", "L1", "RelativeL1", "MAPE", "SMAPE", "CrossEntropy", "Variance"}
+
+_kernel = cache(Kernel)  # Fields that specialise a kernel alike share it.
+
+
+def known(name: str, names: Iterable[str]) -> str:
+    if name not in names:
+        raise ValueError(f"expected one of {', '.join(sorted(names))}, got {name!r}")
+    return name
+
+
+class Source:
+    """The text of `generated.cuh`. It starts with the number type, which every field kernel needs."""
+
+    def __init__(self, signature: Signature) -> None:
+        self.signature = signature
+        self.lines: list[str] = []
+        self.include("scalars.cuh")
+        self.alias(Real=c_type(signature.model.dtype), Operand=c_type(signature.operand))
+        self.define(SLOPES=signature.pass_.algebra.slopes, DUALS=signature.pass_.algebra.duals)
+
+    def kernel(self, file: str, entry: str, threads: int, shared_bytes: int = 0) -> Kernel:
+        return _kernel(f"fields/{file}", entry, "\n".join(self.lines), threads, shared_bytes)
+
+    def include(self, header: str) -> None:
+        self.lines.append(f'#include "{header}"')
+
+    def define(self, **values: bool | int | float) -> None:
+        self.lines.append(constants(**values).rstrip())
+
+    def alias(self, **types: str) -> None:
+        self.lines += [f"using {name} = {meaning};" for name, meaning in types.items()]
+
+    def fresh_name(self, stem: str) -> str:
+        return f"{stem}{len(self.lines)}"
+
+    def number(self, value: float) -> str:
+        """A type that carries a real number, since C++17 has no template arguments of that kind."""
+        name = self.fresh_name("Value")
+        self.lines.append(f"struct {name} {{ static constexpr double VALUE = {literal(float(value))}; }};")
+        return name
+
+    def table(self, kind: str, name: str, rows: Iterable[Sequence[bool | int | float]]) -> None:
+        entries = "".join(f"    {{{', '.join(map(literal, row))}}},\n" for row in rows)
+        self.lines.append(f"CONSTANT {kind} {name}[] = {{\n{entries}}};")
+
+    def layers(self, name: str, layers: Iterable[Layer]) -> None:
+        self.include("fields/mlp/layer_shape.cuh")
+        rows = [(each.n_in, each.n_out, each.weights, each.bias, each.skip, each.gain) for each in layers]
+        self.table("Layer", name, [[-1 if value is None else value for value in row] for row in rows])
+
+    def activation(self, alias: str, activation: Activation) -> None:
+        self.include("fields/activations.cuh")
+        name = known(activation.name, _PLAIN_ACTIVATIONS | _TUNED_ACTIVATIONS)
+        argument = f"<{self.number(activation.parameter)}>" if name in _TUNED_ACTIVATIONS else ""
+        self.alias(**{alias: f"activations::{name}{argument}"})
+
+    def outputs(self) -> None:
+        """What fields/cotangents.cuh and the writing of y need."""
+        signature = self.signature
+        self.include("fields/losses.cuh")
+        loss = f"losses::{known(signature.loss, _LOSSES)}" if signature.loss else "void"
+        self.alias(Output=c_type(signature.output), Loss=loss)
+        self.define(N_OUTPUTS=signature.model.n_outputs, WANTED_Y=mask(signature.pass_.y))
+        self.define(G_PARTS=mask(signature.g), HAS_PDF=signature.has_pdf)

@@ -1,0 +1,157 @@
+// How numbers lie in global memory. A part outside a compile-time set is never stored, and loads as zero.
+//
+// Generated: Operand.
+#pragma once
+#include "fields/numbers.cuh"
+
+// A caller's array, with any strides.
+template <class T>
+struct Matrix {
+    T* data;
+    int64 row_stride, column_stride;
+
+    DEVICE T* address(int64 row, int column) const { return data + row * row_stride + column * column_stride; }
+    DEVICE Real get(int64 row, int column) const { return convert<Real>(*address(row, column)); }
+};
+
+template <class T, uint32 PRESENT>
+struct InputMatrix {
+    Parts<Matrix<T>> parts;
+
+    DEVICE Number get(int64 row, int column) const {
+        return Number::from_parts([&](int i) { return has_part(PRESENT, i) ? parts[i].get(row, column) : Real(0); });
+    }
+};
+
+// Two adjacent values that move as one.
+template <class T>
+using Pair = Choose<is_half<T>, Packed<T>, Vector<T, 2>>;
+
+template <class T>
+DEVICE Pair<T> to_pair(Real first, Real second) {
+    if constexpr (is_half<T>) return pack<T>(first, second);
+    else return {{T(first), T(second)}};
+}
+
+template <class T>
+DEVICE Vector<T, 2> unpack(const Vector<T, 2>& pair) { return pair; }
+
+// A contiguous array of our own making.
+template <class T, uint32 WANTED, int WIDTH>
+struct OutputMatrix {
+    Parts<T*> parts;
+
+    DEVICE void put(int64 row, int column, const Number& value) const {
+        #pragma unroll
+        for (int i = 0; i < PARTS; ++i) {
+            if (has_part(WANTED, i)) parts[i][row * WIDTH + column] = convert<T>(value[i]);
+        }
+    }
+
+    // `column` is even. Columns past the width are dropped.
+    DEVICE void put_pair(int64 row, int column, const NumberPair& values) const {
+        if (column >= WIDTH) return;
+        if constexpr (WIDTH % 2) {
+            put(row, column, values[0]);
+            if (column + 1 < WIDTH) put(row, column + 1, values[1]);
+        } else {
+            #pragma unroll
+            for (int i = 0; i < PARTS; ++i) {
+                if (has_part(WANTED, i)) store(parts[i] + row * WIDTH + column, to_pair<T>(values[0][i], values[1][i]));
+            }
+        }
+    }
+};
+
+// The flat parameter vector. Real parameters stay `Real`, so that products with them stay cheap.
+template <uint32 PRESENT>
+struct Parameters {
+    using Value = Choose<PRESENT == 1, Real, Number>;
+    Parts<const Real*> parts;
+
+    DEVICE Number get(int64 index) const {
+        return Number::from_parts([&](int i) { return has_part(PRESENT, i) ? parts[i][index] : Real(0); });
+    }
+
+    // N consecutive values from `index`, which is a multiple of ALIGNMENT.
+    template <int ALIGNMENT, int N>
+    DEVICE void get(int64 index, Value (&values)[N]) const {
+        #pragma unroll
+        for (int first = 0; first < N; first += ALIGNMENT) {
+            if constexpr (PRESENT == 1) {
+                const auto piece = load<Vector<Real, ALIGNMENT>>(parts[0] + index + first);
+                #pragma unroll
+                for (int i = 0; i < ALIGNMENT; ++i) values[first + i] = piece[i];
+            } else {
+                #pragma unroll
+                for (int i = 0; i < ALIGNMENT; ++i) values[first + i] = get(index + first + i);
+            }
+        }
+    }
+};
+
+// Values on their way between an encoding and a network. Each pair of columns is a plane with its rows together,
+// so that both sides move whole sectors: an encoding's warp has one pair of many rows, a network's has four pairs of eight.
+template <class T>
+struct Planes {
+    Pair<T>* pairs;
+    int64 rows;
+
+    DEVICE Pair<T>& pair(int64 row, int column) const { return pairs[(column >> 1) * rows + row]; }
+    DEVICE T& at(int64 row, int column) const { return reinterpret_cast<T*>(&pair(row, column))[column & 1]; }
+};
+
+// The other parts stay in full precision: they fit a 16-bit type only once their row's scale is known.
+struct Features {
+    Planes<Operand> real;
+    Parts<Planes<Real>> rest;  // Part 0 is unused.
+
+    DEVICE void put(int64 row, int column, const Number& value) const {
+        real.at(row, column) = convert<Operand>(value[0]);
+        #pragma unroll
+        for (int i = 1; i < PARTS; ++i) rest[i].at(row, column) = value[i];
+    }
+
+    DEVICE void put_pair(int64 row, int column, const NumberPair& values) const {
+        real.pair(row, column) = to_pair<Operand>(values[0][0], values[1][0]);
+        #pragma unroll
+        for (int i = 1; i < PARTS; ++i) rest[i].pair(row, column) = to_pair<Real>(values[0][i], values[1][i]);
+    }
+
+    DEVICE NumberPair get_pair(int64 row, int column) const {
+        NumberPair values;
+        #pragma unroll
+        for (int i = 0; i < PARTS; ++i) {
+            const auto pair = i ? unpack(rest[i].pair(row, column)) : unpack(real.pair(row, column));
+            values[0][i] = pair[0];
+            values[1][i] = pair[1];
+        }
+        return values;
+    }
+};
+
+// 16-bit operands are stored divided by a power of two, one for each part of each row; mlp/scales.cuh picks them.
+constexpr bool SCALED = is_half<Operand>;
+
+// One value for each part of each row.
+struct RowValues {
+    float* values;
+    int64 rows;
+
+    DEVICE float& at(int64 row, int part) const { return values[part * rows + row]; }
+    DEVICE Number get(int64 row) const { return Number::from_parts([&](int i) { return SCALED ? at(row, i) : 1; }); }
+};
+
+DEVICE Number times_by_part(const Number& a, const Number& b) {
+    return Number::from_parts([&](int i) { return a[i] * b[i]; });
+}
+
+struct FeatureGradients {
+    Parts<Planes<Operand>> parts;
+    RowValues scales;
+
+    DEVICE Number get(int64 row, int column) const {
+        const Number scaled = Number::from_parts([&](int i) { return convert<Real>(parts[i].at(row, column)); });
+        return times_by_part(scaled, scales.get(row));
+    }
+};

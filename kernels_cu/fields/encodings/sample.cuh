@@ -1,0 +1,72 @@
+// What an encoding sees. An encoding is a struct with a WIDTH and three functions, where COLUMN is its first column:
+//
+//   encode<COLUMN>(sample, sink)            gives each of its values to sink.put or sink.put_pair;
+//   pull_input<COLUMN>(sample, g, dx)       adds Jᵀg to dx, where g(column) is the cotangent;
+//   pull_parameters<COLUMN>(sample, g)      adds Jᵀg to sample.gradient.
+//
+// A row belongs to LANES adjacent lanes. They hold the same values throughout; only a grid divides work among them.
+//
+// Generated: LANES, N_INPUTS, X_PARTS, PARAMETER_PARTS, WANTED_DPARAMS.
+#pragma once
+#include "fields/buffers.cuh"
+
+struct EncodingArguments {
+    InputMatrix<Real, X_PARTS> x;
+    Parameters<PARAMETER_PARTS> parameters;
+    const int* max_level;  // May be null.
+    int64 rows, first_row, whole_batch;  // The launch covers `rows` rows of the batch, from `first_row`.
+    int64 levels_per_slice;
+};
+
+constexpr int MOST_LEVELS = 1 << 16;
+
+// A launch is cut into slices along blockIdx.y. Each has a few levels of every grid, so that their tables fit in L2;
+// the first slice also has everything else.
+struct Sample {
+    const EncodingArguments& arguments;
+    Real* const* gradient;  // One pointer for each part.
+    int64 row;  // Lanes past the end repeat the last row, so that they can take part in shuffles.
+    bool in_batch;
+    int side;
+    int first_level, end_level, active_levels;
+
+    DEVICE explicit Sample(const EncodingArguments& arguments, Real* const* gradient = nullptr)
+        : arguments(arguments), gradient(gradient) {
+        in_batch = global_thread_id() / LANES < arguments.rows;
+        row = in_batch ? global_thread_id() / LANES : arguments.rows - 1;
+        side = threadIdx.x % LANES;
+        first_level = blockIdx.y * arguments.levels_per_slice;
+        end_level = first_level + arguments.levels_per_slice;
+        active_levels = arguments.max_level ? *arguments.max_level : MOST_LEVELS;
+    }
+
+    DEVICE Number input(int index) const { return arguments.x.get(row, index); }
+    DEVICE bool in_first_slice() const { return first_level == 0; }
+    DEVICE bool writes() const { return in_batch && side == 0; }
+
+    DEVICE Sample with_all_levels() const {
+        Sample whole = *this;
+        whole.end_level = MOST_LEVELS;
+        return whole;
+    }
+};
+
+using InputGradient = Number[N_INPUTS];
+
+// Unrolling keeps indices constant and arrays in registers, but the work of compiling grows with the number type.
+constexpr int unroll_up_to(int budget, int count) { return count * PARTS <= budget ? larger(count, 1) : 1; }
+
+// Gives consecutive values to the sink, in pairs where the first column is even.
+template <bool EVEN, int N, class Sink>
+DEVICE void put_all(const Sink& sink, int column, const Number (&values)[N]) {
+    #pragma unroll
+    for (int i = 0; i < N; ++i) {
+        if (!EVEN || (i == N - 1 && N % 2)) sink.put(column + i, values[i]);
+        else if (i % 2) sink.put_pair(column + i - 1, {values[i - 1], values[i]});
+    }
+}
+
+struct WithoutParameters {
+    template <int COLUMN, class Cotangent>
+    static DEVICE void pull_parameters(const Sample&, const Cotangent&) {}
+};

@@ -1,0 +1,158 @@
+// Every matrix in a network is cut into 16x16 blocks, which have one layout in global memory, in shared memory and in
+// registers: four 8x8 quarters, down first and then across. A lane holds two adjacent values of each quarter. A warp thus
+// moves a quarter as one contiguous line, with no padding and no bank conflict, and one layer's sums are, lane for lane,
+// the next layer's operands.
+#pragma once
+#include "fields/buffers.cuh"
+
+constexpr int BLOCK = 16, QUARTERS = 4;
+
+DEVICE int row_in_block(int quarter) { return quarter % 2 * 8 + lane_id() / 4; }
+DEVICE int column_in_block(int quarter) { return quarter / 2 * 8 + lane_id() % 4 * 2; }
+
+// A lane's share of a block.
+template <class T>
+struct FragmentOf { Pair<T> quarters[QUARTERS]; };
+
+template <class T>
+struct alignas(16) BlockOf {
+    T values[QUARTERS][8][8];
+
+    DEVICE T at(int row, int column) const { return values[column / 8 * 2 + row / 8][row % 8][column % 8]; }
+
+    DEVICE FragmentOf<T> get() const {
+        FragmentOf<T> fragment;
+        #pragma unroll
+        for (int q = 0; q < QUARTERS; ++q) fragment.quarters[q] = load<Pair<T>>(&values[q][0][0] + 2 * lane_id());
+        return fragment;
+    }
+
+    DEVICE void put(const FragmentOf<T>& fragment) {
+        #pragma unroll
+        for (int q = 0; q < QUARTERS; ++q) store(&values[q][0][0] + 2 * lane_id(), fragment.quarters[q]);
+    }
+};
+
+using Fragment = FragmentOf<Operand>;
+using Block = BlockOf<Operand>;
+
+// A lane's share of a block of accumulators.
+struct Sums {
+    Real halves[2][4];  // Left and right, as mma has them.
+
+    DEVICE Real& at(int quarter, int i) { return halves[quarter / 2][quarter % 2 * 2 + i]; }
+    DEVICE Real at(int quarter, int i) const { return halves[quarter / 2][quarter % 2 * 2 + i]; }
+
+    template <class T = Operand>
+    DEVICE FragmentOf<T> rounded() const {
+        FragmentOf<T> fragment;
+        #pragma unroll
+        for (int q = 0; q < QUARTERS; ++q) fragment.quarters[q] = to_pair<T>(at(q, 0), at(q, 1));
+        return fragment;
+    }
+};
+
+// ---- Numbers, which are the same place in each part's block.
+
+template <class T>
+DEVICE Parts<FragmentOf<T>> rounded(const Parts<Sums>& sums) {
+    Parts<FragmentOf<T>> fragments;
+    #pragma unroll
+    for (int part = 0; part < PARTS; ++part) fragments[part] = sums[part].template rounded<T>();
+    return fragments;
+}
+
+DEVICE NumberPair get_numbers(const Parts<Sums>& sums, int quarter) {
+    return {Number::from_parts([&](int part) { return sums[part].at(quarter, 0); }),
+            Number::from_parts([&](int part) { return sums[part].at(quarter, 1); })};
+}
+
+template <class T>
+DEVICE NumberPair get_numbers(const Parts<FragmentOf<T>>& fragments, int quarter) {
+    return {Number::from_parts([&](int part) { return unpack(fragments[part].quarters[quarter])[0]; }),
+            Number::from_parts([&](int part) { return unpack(fragments[part].quarters[quarter])[1]; })};
+}
+
+template <class T>
+DEVICE void put_numbers(Parts<FragmentOf<T>>& fragments, int quarter, const NumberPair& numbers) {
+    #pragma unroll
+    for (int part = 0; part < PARTS; ++part) fragments[part].quarters[quarter] = to_pair<T>(numbers[0][part], numbers[1][part]);
+}
+
+// A matrix of numbers in memory. A tile is 16 rows; the blocks of each of its parts lie together.
+template <class T>
+struct BlockMatrixOf {
+    BlockOf<T>* blocks;
+    int64 width;  // In blocks.
+
+    DEVICE BlockOf<T>& block(int64 tile, int part, int column) const { return blocks[(tile * PARTS + part) * width + column]; }
+
+    DEVICE Parts<FragmentOf<T>> get(int64 tile, int column) const {
+        Parts<FragmentOf<T>> fragments;
+        #pragma unroll
+        for (int part = 0; part < PARTS; ++part) fragments[part] = block(tile, part, column).get();
+        return fragments;
+    }
+
+    DEVICE void put(int64 tile, int column, const Parts<FragmentOf<T>>& fragments) const {
+        #pragma unroll
+        for (int part = 0; part < PARTS; ++part) block(tile, part, column).put(fragments[part]);
+    }
+};
+
+using BlockMatrix = BlockMatrixOf<Operand>;
+
+// Rounds a row-major matrix into blocks, a row of blocks after another, with zeros past its edges. A warp does a block.
+DEVICE void pack_matrix(Block* blocks, const Real* matrix, int rows, int columns, int warp, int warps) {
+    const int width = larger(ceil_div(columns, BLOCK), 1), count = ceil_div(rows, BLOCK) * width;
+    #pragma unroll 4
+    for (int index = warp; index < count; index += warps) {
+        Sums values;
+        #pragma unroll
+        for (int i = 0; i < 2 * QUARTERS; ++i) {
+            const int row = index / width * BLOCK + row_in_block(i / 2);
+            const int column = index % width * BLOCK + column_in_block(i / 2) + i % 2;
+            values.at(i / 2, i % 2) = row < rows && column < columns ? matrix[int64(row) * columns + column] : 0;
+        }
+        blocks[index].put(values.rounded());
+    }
+}
+
+// ---- Products. sums += left · rightᵀ, where either operand may be stored transposed in shared memory.
+
+template <bool TRANSPOSED, bool ACROSS_FIRST, class T>
+DEVICE FragmentOf<T> load_operand(const BlockOf<T>& block) {
+    const int index = lane_id() / 8, quarter = TRANSPOSED == ACROSS_FIRST ? index : index % 2 * 2 + index / 2;
+    FragmentOf<T> fragment;
+    load_matrices<TRANSPOSED>(fragment.quarters, block.values[quarter][lane_id() % 8]);
+    return fragment;
+}
+
+template <bool TRANSPOSED, class T>
+DEVICE FragmentOf<T> load_left(const BlockOf<T>& block) { return load_operand<TRANSPOSED, false>(block); }
+
+// Across first, because mma takes the two quarters of eight rows from consecutive registers.
+template <bool TRANSPOSED, class T>
+DEVICE FragmentOf<T> load_right(const BlockOf<T>& block) { return load_operand<TRANSPOSED, true>(block); }
+
+template <class T>
+DEVICE void multiply(Sums& sums, const FragmentOf<T>& left, const FragmentOf<T>& right) {
+    mma(sums.halves[0], left.quarters, right.quarters[0], right.quarters[1]);
+    mma(sums.halves[1], left.quarters, right.quarters[2], right.quarters[3]);
+}
+
+// The same for M x N blocks of 32 or 64 bits, without tensor cores. The three callables give blocks by position.
+template <int M, int N, bool LEFT_TRANSPOSED, bool RIGHT_TRANSPOSED, class SumsAt, class LeftAt, class RightAt>
+DEVICE void multiply_wide(const SumsAt& sums, const LeftAt& left, const RightAt& right) {
+    #pragma unroll 4
+    for (int k = 0; k < BLOCK; ++k) {
+        #pragma unroll
+        for (int i = 0; i < M * N * 2 * QUARTERS; ++i) {
+            const int m = i / (N * 2 * QUARTERS), n = i / (2 * QUARTERS) % N, quarter = i / 2 % QUARTERS;
+            const int row = row_in_block(quarter), column = column_in_block(quarter) + i % 2;
+            const Real a = convert<Real>(LEFT_TRANSPOSED ? left(m).at(k, row) : left(m).at(row, k));
+            const Real b = convert<Real>(RIGHT_TRANSPOSED ? right(n).at(k, column) : right(n).at(column, k));
+            sums(m, n).at(quarter, i % 2) += a * b;
+        }
+    }
+}

@@ -1,0 +1,74 @@
+// A warp's slice of a weight gradient: M x N blocks of Σ deltasᵀ · inputs, and the bias gradient of those rows.
+#pragma once
+#include "fields/mlp/scales.cuh"
+
+// Where a slice is added.
+struct GradientTarget {
+    Real* weights;
+    Real* bias;  // May be null.
+    int64 rows, columns;
+};
+
+template <int M, int N>
+struct GradientSlice {
+    Sums weights[M][N];
+    Real bias[M][4];  // The product with a column of ones, in mma's layout; every lane of a row has the same sum.
+
+    // Adds 16 rows' terms. `deltas(m)` and `inputs(n)` give blocks in shared memory, and `rescale` adjusts the
+    // transposed deltas. The bias counts only the terms whose input is the real part.
+    template <class Deltas, class Inputs, class Rescale>
+    DEVICE void add(const Deltas& deltas, const Inputs& inputs, bool to_bias, const Rescale& rescale) {
+        if constexpr (SCALED) {
+            using Loaded = decltype(load_left<true>(deltas(0)));
+            Loaded left[M];
+            #pragma unroll
+            for (int m = 0; m < M; ++m) left[m] = rescale(load_left<true>(deltas(m)));
+            #pragma unroll
+            for (int n = 0; n < N; ++n) {
+                const Loaded right = load_right<true>(inputs(n));
+                #pragma unroll
+                for (int m = 0; m < M; ++m) multiply(weights[m][n], left[m], right);
+            }
+            #pragma unroll
+            for (int m = 0; m < M; ++m) {
+                if (to_bias) mma(bias[m], left[m].quarters, to_pair<Operand>(1, 1), to_pair<Operand>(1, 1));
+            }
+        } else {
+            multiply_wide<M, N, true, true>([&](int m, int n) -> Sums& { return weights[m][n]; }, deltas, inputs);
+            for (int k = 0; to_bias && k < BLOCK; ++k) {
+                #pragma unroll
+                for (int i = 0; i < 2 * M; ++i) bias[i / 2][i % 2 * 2] += deltas(i / 2).at(k, row_in_block(i % 2));
+            }
+        }
+    }
+
+    DEVICE void scale_by(Real factor) {
+        #pragma unroll
+        for (int m = 0; m < M; ++m) {
+            #pragma unroll
+            for (int i = 0; i < N * 2 * QUARTERS; ++i) weights[m][i / (2 * QUARTERS)].at(i / 2 % QUARTERS, i % 2) *= factor;
+            bias[m][0] *= factor;
+            bias[m][2] *= factor;
+        }
+    }
+
+    // The slice starts at block (first_m, first_n) of the target, and may reach past its edges.
+    DEVICE void add_to(const GradientTarget& target, int first_m, int first_n, Real scale) const {
+        const bool paired = target.columns % 2 == 0 && reinterpret_cast<uint64>(target.weights) % (2 * sizeof(Real)) == 0;
+        #pragma unroll
+        for (int i = 0; i < M * N * QUARTERS; ++i) {
+            const int m = i / (N * QUARTERS), n = i / QUARTERS % N, q = i % QUARTERS;
+            const int row = (first_m + m) * BLOCK + row_in_block(q), column = (first_n + n) * BLOCK + column_in_block(q);
+            if (row < target.rows && column == 0 && target.bias) atomic_add(target.bias + row, bias[m][q % 2 * 2] * scale);
+            if (row >= target.rows || column >= target.columns) continue;
+            Real* address = target.weights + row * target.columns + column;
+            const Vector<Real, 2> pair = {{weights[m][n].at(q, 0) * scale, weights[m][n].at(q, 1) * scale}};
+            if (paired) {
+                atomic_add(address, pair);
+            } else {
+                atomic_add(address, pair[0]);
+                if (column + 1 < target.columns) atomic_add(address + 1, pair[1]);
+            }
+        }
+    }
+};

@@ -1,0 +1,78 @@
+// What layer.cu does with a finished block of sums.
+#pragma once
+#include "fields/mlp/inputs.cuh"
+#include "fields/mlp/neurons.cuh"
+
+struct Bias {
+    Parameters<PARAMETER_PARTS> parameters;
+    int64 offset, count;  // The count is 0 without a bias.
+
+    // Parameters with several parts come only with operands that have no scales.
+    DEVICE void add_to(Parts<Sums>& sums, int column) const {
+        static_assert(PARAMETER_PARTS == 1 || !SCALED);
+        #pragma unroll
+        for (int i = 0; i < 2 * QUARTERS; ++i) {
+            const int neuron = column * BLOCK + column_in_block(i / 2) + i % 2;
+            const Number bias = neuron < count ? parameters.get(offset + neuron) : Number{};
+            #pragma unroll
+            for (int part = 0; part < PARTS; ++part) {
+                if (has_part(PARAMETER_PARTS, part)) sums[part].at(i / 2, i % 2) += bias[part];
+            }
+        }
+    }
+};
+
+struct ToHiddenValues {
+    static constexpr bool BACKWARD = false;
+    Bias bias;
+    RowValues forward;
+    BlockMatrix values, kept;  // `kept` is null if no backward pass follows, or if it can use `values`.
+
+    DEVICE Scales scales(int64 tile) const { return Scales::load<true>(forward, tile); }
+
+    DEVICE void finish(int64 tile, int column, Parts<Sums>& sums, const Scales& scales) const {
+        bias.add_to(sums, column);
+        const Forward result = activate(sums, scales);
+        values.put(tile, column, result.values);
+        if (!KEEPS_OUTPUT && kept.blocks) kept.put(tile, column, result.kept);
+    }
+};
+
+struct ToOutputSums {
+    static constexpr bool BACKWARD = false;
+    Bias bias;
+    BlockMatrixOf<Real> result;
+
+    DEVICE int scales(int64) const { return 0; }
+
+    DEVICE void finish(int64 tile, int column, Parts<Sums>& sums, int) const {
+        bias.add_to(sums, column);
+        result.put(tile, column, rounded<Real>(sums));
+    }
+};
+
+struct ToHiddenDeltas {
+    static constexpr bool BACKWARD = true;
+    RowValues forward, backward;
+    BlockMatrix kept, deltas;
+
+    struct BothScales { Scales forward, backward; };
+
+    DEVICE BothScales scales(int64 tile) const { return {Scales::load<true>(forward, tile), Scales::load<false>(backward, tile)}; }
+
+    DEVICE void finish(int64 tile, int column, const Parts<Sums>& sums, const BothScales& scales) const {
+        deltas.put(tile, column, pull_activation(sums, kept.get(tile, column), scales.forward, scales.backward).deltas);
+    }
+};
+
+struct ToFeatureGradients {
+    static constexpr bool BACKWARD = true;
+    FeatureGradients gradients;
+    int64 add;
+
+    DEVICE int scales(int64) const { return 0; }
+
+    DEVICE void finish(int64 tile, int column, const Parts<Sums>& sums, int) const {
+        put_feature_gradients(gradients, tile, column, sums, add);
+    }
+};

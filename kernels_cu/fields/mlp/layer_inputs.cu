@@ -1,0 +1,20 @@
+// Features to scaled blocks, for layer.cu. A warp owns a tile.
+#include "generated.cuh"
+#include "fields/mlp/inputs.cuh"
+
+struct Arguments {
+    Features features;
+    int64 rows;
+    RowValues forward;
+    BlockMatrix inputs;
+};
+
+KERNEL(layer_inputs, Arguments, 1) {
+    const int64 tile = global_thread_id() / WARP_SIZE;
+    const Scales scales = input_scales(args.features, args.rows, tile, args.inputs.width);
+    scales.save(args.forward, tile);
+    #pragma unroll 1
+    for (int column = 0; column < args.inputs.width; ++column) {
+        args.inputs.put(tile, column, input_block(args.features, args.rows, tile, column, scales));
+    }
+}

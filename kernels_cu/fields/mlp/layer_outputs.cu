@@ -1,0 +1,30 @@
+// The last layer's sums to y, and to scaled deltas. A warp owns a tile, since a scale depends on a whole row.
+#include "generated.cuh"
+#include "fields/mlp/outputs.cuh"
+
+struct Arguments {
+    Outputs outputs;
+    int64 rows;
+    BlockMatrixOf<Real> sums;  // Overwritten with the true deltas.
+    BlockMatrix deltas;
+    RowValues forward, backward, term_scales;
+};
+
+KERNEL(layer_outputs, Arguments, 1) {
+    const int64 tile = global_thread_id() / WARP_SIZE;
+    const Scales forward = Scales::load<true>(args.forward, tile);
+    TileFinisher finisher{args.outputs, args.rows, tile, forward};
+    #pragma unroll 1
+    for (int column = 0; column < OUTPUT_BLOCKS; ++column) {
+        const auto deltas = finisher.finish(column, args.sums.get(tile, column));
+        if constexpr (HAS_COTANGENT) args.sums.put(tile, column, deltas);
+    }
+    if constexpr (HAS_COTANGENT) {
+        finisher.backward.choose_for_deltas(forward);
+        finisher.backward.save(args.backward, tile);
+        term_scales(forward, finisher.backward).save(args.term_scales, tile);
+        #pragma unroll 1
+        for (int column = 0; column < OUTPUT_BLOCKS; ++column) args.deltas.put(tile, column, finisher.stored(args.sums.get(tile, column)));
+        args.outputs.cotangents.report(finisher.loss);
+    }
+}

@@ -1,0 +1,39 @@
+// Brings blocks from global to shared memory some steps before they are multiplied.
+//
+// Generated: STAGES.
+#pragma once
+#include "fields/mlp/blocks.cuh"
+
+// Starts to copy COUNT blocks, a warp to each. `source(i)` gives null for a block of zeros; `anywhere` is a valid address.
+template <int COUNT, class Source>
+DEVICE void copy_blocks(Block* shared, const Source& source, const void* anywhere) {
+    #pragma unroll
+    for (int first = 0; first < COUNT; first += WARPS) {
+        const int i = first + warp_id();
+        if (COUNT % WARPS && i >= COUNT) break;
+        const char* from = reinterpret_cast<const char*>(source(i));
+        #pragma unroll
+        for (int byte = 0; byte < int(sizeof(Block)); byte += 16 * WARP_SIZE) {
+            const int offset = byte + 16 * lane_id();
+            copy_async(reinterpret_cast<char*>(shared + i) + offset, from ? from + offset : anywhere, from);
+        }
+    }
+}
+
+// Calls fetch(step, stage), and later use(step, stage), for each step. One barrier a step does two things: it shows that
+// this step's copies have landed, and that the stage about to be refilled has been used.
+template <class Stage, class Fetch, class Use>
+DEVICE void run_pipeline(Stage (&stages)[STAGES], int steps, const Fetch& fetch, const Use& use) {
+    #pragma unroll 1
+    for (int step = 1 - STAGES; step < steps; ++step) {
+        if (step >= 0) {
+            wait_for_copies<STAGES - 2>();
+            sync_block();
+        }
+        const int ahead = step + STAGES - 1;
+        if (ahead < steps) fetch(ahead, stages[ahead % STAGES]);
+        commit_copies();
+        if (step >= 0) use(step, stages[step % STAGES]);
+    }
+    sync_block();
+}

@@ -1,0 +1,106 @@
+// One part of one matrix's gradient, Σ deltasᵀ · inputs, from blocks in global memory. blockIdx.x picks a region of the
+// matrix and blockIdx.y a share of the batch. A warp owns HEIGHT x WIDTH blocks; the warps form a grid WARPS_ACROSS wide.
+//
+// Generated: HEIGHT, WIDTH, WARPS_ACROSS, TERMS_PER_STEP, MIN_BLOCKS.
+#include "generated.cuh"
+#include "fields/mlp/gradient_slice.cuh"
+#include "fields/mlp/pipeline.cuh"
+
+constexpr int REGION_HEIGHT = WARPS / WARPS_ACROSS * HEIGHT, REGION_WIDTH = WARPS_ACROSS * WIDTH;
+
+struct Arguments {
+    BlockMatrix deltas, inputs;
+    RowValues term_scales;
+    int64 tiles, tiles_per_share;
+    int64 part;  // The top one, where there are scales.
+    GradientTarget target;
+};
+
+// A term is one part of one tile of the deltas, with the part of the inputs that completes it.
+struct Stage {
+    Block deltas[TERMS_PER_STEP * REGION_HEIGHT];
+    Block inputs[TERMS_PER_STEP * REGION_WIDTH];
+    float scales[TERMS_PER_STEP][BLOCK];
+};
+
+struct Shared {
+    Stage stages[STAGES];
+    float largest[WARPS];
+};
+
+DEVICE float largest_term_scale(const RowValues& scales, int64 first_row, int rows, float (&by_warp)[WARPS]) {
+    float largest = SMALLEST_TERM_SCALE;
+    #pragma unroll 4
+    for (int row = 4 * threadIdx.x; row < rows; row += 4 * THREADS) {
+        #pragma unroll
+        for (int part = 0; part < PARTS; ++part) {
+            const auto four = load<Vector<float, 4>>(&scales.at(first_row + row, part));
+            largest = fmaxf(fmaxf(largest, fmaxf(four[0], four[1])), fmaxf(four[2], four[3]));
+        }
+    }
+    largest = max_across(largest);
+    if (lane_id() == 0) by_warp[warp_id()] = largest;
+    sync_block();
+    for (int warp = 0; warp < WARPS; ++warp) largest = fmaxf(largest, by_warp[warp]);
+    return largest;
+}
+
+// Brings a transposed block of deltas, whose columns are rows of the batch, to the scale of the sums.
+struct Rescale {
+    const float* scales;
+    float inverse;
+
+    template <class T>
+    DEVICE FragmentOf<T> operator()(FragmentOf<T> fragment) const {
+        #pragma unroll
+        for (int q = 0; q < QUARTERS; ++q) {
+            const auto pair = load<Vector<float, 2>>(scales + column_in_block(q));
+            fragment.quarters[q] = fragment.quarters[q] * to_pair<T>(pair[0] * inverse, pair[1] * inverse);
+        }
+        return fragment;
+    }
+};
+
+KERNEL(weight_gradient, Arguments, MIN_BLOCKS) {
+    Shared& shared = shared_memory<Shared>();
+    const int across = ceil_div(int(args.inputs.width), REGION_WIDTH);
+    const int region_m = blockIdx.x / across * REGION_HEIGHT, region_n = blockIdx.x % across * REGION_WIDTH;
+    const int own_m = warp_id() / WARPS_ACROSS * HEIGHT, own_n = warp_id() % WARPS_ACROSS * WIDTH;
+    const int64 first_tile = blockIdx.y * args.tiles_per_share;
+    const int tiles = smaller(args.tiles_per_share, args.tiles - first_tile), terms = tiles * PARTS;
+    const float scale = SCALED ? largest_term_scale(args.term_scales, first_tile * BLOCK, tiles * BLOCK, shared.largest) : 1;
+    const int part = SCALED ? TOP : args.part;
+
+    const auto fetch = [&](int step, Stage& stage) {
+        copy_blocks<TERMS_PER_STEP * REGION_HEIGHT>(stage.deltas, [&](int i) {
+            const int term = step * TERMS_PER_STEP + i / REGION_HEIGHT, m = region_m + i % REGION_HEIGHT;
+            return term < terms && m < args.deltas.width ? &args.deltas.block(first_tile, term, m) : nullptr;
+        }, args.deltas.blocks);
+        copy_blocks<TERMS_PER_STEP * REGION_WIDTH>(stage.inputs, [&](int i) {
+            const int term = step * TERMS_PER_STEP + i / REGION_WIDTH, n = region_n + i % REGION_WIDTH;
+            const int partner = quotient(part, term % PARTS);
+            return term < terms && n < args.inputs.width && partner >= 0 ? &args.inputs.block(first_tile + term / PARTS, partner, n) : nullptr;
+        }, args.deltas.blocks);
+        if (SCALED && threadIdx.x < TERMS_PER_STEP * 4) {
+            const int term = step * TERMS_PER_STEP + threadIdx.x / 4, row = threadIdx.x % 4 * 4;
+            const int64 tile = first_tile + smaller(term, terms - 1) / PARTS;
+            copy_async(&stage.scales[threadIdx.x / 4][row], &args.term_scales.at(tile * BLOCK + row, term % PARTS), term < terms);
+        }
+    };
+
+    GradientSlice<HEIGHT, WIDTH> slice = {};
+    const bool has_bias = args.target.bias && region_n + own_n == 0;
+    const auto use = [&](int step, const Stage& stage) {
+        #pragma unroll
+        for (int i = 0; i < TERMS_PER_STEP; ++i) {
+            const int delta_part = (step * TERMS_PER_STEP + i) % PARTS;
+            if (!SCALED && quotient(part, delta_part) < 0) continue;
+            slice.add([&](int m) -> const Block& { return stage.deltas[i * REGION_HEIGHT + own_m + m]; },
+                      [&](int n) -> const Block& { return stage.inputs[i * REGION_WIDTH + own_n + n]; },
+                      has_bias && delta_part == part, Rescale{stage.scales[i], inverse_of_scale(scale)});
+        }
+    };
+
+    run_pipeline(shared.stages, ceil_div(terms, TERMS_PER_STEP), fetch, use);
+    slice.add_to(args.target, region_m + own_m, region_n + own_n, scale);
+}

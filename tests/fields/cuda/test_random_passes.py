@@ -1,0 +1,35 @@
+"""Random fields, number types and precisions, part by part against the NumPy back end."""
+
+import numpy as np
+import pytest
+
+from cupynn.fields.call import Pass
+from cupynn.fields.cuda.paths import PATHS
+from cupynn.fields.numbers import REAL, Algebra
+from tests.fields.cuda.compare import assert_matches_numpy, random_operands, training_pass
+from tests.fields.random_models import random_model
+
+LOW_ORDERS = [REAL, Algebra(0, 1), Algebra(3, 0), Algebra(0, 2), Algebra(0, 1), Algebra(2, 0), Algebra(4, 0)]
+ALL_ORDERS = [REAL, Algebra(0, 1), Algebra(0, 3), Algebra(2, 1), Algebra(0, 2), Algebra(0, 4), Algebra(4, 2)]
+
+
+def seeds(on_host, on_gpu):
+    return [pytest.param(seed, marks=[pytest.mark.gpu] * (seed >= on_host)) for seed in range(on_gpu)]
+
+
+@pytest.mark.parametrize("seed", seeds(7, 42))
+def test_every_path_in_half_precision(gpu, seed):
+    rng, algebra = np.random.default_rng(seed), LOW_ORDERS[seed % 7]
+    model = random_model(seed, "bfloat16" if seed % 4 == 3 else "float16", kinks=False)
+    operands = random_operands(model, algebra, rng, batch=77)
+    for path in PATHS:
+        assert_matches_numpy(gpu, training_pass(model, algebra), operands, path)
+
+
+@pytest.mark.parametrize("seed", seeds(6, 42))
+def test_any_parts_in_full_precision(gpu, seed):
+    rng, algebra = np.random.default_rng(seed), ALL_ORDERS[seed % 7]
+    model = random_model(100 + seed, "float32" if seed % 3 == 2 else "float64")
+    operands = random_operands(model, algebra, rng, batch=19, real_params=False, density=0.7)
+    wanted = [tuple(sorted({algebra.size - 1, *rng.integers(algebra.size, size=2).tolist()})) for _ in range(3)]
+    assert_matches_numpy(gpu, Pass(model, algebra, *wanted), operands)
