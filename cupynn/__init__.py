@@ -3,6 +3,26 @@
 from cupynn import autodiff as _autodiff
 from cupynn._version import __version__
 from cupynn.autodiff import *  # noqa: F403 (arrays, their functions and the transforms)
+from cupynn.fields.config import (
+    MLP,
+    NRC,
+    Composite,
+    DenseGrid,
+    Empty,
+    Frequency,
+    HashGrid,
+    Identity,
+    OneBlob,
+    Sine,
+    Softplus,
+    SphericalHarmonics,
+    TiledGrid,
+    TriangleWave,
+)
+from cupynn.fields.field import Field, load
 
 __all__ = ["__version__"]
 __all__ += _autodiff.__all__
+__all__ += ["MLP", "Field", "Sine", "Softplus", "load"]
+__all__ += ["DenseGrid", "HashGrid", "TiledGrid"]
+__all__ += ["NRC", "Composite", "Empty", "Frequency", "Identity", "OneBlob", "SphericalHarmonics", "TriangleWave"]

@@ -141,6 +141,16 @@ def prefers_rows(part: Part) -> bool:
     return not isinstance(part.config, GridConfig | config.SphericalHarmonics)
 
 
+def find_coordinates(encoding: model.Encoding) -> list[tuple[int, model.Identity]]:
+    """For each input that reaches the network as it is, one column that holds it, and that column's encoding."""
+    found, column = {}, 0
+    for child in encoding.children if isinstance(encoding, model.Concatenation) else (encoding,):
+        if isinstance(child, model.Identity) and child.scale:
+            found.update({child.begin + axis: (column + axis, child) for axis in range(child.n_dims)})
+        column += child.width
+    return list(found.values())
+
+
 def _parameter_free(encoding: EncodingConfig, begin: int, n_dims: int, wrap: bool = False) -> model.Leaf:
     match encoding:
         case config.Identity():

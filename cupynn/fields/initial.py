@@ -9,8 +9,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from cupynn.fields import pcg
+from cupynn.fields.checks import MAX_PARAMS
+from cupynn.fields.columns import find_coordinates
 from cupynn.fields.levels import round_up
-from cupynn.fields.model import Concatenation, Constant, Encoding, Grid, Identity, Layer, Model, Network, Reduction
+from cupynn.fields.model import Activation, Concatenation, Constant, Encoding, Grid, Layer, Model, Network, Reduction
 from cupynn.fields.reference.activations import ACTIVATIONS
 from cupynn.fields.views import grids
 
@@ -37,14 +39,6 @@ def initial_pieces(model: Model, seed: int, init: str) -> Iterator[Piece]:
             yield from values.pieces(layer)
     for grid in grids(model):
         yield from _table(grid, seed)
-
-
-def check_init(model: Model, init: str) -> None:
-    if init == "sphere" and not _coordinates(model.encoding):
-        raise ValueError(
-            "init='sphere' needs the coordinates among the network's inputs: use no encoding, an Identity, or a grid "
-            "with include_input=True"
-        )
 
 
 def _table(grid: Grid, seed: int) -> Iterator[Piece]:
@@ -143,14 +137,11 @@ def _padding(encoding: Encoding) -> np.ndarray:
     return np.full(encoding.width, isinstance(encoding, Constant))
 
 
-def _coordinates(encoding: Encoding) -> list[tuple[int, Identity]]:
-    """For each input that reaches the network as it is, one column that holds it, and that column's encoding."""
-    found, column = {}, 0
-    for child in encoding.children if isinstance(encoding, Concatenation) else (encoding,):
-        if isinstance(child, Identity) and child.scale:
-            found.update({child.begin + axis: (column + axis, child) for axis in range(child.n_dims)})
-        column += child.width
-    return list(found.values())
+def _magnification(activation: Activation) -> float:
+    """A soft ramp is a parabola at the scale of the unit cube, so the first layer magnifies the cube."""
+    if activation.name == "Softplus":
+        return min(max(40 / activation.parameter, 1), 40)
+    return {"Squareplus": 4, "SiLU": 16}.get(activation.name, 1)
 
 
 def _sphere(encoding: Encoding, network: Network, index: int, seed: int) -> _LayerValues:
@@ -166,9 +157,9 @@ def _sphere(encoding: Encoding, network: Network, index: int, seed: int) -> _Lay
     if index == 0 or layer.skip is not None:
         reader = values.skip if index else values.weights
         factors, centre = np.zeros((2, encoding.width))
-        for column, identity in _coordinates(encoding):
+        for column, identity in find_coordinates(encoding):
             factors[column], centre[column] = 1 / identity.scale, SPHERE_CENTRE * identity.scale + identity.offset
-        reader *= factors
+        reader *= factors * _magnification(network.activation)
         values.bias = -(reader * centre).sum(axis=1).astype(np.float32)
     return values
 
@@ -178,8 +169,8 @@ def _fit_sphere(model: Model, network: Network, layers: list[_LayerValues], seed
 
     The scheme's constant output weights suit only a very wide ReLU network, so they are corrected by ridge regression.
     """
-    coordinates = _coordinates(model.encoding)
-    draws = pcg.uniform(seed, model.n_params, 2 * len(coordinates) * _FIT_POINTS).reshape(2, _FIT_POINTS, -1)
+    coordinates = find_coordinates(model.encoding)
+    draws = pcg.uniform(seed, MAX_PARAMS, 2 * len(coordinates) * _FIT_POINTS).reshape(2, _FIT_POINTS, -1)
     directions = np.sqrt(-2 * np.log1p(-draws[0], dtype=np.float64)) * np.cos(2 * np.pi * draws[1].astype(np.float64))
     radii = np.linspace(0, 0.9, _FIT_POINTS)  # A cube's corners are at 0.87.
     points = SPHERE_CENTRE + directions * (radii / (np.linalg.norm(directions, axis=1) + 1e-30))[:, None]
@@ -193,9 +184,10 @@ def _fit_sphere(model: Model, network: Network, layers: list[_LayerValues], seed
         with np.errstate(over="ignore"):
             hidden = next(ACTIVATIONS[activation.name](sums, activation.parameter))
 
-    distances = radii - SPHERE_RADIUS
+    magnification = _magnification(activation)
+    distances, hidden = radii - SPHERE_RADIUS, hidden / magnification
     weights = np.full(hidden.shape[1], math.sqrt(math.pi / hidden.shape[1]))
     centred = hidden - hidden.mean(axis=0)
     gram = centred @ centred.T + _FIT_RIDGE * np.eye(_FIT_POINTS)
     weights += centred.T @ np.linalg.solve(gram, distances - distances.mean() - centred @ weights)
-    layers[-1].weights[0], layers[-1].bias[0] = weights, np.mean(distances - hidden @ weights)
+    layers[-1].weights[0], layers[-1].bias[0] = weights / magnification, np.mean(distances - hidden @ weights)

@@ -8,7 +8,7 @@ from cupynn.fields import checks, columns, config
 from cupynn.fields.config import MLP, EncodingConfig, EncodingLike, NetworkLike
 from cupynn.fields.dicts import parse_encoding, parse_network
 from cupynn.fields.levels import round_up
-from cupynn.fields.model import Activation, Layer, Model, Network
+from cupynn.fields.model import Activation, Layer, Model, Network, Precision
 
 TILE = 16  # A network's input and its stored output rows are padded to a multiple of this.
 
@@ -33,15 +33,18 @@ def build_model(
         raise ValueError("a field needs an encoding, a network or both")
     part = _plan(parse_encoding(encoding, lenient=lenient) or config.Identity(), n_inputs)
 
-    if mlp is None:
-        if n_output_dims is not None and checks.plain(n_output_dims) != part.width:
-            allowed = f"None or the encoding's width, {part.width}"
-            raise checks.refusal("without a network, n_output_dims", allowed, n_output_dims)
-        emitter = columns.Emitter(0)
-        features = emitter.emit(part, row_major=True)
-        return _within_limit(Model(n_inputs, part.width, emitter.offset, features, None, checked_precision))
+    if mlp is not None:
+        n_outputs = _check_columns("with a network, n_output_dims", n_output_dims)
+        return _within_limit(_with_network(part, mlp, n_outputs, checked_precision))
+    if n_output_dims is not None and checks.plain(n_output_dims) != part.width:
+        allowed = f"None or the encoding's width, {part.width}"
+        raise checks.refusal("without a network, n_output_dims", allowed, n_output_dims)
+    emitter = columns.Emitter(0)
+    features = emitter.emit(part, row_major=True)
+    return _within_limit(Model(n_inputs, part.width, emitter.offset, features, None, checked_precision))
 
-    n_outputs = _check_columns("with a network, n_output_dims", n_output_dims)
+
+def _with_network(part: columns.Part, mlp: MLP, n_outputs: int, precision: Precision) -> Model:
     part = part.aligned(TILE)
     widths = [part.width, *[mlp.n_neurons] * mlp.n_hidden_layers, n_outputs]
     if mlp.weight_norm and not part.width:
@@ -50,9 +53,14 @@ def build_model(
     matrices, end = _allocate(0, [rows * n_in for rows, n_in in zip(stored_rows, widths, strict=False)])
     emitter = columns.Emitter(end)
     features = emitter.emit(part, columns.prefers_rows(part))
+    if mlp.init == "sphere" and not columns.find_coordinates(features):
+        raise ValueError(
+            "init='sphere' needs the coordinates among the network's inputs: use no encoding, an Identity, or a grid "
+            "with include_input=True"
+        )
     layers, n_params = _layers(mlp, widths, matrices, emitter.offset)
     net = Network(layers, _activation(mlp.activation), _activation(mlp.output_activation))
-    return _within_limit(Model(n_inputs, n_outputs, n_params, features, net, checked_precision))
+    return Model(part.n_dims, n_outputs, n_params, features, net, precision)
 
 
 def _plan(encoding: EncodingConfig, n_inputs: int) -> columns.Part:

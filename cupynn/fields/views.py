@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from cupynn.fields.model import Grid, Model, leaves
+from cupynn.fields.model import Grid, Level, Model, leaves
 
 
 class Block(NamedTuple):
@@ -19,6 +20,12 @@ class Block(NamedTuple):
 
 def grids(model: Model) -> list[Grid]:
     return [leaf for leaf in leaves(model.encoding) if isinstance(leaf, Grid)]
+
+
+def named_levels(model: Model) -> Iterator[tuple[str, Grid, Level]]:
+    for index, grid in enumerate(grids(model)):
+        for number, level in enumerate(grid.levels):
+            yield f"grid{index}.level{number}", grid, level
 
 
 def blocks(model: Model) -> dict[str, Block]:
@@ -35,7 +42,6 @@ def blocks(model: Model) -> dict[str, Block]:
         for kind, (offset, shape) in kinds.items():
             if offset is not None:
                 found[f"layer{index}.{kind}"] = Block(offset, shape)
-    for index, grid in enumerate(grids(model)):
-        for number, level in enumerate(grid.levels):
-            found[f"grid{index}.level{number}"] = Block(level.offset, (level.size, grid.n_features))
+    for name, grid, level in named_levels(model):
+        found[name] = Block(level.offset, (level.size, grid.n_features))
     return dict(sorted(found.items(), key=lambda item: item[1].offset))

@@ -317,6 +317,7 @@ def test_impossible_networks_are_refused(network, message):
         ((3, None, None, MLP()), "with a network, n_output_dims must be an integer"),
         ((3, 5, SMALL, None), "must be None or the encoding's width, 8, got 5"),
         ((3, 1, None, MLP(), "half"), "precision must be one of float16, bfloat16, float32, float64"),
+        ((3, 1, SMALL, MLP(bias=True, init="sphere")), "include_input=True"),
         ((3, 1, config.Empty(), MLP(weight_norm=True)), "weight_norm needs an encoding with at least one feature"),
     ],
 )

@@ -1,0 +1,274 @@
+"""`Field`, and the files that hold one."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from cupynn.autodiff import creation, inplace
+from cupynn.autodiff.array import Array, ArrayLike
+from cupynn.fields import checks, files, initial
+from cupynn.fields.config import EncodingLike, NetworkLike
+from cupynn.fields.dicts import parse_encoding, parse_network, to_dict
+from cupynn.fields.layout import build_model
+from cupynn.fields.model import Model
+from cupynn.fields.operation import ArrayQueries, MaxLevel
+from cupynn.fields.summary import html_table
+from cupynn.fields.views import blocks, grids
+from cupynn.runtime.device import Device, Gpu
+from cupynn.runtime.discovery import DeviceLike, resolve
+
+_FORMAT, _VERSION = "field", 1
+_CONFIG_KEYS = ("n_input_dims", "n_output_dims", "encoding", "network", "precision")
+_ONE_UPLOAD = 2**26  # Parameters. More are made and sent in pieces.
+
+_check_seed = checks.integer(0, 2**64 - 1)
+_check_max_level = checks.integer(0, checks.MAX_LEVELS)
+
+
+class Field:
+    """An encoding, a network, or one feeding the other, with one flat vector of parameters.
+
+    `encoding` and `network` are config classes or tiny-cuda-nn's dicts. Without a network, `n_output_dims` is None.
+    `precision` is the type of the matrix operands on a GPU; inputs, outputs and parameters are float32 unless it is
+    float64. Without `device`, the field is on the GPU if there is one.
+
+    Every method is differentiable in `x` and `params`. `x` has shape (..., n_input_dims), and is any array or list.
+    """
+
+    def __init__(
+        self,
+        n_input_dims: int,
+        n_output_dims: int | None = None,
+        encoding: EncodingLike = None,
+        network: NetworkLike = None,
+        *,
+        precision: str = "float16",
+        seed: int = 1337,
+        deterministic: bool = False,
+        device: DeviceLike = None,
+    ) -> None:
+        self._configure(n_input_dims, n_output_dims, encoding, network, precision)
+        seed, init = _check_seed("seed", seed), self._network.init if self._network else "xavier"
+        self._place(resolve(device), checks.boolean("deterministic", deterministic))
+        self._params = _initial_params(self._model, seed, init, self._device)
+
+    def _configure(
+        self, n_inputs: int, n_outputs: int | None, encoding: EncodingLike, network: NetworkLike, precision: str
+    ) -> None:
+        self._encoding, self._network = parse_encoding(encoding), parse_network(network)
+        self._model = build_model(n_inputs, n_outputs, self._encoding, self._network, precision)
+        self._dtype = np.dtype(self._model.dtype)
+        self.metadata: dict[str, Any] = {}
+
+    def _place(self, device: Device, deterministic: bool, max_level: int | None = None) -> None:
+        if deterministic and isinstance(device, Gpu):
+            raise ValueError("deterministic=True is not available on a GPU yet; leave it out, or pass device='cpu'")
+        self._device, self._deterministic = device, deterministic
+        self._levels = MaxLevel(self._checked_max_level(max_level), device) if grids(self._model) else None
+
+    def __call__(self, x: ArrayLike, params: ArrayLike | None = None) -> Array:
+        """The values, of shape (..., n_output_dims)."""
+        return self._at(x, params).value()
+
+    def value_and_grad(
+        self, x: ArrayLike, params: ArrayLike | None = None, *, output: int | None = 0
+    ) -> tuple[Array, Array]:
+        """The values (..., O), and the gradient in x of one output (..., D). `output=None` gives all: (..., O, D)."""
+        return self._at(x, params).value_and_grad(output)
+
+    def value_grad_laplacian(
+        self,
+        x: ArrayLike,
+        params: ArrayLike | None = None,
+        *,
+        output: int | None = 0,
+        axes: Iterable[int] | None = None,
+    ) -> tuple[Array, Array, Array]:
+        """As `value_and_grad`, and the Laplacian (...), or (..., O). It sums over `axes`, by default every input."""
+        return self._at(x, params).value_grad_laplacian(output, axes)
+
+    def views(self, params: ArrayLike | None = None) -> dict[str, Array]:
+        """Each matrix, bias and grid level by name, such as "layer0.weight" and "grid0.level3". They share memory."""
+        flat = self._checked_params(params)
+        return {name: flat[block.span].reshape(block.shape) for name, block in blocks(self._model).items()}
+
+    def _at(self, x: ArrayLike, params: ArrayLike | None) -> ArrayQueries:
+        levels = self._levels.setting if self._levels else None
+        return ArrayQueries(self._model, self._converted(x), self._checked_params(params), levels)
+
+    def _converted(self, values: ArrayLike) -> Array:
+        if isinstance(values, Array) and values.device is self._device and values.dtype == self._dtype:
+            return values
+        return creation.asarray(values, self._dtype, self._device)
+
+    def _checked_params(self, params: ArrayLike | None) -> Array:
+        if params is None:
+            return self._params
+        array = self._converted(params)
+        if array.shape != (self.n_params,):
+            found = f"{array.size:,} of shape {array.shape}"
+            raise ValueError(f"expected {self.n_params:,} parameters in one axis, got {found}")
+        return array
+
+    @property
+    def params(self) -> Array:
+        """All the parameters, in one flat array. Assigning to it copies in place."""
+        return self._params
+
+    @params.setter
+    def params(self, values: ArrayLike) -> None:
+        if values is None:
+            raise TypeError(f"expected an array of {self.n_params:,} parameters, got None")
+        if values is not self._params:
+            inplace.assign(self._params, self._checked_params(values))
+
+    @property
+    def max_level(self) -> int | None:
+        """How many levels of each grid are in use; the others give zeros. Assign None to use all of them."""
+        return self._levels.value if self._levels else None
+
+    @max_level.setter
+    def max_level(self, value: int | None) -> None:
+        if self._levels:
+            self._levels.change(self._checked_max_level(value))
+        elif value is not None:
+            raise ValueError("this field has no grid, so it has no max_level to set")
+
+    def _checked_max_level(self, value: int | None) -> int:
+        if value is None:
+            return max(len(grid.levels) for grid in grids(self._model))
+        return _check_max_level("max_level", value)
+
+    @property
+    def _max_level(self) -> Array | None:
+        return self._levels.setting.array if self._levels else None
+
+    @property
+    def n_input_dims(self) -> int:
+        return self._model.n_inputs
+
+    @property
+    def n_output_dims(self) -> int:
+        return self._model.n_outputs
+
+    @property
+    def n_params(self) -> int:
+        return self._model.n_params
+
+    @property
+    def precision(self) -> str:
+        return self._model.precision
+
+    @property
+    def deterministic(self) -> bool:
+        return self._deterministic
+
+    @property
+    def device(self) -> Device:
+        return self._device
+
+    def to(self, device: DeviceLike) -> Field:
+        """This field if it is on `device`, else a copy there."""
+        device = resolve(device)
+        return self if device is self._device else self._copy_to(device)
+
+    def _copy_to(self, device: Device) -> Field:
+        field = self._bound(self._params)
+        field._place(device, self._deterministic, self.max_level)
+        field._params = creation.asarray(self._params, device=device, copy=True)
+        field.metadata = copy.deepcopy(self.metadata)
+        return field
+
+    def _bound(self, params: Array) -> Field:
+        """A light copy that uses `params`, which may be traced, and shares `max_level`."""
+        field = object.__new__(type(self))
+        field.__dict__.update(self.__dict__, _params=self._checked_params(params))
+        return field
+
+    def _config(self) -> dict[str, Any]:
+        """All that decides the function of the parameters, apart from `max_level`, as JSON."""
+        n_outputs = self.n_output_dims if self._network else None
+        values = (self.n_input_dims, n_outputs, to_dict(self._encoding), to_dict(self._network), self.precision)
+        return dict(zip(_CONFIG_KEYS, values, strict=True))
+
+    @classmethod
+    def _from_config(cls, config: Mapping[str, Any], device: DeviceLike, params: ArrayLike) -> Field:
+        """It takes `params` over, without a copy where it can."""
+        field = cls._unplaced(config)
+        field._adopt(resolve(device), params)
+        return field
+
+    @classmethod
+    def _unplaced(cls, config: Mapping[str, Any]) -> Field:
+        """Checks `config`, and allocates nothing."""
+        if not isinstance(config, Mapping) or set(config) != set(_CONFIG_KEYS):
+            raise checks.refusal("a field's config", f"a dict with the keys {', '.join(_CONFIG_KEYS)}", config)
+        field = object.__new__(cls)
+        field._configure(*(config[key] for key in _CONFIG_KEYS))
+        return field
+
+    def _adopt(
+        self, device: Device, params: ArrayLike, max_level: int | None = None, deterministic: bool = False
+    ) -> None:
+        self._place(device, deterministic, max_level)
+        self._params = inplace.contiguous(self._checked_params(params))
+
+    def save(self, path: files.PathLike, metadata: Mapping[str, Any] | None = None) -> None:
+        """Writes a safetensors file for `cupynn.load`. `metadata` is JSON-able, and by default `self.metadata`."""
+        metadata = self.metadata if metadata is None else metadata
+        if not isinstance(metadata, Mapping):
+            raise checks.refusal("metadata", "a dict", metadata)
+        header = {"config": self._config(), "max_level": self.max_level, "metadata": dict(metadata)}
+        files.write(path, _FORMAT, _VERSION, header, {"params": np.asarray(self._params)})
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            "config": self._config(),
+            "params": self._params,
+            "max_level": self.max_level,
+            "deterministic": self._deterministic,
+            "metadata": self.metadata,
+        }
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        self._configure(*(state["config"][key] for key in _CONFIG_KEYS))
+        self._adopt(state["params"].device, state["params"], state["max_level"], state["deterministic"])
+        self.metadata = state["metadata"]
+
+    def __copy__(self) -> Field:
+        return self._copy_to(self._device)
+
+    def __repr__(self) -> str:
+        parts = [str(self.n_input_dims), str(self.n_output_dims)]
+        parts += [
+            f"{key}={value!r}" for key, value in (("encoding", self._encoding), ("network", self._network)) if value
+        ]
+        parts += [f"precision={self.precision!r}", f"device={self._device.name!r}"]
+        return f"Field({', '.join(parts)})  # {self.n_params:,} parameters"
+
+    def _repr_html_(self) -> str:
+        return html_table(repr(self), self._model)
+
+
+def load(path: files.PathLike, device: DeviceLike = None) -> Field:
+    """The field that `Field.save` wrote. It runs no code from the file, and a damaged one raises `ValueError`."""
+    device = resolve(device)
+    with files.reading(path, _FORMAT, _VERSION) as contents:
+        field = Field._unplaced(contents.entry("config"))
+        field.metadata = contents.entry("metadata", dict)
+        params = contents.tensor("params", (field.n_params,), field._dtype)
+        field._adopt(device, params, contents.entry("max_level"))
+    return field
+
+
+def _initial_params(model: Model, seed: int, init: str, device: Device) -> Array:
+    if not isinstance(device, Gpu) or model.n_params <= _ONE_UPLOAD:
+        return creation.asarray(initial.initial_params(model, seed, init), device=device)
+    params = Array(device.empty((model.n_params,), model.dtype), device)
+    for offset, values in initial.initial_pieces(model, seed, init):
+        inplace.assign(params[offset : offset + len(values)], Array(device.upload(values), device))
+    return params

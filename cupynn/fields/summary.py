@@ -1,0 +1,29 @@
+"""A field's table of parameters, for notebooks."""
+
+from __future__ import annotations
+
+import html
+import math
+from collections.abc import Iterable
+
+from cupynn.fields.model import Model
+from cupynn.fields.views import blocks, named_levels
+
+_ADDRESSING = {"dense": "", "hashed": ", hashed", "first_entry": ", reads only its first entry"}
+
+
+def html_table(title: str, model: Model) -> str:
+    notes = {
+        name: f"resolution {level.resolution:,}{_ADDRESSING[level.addressing]}"
+        for name, _, level in named_levels(model)
+    }
+    rows = [_row("th", ("View", "Shape", "Parameters", ""))]
+    for name, (_, shape) in blocks(model).items():
+        sizes = " × ".join(f"{size:,}" for size in shape)
+        rows.append(_row("td", (name, sizes, f"{math.prod(shape):,}", notes.get(name, ""))))
+    rows.append(_row("th", ("Stored in all", "", f"{model.n_params:,}", "")))
+    return f"<div><code>{html.escape(title)}</code><table>{''.join(rows)}</table></div>"
+
+
+def _row(tag: str, cells: Iterable[str]) -> str:
+    return f"<tr>{''.join(f'<{tag}>{cell}</{tag}>' for cell in cells)}</tr>"
