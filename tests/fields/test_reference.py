@@ -8,13 +8,14 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
+from cupynn.fields import config, reference
 from cupynn.fields import model as m
-from cupynn.fields import reference
 from cupynn.fields.call import Operands, Pass
+from cupynn.fields.layout import build_model
 from cupynn.fields.numbers import REAL, Algebra
 from cupynn.fields.reference import passes
 from cupynn.fields.reference.activations import ACTIVATIONS
-from cupynn.fields.reference.pcg import pcg32
+from cupynn.fields.reference.addressing import random_words
 from cupynn.fields.reference.positions import locate
 from tests.fields.random_models import (
     HASHES,
@@ -217,6 +218,15 @@ def test_an_empty_batch_has_a_zero_parameter_gradient(seed):
     assert np.array_equal(dparams, np.zeros(model.n_params))
 
 
+@pytest.mark.parametrize("network", [None, config.MLP(3, 1, "Tanh", bias=True, skips=[1])])
+@pytest.mark.parametrize("encoding", [config.Empty(), config.Frequency(0), config.SphericalHarmonics(1)], ids=repr)
+def test_encodings_that_ignore_their_inputs(encoding, network):
+    model = build_model(3, network and 2, encoding, network, "float64")
+    rng = np.random.default_rng(0)
+    operands = Operands([rng.random((4, 3))], [rng.random(model.n_params)], [rng.random((4, model.n_outputs))])
+    assert_close(flatten(reference.run(everything(model, REAL), operands)), first_order(model, operands), 1e-12)
+
+
 @pytest.mark.parametrize("seed", range(8))
 def test_strided_and_broadcast_operands(seed):
     model, algebra = random_model(seed), Algebra(0, 1)
@@ -269,9 +279,9 @@ def test_cells_saturate(dtype):
 
 
 def test_pcg32_starts_as_tiny_cuda_nn_does_and_jumps_anywhere():
-    assert pcg32(1337, np.arange(3, dtype=np.uint64)).tolist() == [634364130, 2023056239, 747258445]
+    assert random_words(np.arange(3, dtype=np.uint64)).tolist() == [634364130, 2023056239, 747258445]
     positions = np.random.default_rng(0).integers(0, 2**64, 100, np.uint64)
-    assert np.array_equal(pcg32(1337, positions), oracle.pcg32(torch.tensor(positions.view(np.int64))).numpy())
+    assert np.array_equal(random_words(positions), oracle.pcg32(torch.tensor(positions.view(np.int64))).numpy())
 
 
 @pytest.mark.parametrize("interpolation", ["Linear", "Smoothstep"])

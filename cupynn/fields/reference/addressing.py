@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from functools import reduce
+from functools import cache, reduce
 from itertools import groupby
 
 import numpy as np
 
+from cupynn.fields import pcg
 from cupynn.fields.model import Grid, Level
-from cupynn.fields.reference.pcg import pcg32
 
 PRIMES = (1958374283, 2654435761, 805459861, 3674653429, 2097192037, 1434869437, 2165219737)
 XOR_FACTORS = {"Prime": PRIMES, "CoherentPrime": (1, *PRIMES[1:]), "ReversedPrime": PRIMES[::-1]}
 BASE = 2531011
+SEED = 1337  # Of the Rng hash and of stochastic interpolation, whatever the field's seed.
 
 
 def parameter_indices(grid: Grid, levels: Sequence[Level], vertices: np.ndarray) -> np.ndarray:
@@ -49,10 +50,25 @@ def _hash(name: str, vertices: np.ndarray) -> np.ndarray:
     n_dims = len(vertices)
     if name == "Rng":
         shifted = (v.astype(np.uint64) << np.uint64(axis * (64 // n_dims)) for axis, v in enumerate(vertices))
-        return pcg32(1337, _over_corners(np.bitwise_xor, shifted))
+        return random_words(_over_corners(np.bitwise_xor, shifted))
     if name == "BaseConvert":
         return _over_corners(np.add, (v * _words([BASE ** (n_dims - axis)]) for axis, v in enumerate(vertices)))
     return _over_corners(np.bitwise_xor, map(np.multiply, vertices, _words(XOR_FACTORS[name])))
+
+
+def random_words(positions: np.ndarray) -> np.ndarray:
+    """The outputs of PCG32 at uint64 `positions`, reached by one jump for each byte."""
+    states = np.full(positions.shape, pcg.first_state(SEED), np.uint64)
+    for byte in range(8):
+        factors, increments = _byte_jumps(byte)
+        digits = (positions >> np.uint64(8 * byte)).astype(np.uint8)
+        states = states * factors[digits] + increments[digits]
+    return pcg.outputs(states)
+
+
+@cache
+def _byte_jumps(byte: int) -> np.ndarray:
+    return np.array([pcg.jump(digit << 8 * byte) for digit in range(256)], np.uint64).T.copy()
 
 
 def _over_corners(operation: np.ufunc, terms: Iterable[np.ndarray]) -> np.ndarray:

@@ -7,11 +7,11 @@ from functools import partial, reduce
 
 import numpy as np
 
+from cupynn.fields import pcg
 from cupynn.fields.model import Grid, Level
-from cupynn.fields.reference.addressing import parameter_indices
+from cupynn.fields.reference.addressing import SEED, parameter_indices
 from cupynn.fields.reference.chunk import Chunk, Pullback
 from cupynn.fields.reference.jets import Jet, Series, concatenate, polynomial
-from cupynn.fields.reference.pcg import pcg32
 from cupynn.fields.reference.positions import locate
 
 # Each row is the weight of one vertex along an axis, as coefficients of 1, t, t², t³.
@@ -100,8 +100,8 @@ class Cells:
         """As in tiny-cuda-nn, one draw serves every axis, and its place depends on the batch padded to 256 rows."""
         chunk = self._chunk
         stride = -(-chunk.batch // 256) * 256
-        positions = chunk.first_row + np.arange(chunk.rows) + stride * np.arange(len(self._levels))[:, None]
-        draws = (pcg32(1337, positions.astype(np.uint64)) >> 9) * 2.0**-23
+        starts = [chunk.first_row + stride * level for level in range(len(self._levels))]
+        draws = np.array([pcg.uniform(SEED, start, chunk.rows) for start in starts])
         return reduce(lambda corner, weights: 2 * corner + (draws < weights.real[1]), self._axis_weights, np.array(0))
 
     def pull_to_inputs(self, g: Jet) -> None:
