@@ -20,9 +20,14 @@ from cupynn.fields.config import (
     TriangleWave,
 )
 from cupynn.fields.field import Field, load
+from cupynn.training import losses, optimizers
+from cupynn.training.optimizers import Adam
+from cupynn.training.schedules import CosineDecay
+from cupynn.training.trainer import Trainer
 
 __all__ = ["__version__"]
 __all__ += _autodiff.__all__
 __all__ += ["MLP", "Field", "Sine", "Softplus", "load"]
 __all__ += ["DenseGrid", "HashGrid", "TiledGrid"]
 __all__ += ["NRC", "Composite", "Empty", "Frequency", "Identity", "OneBlob", "SphericalHarmonics", "TriangleWave"]
+__all__ += ["Adam", "CosineDecay", "Trainer", "losses", "optimizers"]

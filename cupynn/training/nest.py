@@ -51,6 +51,7 @@ class Nest:
         schedules: list[Schedule] = []
         root = self._add_stage(optimizer, schedules, Schedule(parent=-1, period=1), 0, position)
         self.clock = Clock(device, schedules, np.result_type(*[span.dtype for span in spans]))
+        self.rated = root.rated
         self.updates = [self._build(root, span) for span in spans]
         self.assigned_rate: LearningRate | None = None  # In place of the optimizer's own.
 
@@ -92,11 +93,6 @@ class Nest:
     def applied_steps(self) -> int:
         steps, skipped = self.clock.read()
         return steps - skipped
-
-    @property
-    def rated(self) -> Stage:
-        """The outermost optimizer that has a learning rate."""
-        return next(stage for stage in self.stages if not isinstance(stage.optimizer, Wrapper))
 
     def learning_rate(self) -> float:
         """Of the next step."""

@@ -13,7 +13,7 @@ import numpy as np
 from cupynn.runtime.device import Blocks, Gpu, Memory, Shape
 from cupynn.training.clock import Clock, Turn
 from cupynn.training.kernels import specialise, striding_blocks
-from cupynn.training.optimizers import Optimizer
+from cupynn.training.optimizers import Optimizer, Wrapper
 from cupynn.training.spans import Span
 
 Settings = TypeVar("Settings", bound=Optimizer)
@@ -28,6 +28,11 @@ class Stage:
     begin: int  # Its share of all the model's parameters.
     end: int
     children: list[Stage] = field(default_factory=list)
+
+    @property
+    def rated(self) -> Stage:
+        """The outermost optimizer, from this one inwards, that has a learning rate."""
+        return self.children[0].rated if isinstance(self.optimizer, Wrapper) else self
 
 
 class Source(NamedTuple):

@@ -1,0 +1,92 @@
+"""Notices when a replay would go on using something that the loss has since changed."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import inspect
+import operator
+import random
+from collections.abc import Iterator, Mapping
+from types import CellType, CodeType
+from typing import Any
+
+import numpy as np
+
+_UNSET = object()
+
+
+class Surroundings:
+    """What a function's own code reads from outside: its closure and globals, and their attributes and dict entries.
+
+    Only rebinding is seen. Functions that it calls are not looked into.
+    """
+
+    def __init__(self, function: Any) -> None:
+        while isinstance(function, functools.partial):
+            function = function.func
+        if not inspect.isroutine(function):
+            function = function.__call__
+        code = getattr(function, "__code__", None)
+        instructions = list(_instructions(code)) if code else []
+
+        def names(operation: str) -> set[str]:
+            return {step.argval for step in instructions if step.opname == operation and isinstance(step.argval, str)}
+
+        self._cells: tuple[CellType, ...] = getattr(function, "__closure__", None) or ()
+        self._globals = [(function.__globals__, name) for name in names("LOAD_GLOBAL")]
+        self._attributes, self._keys = names("LOAD_ATTR"), names("LOAD_CONST")
+        self._instance = getattr(function, "__self__", None)
+        self._survey()
+
+    def _survey(self) -> None:
+        self._entries: list[tuple[Mapping[str, Any], str]] = list(self._globals)
+        for value in [self._instance, *self._read()]:
+            if isinstance(value, dict):
+                self._entries += [(value, key) for key in self._keys if key in value]
+            elif (scope := getattr(value, "__dict__", None)) is not None:
+                self._entries += [
+                    (scope, name) for name in self._attributes if name in scope or hasattr(type(value), name)
+                ]
+        self._values = self._read()
+
+    def _read(self) -> list[Any]:
+        return [*map(_contents, self._cells), *[scope.get(name, _UNSET) for scope, name in self._entries]]
+
+    def changed(self) -> bool:
+        """Since the last call."""
+        values = self._read()
+        if all(map(operator.is_, self._values, values)) or all(map(_same, self._values, values)):
+            return False
+        self._survey()
+        return True
+
+    def host_random_state(self) -> object:
+        """Differs after a draw from Python's generator, from NumPy's, or from one that the function can see."""
+        generators = [value for value in self._values if isinstance(value, np.random.Generator)]
+        _, words, *position = np.random.get_state()
+        return (
+            random.getstate(),
+            np.asarray(words).tobytes(),
+            position,
+            [repr(g.bit_generator.state) for g in generators],
+        )
+
+
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    """With those of the functions and comprehensions inside it."""
+    yield from dis.get_instructions(code)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _instructions(constant)
+
+
+def _contents(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return _UNSET
+
+
+def _same(old: Any, new: Any) -> bool:
+    return old is new or (type(old) is type(new) and isinstance(old, int | float | str) and old == new)

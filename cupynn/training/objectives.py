@@ -1,0 +1,102 @@
+"""The backward pass of a step: from the step's arguments to a loss, and to gradients in the optimizer's buffers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import cupynn.autodiff as ad
+from cupynn.autodiff import Array, fusion
+from cupynn.autodiff.transforms import accumulate_gradients
+from cupynn.fields import dispatch
+from cupynn.fields.call import FusedLoss, Operands, Pass
+from cupynn.fields.field import Field
+from cupynn.fields.numbers import REAL
+from cupynn.runtime.device import Gpu, Memory
+from cupynn.training.losses import Loss
+from cupynn.training.nest import Nest
+from cupynn.training.parts import Parts
+
+
+class FunctionObjective:
+    """Any function of the model, differentiated by the tape."""
+
+    total = None
+
+    def __init__(self, function: Callable[..., Any], parts: Parts, nest: Nest) -> None:
+        self.function, self.parts, self.dtype = function, parts, nest.clock.dtype
+        self.sinks = [
+            Array(gradient.reshape(array.shape), parts.device)
+            for gradient, array in zip(nest.gradients.values(), parts.arrays, strict=True)
+        ]
+
+    def backward(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Memory:
+        def of_parameters(*arrays: Array) -> Array:
+            return _checked_loss(self.function(self.parts.bound(arrays), *args, **kwargs))
+
+        with fusion.deferred():
+            value = accumulate_gradients(of_parameters, self.parts.arrays, self.sinks)
+            return value.astype(self.dtype).memory
+
+
+def _checked_loss(value: Any) -> Array:
+    if not isinstance(value, Array) or value.shape != ():
+        found = f"an array of shape {value.shape}" if isinstance(value, Array) else type(value).__name__
+        raise TypeError(f"the loss must return a cupynn array of shape (), got {found}")
+    if not value.traced:
+        raise ValueError("the loss does not depend on the model; compute it from the model that is its first argument")
+    return value
+
+
+class FusedObjective:
+    """A named loss inside a field's backward kernel. `total` gathers the value, and the optimizer clears it."""
+
+    def __init__(self, loss: Loss, field: Field, nest: Nest, gpu: Gpu) -> None:
+        self.loss, self.field, self.gpu = loss, field, gpu
+        (self.sink,) = nest.gradients.values()
+        self.total = gpu.zeros((1,), nest.clock.dtype)
+        self.pullback = Pass(field._model, REAL, dparams=(0,))
+
+    def backward(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Memory:
+        field = self.field
+        x, target, pdf = (
+            None if values is None else ad.reshape(values, (-1, values.shape[-1])).memory
+            for values in _batch(self.loss, field, *args, **kwargs)
+        )
+        operands = Operands(
+            [x],
+            [field.params.memory],
+            max_level=None if field._max_level is None else field._max_level.memory,
+            loss=FusedLoss(type(self.loss).__name__, target, pdf, self.total),
+            sink=self.sink,
+        )
+        dispatch.run(self.gpu, self.pullback, operands)
+        return self.total
+
+
+def _batch(
+    loss: Loss, field: Field, x: Any = None, target: Any = None, pdf: Any = None
+) -> tuple[Array, Array, Array | None]:
+    if x is None or target is None:
+        raise TypeError(f"with the loss {type(loss).__name__}, step takes x, target and optionally pdf")
+    model = field._model
+    x = ad.asarray(x, dtype=model.dtype, device=field.device)
+    if x.shape[-1:] != (model.n_inputs,):
+        raise ValueError(f"expected x of shape (..., {model.n_inputs}), got {x.shape}")
+    return x, *loss._operands((*x.shape[:-1], model.n_outputs), x.dtype, x.device, target, pdf)
+
+
+def named_objective(loss: Loss, model: Any, parts: Parts, nest: Nest) -> FunctionObjective | FusedObjective:
+    if not isinstance(model, Field):
+        raise TypeError(
+            f"the loss {type(loss).__name__} compares one field's output with a target; for another model, pass a "
+            "function of the model, which may call those of cupynn.losses"
+        )
+    if isinstance(parts.device, Gpu):
+        return FusedObjective(loss, model, nest, parts.device)
+
+    def function(field: Field, *args: Any, **kwargs: Any) -> Array:
+        x, target, pdf = _batch(loss, field, *args, **kwargs)
+        return loss(field(x), target, pdf)
+
+    return FunctionObjective(function, parts, nest)

@@ -1,0 +1,98 @@
+"""The fields and arrays that a model is made of."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from cupynn.autodiff import Array, trees
+from cupynn.fields.field import Field
+from cupynn.runtime.device import Device, Gpu, Memory
+from cupynn.training.spans import Group, field_groups
+
+Part = Field | Array
+
+
+def parameters_of(part: Part) -> Array:
+    return part.params if isinstance(part, Field) else part
+
+
+def with_parameters(part: Part, parameters: Array) -> Part:
+    return part._bound(parameters) if isinstance(part, Field) else parameters
+
+
+class Parts:
+    """A model is a field, an array, or dicts, lists and tuples of them. A part that appears twice is trained once."""
+
+    def __init__(self, model: Any) -> None:
+        self.named: dict[str, Part] = {}
+        self._leaves, self._structure = trees.leaves(model), trees.structure(model)
+        for name, part in zip(_paths(model), self._leaves, strict=True):
+            self._note(name, part)
+        if not self.named:
+            raise ValueError("the model has no parameters to train")
+        self.arrays = [parameters_of(part) for part in self.named.values()]
+        self.device: Device = self.arrays[0].device
+        for name, array in zip(self.named, self.arrays, strict=True):
+            self._check(name, array)
+        self._check_apart()
+
+    def _note(self, name: str, part: Any) -> None:
+        if not isinstance(part, Field | Array):
+            raise TypeError(
+                f"a model is made of cupynn fields and arrays, but {name} is a {type(part).__name__}; "
+                "cupynn.asarray makes an array"
+            )
+        if not any(part is known for known in self.named.values()):
+            if name in self.named:
+                raise ValueError(f"two parts of the model are called {name!r}")
+            self.named[name] = part
+
+    def _check(self, name: str, array: Array) -> None:
+        if array.device is not self.device:
+            raise ValueError(f"a model must be on one device, but {name} is on {array.device} and not on {self.device}")
+        if array.dtype not in (np.float32, np.float64):
+            raise TypeError(f"parameters must be float32 or float64, but {name} is {array.dtype}")
+        flags = array.memory.flags
+        if not (flags.c_contiguous and getattr(flags, "writeable", True)):
+            raise ValueError(f"parameters are updated in place, so {name} must be contiguous and writable; pass a copy")
+
+    def _check_apart(self) -> None:
+        extents = sorted(
+            (self._address(array.memory), array.memory.nbytes, name)
+            for name, array in zip(self.named, self.arrays, strict=True)
+            if array.size
+        )
+        for (start, size, name), (next_start, _, next_name) in pairwise(extents):
+            if next_start < start + size:
+                raise ValueError(f"the model's {name} and {next_name} share memory, which would be updated twice")
+
+    def _address(self, memory: Memory) -> int:
+        return self.device.address(memory) if isinstance(self.device, Gpu) else memory.ctypes.data
+
+    def flat(self) -> dict[str, tuple[Memory, tuple[Group, ...]]]:
+        return {
+            name: (
+                array.memory.reshape(-1),
+                field_groups(part._model) if isinstance(part, Field) else (Group("array", 0, array.size),),
+            )
+            for (name, part), array in zip(self.named.items(), self.arrays, strict=True)
+        }
+
+    def bound(self, arrays: Sequence[Array]) -> Any:
+        """The model, with `arrays` in place of its own."""
+        parts = {
+            id(part): with_parameters(part, array) for part, array in zip(self.named.values(), arrays, strict=True)
+        }
+        return trees.rebuild(self._structure, [parts[id(part)] for part in self._leaves])
+
+
+def _paths(model: Any, path: str = "") -> list[str]:
+    """Of each of `trees.leaves(model)`."""
+    if not isinstance(model, dict | list | tuple):
+        return [] if model is None else [path or "params"]
+    items = model.items() if isinstance(model, dict) else enumerate(model)
+    return [leaf for key, child in items for leaf in _paths(child, f"{path}.{key}" if path else str(key))]

@@ -1,0 +1,165 @@
+"""Decides when a step is worth recording as a CUDA graph, and feeds new arguments to those that were."""
+
+from __future__ import annotations
+
+import warnings
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+
+import cupynn.autodiff as ad
+from cupynn.autodiff import Array
+from cupynn.autodiff.inplace import assign
+from cupynn.runtime.device import Device, Gpu, Graph
+from cupynn.training.arguments import Arguments, Numbers
+from cupynn.training.frozen import Surroundings
+
+Work = Callable[[list[Any], dict[str, Any]], None]
+
+MAX_SIGNATURES = 8  # Each may have a graph, and each graph has its own intermediate arrays.
+_WORTHWHILE_REPLAYS = 32  # A graph that is dropped sooner has cost more than it saved.
+_DISTRUST = 64  # How much longer an array must stay put, each time that it has moved from under a graph.
+
+
+def run_eagerly(work: Work, arguments: Arguments, device: Device, float_type: np.dtype) -> None:
+    arrays = [ad.asarray(array, device=device) for array in arguments.arrays]
+    work(*arguments.rebuilt(arrays, Numbers(arguments.numbers, device, float_type).arrays))
+
+
+class _Slot:
+    """Follows one array argument from call to call. One that stays put is read where it is; any other is copied."""
+
+    def __init__(self) -> None:
+        self.place: Hashable = None
+        self.owner: Callable[[], Any] = lambda: None
+        self.streak, self.patience = 0, 1
+        self.pinned = False  # Whether the graph reads the caller's memory.
+
+    def observe(self, gpu: Gpu, array: Array, owner: Any) -> None:
+        memory = array.memory
+        place = (gpu.address(memory), memory.strides) if array.device is gpu else None
+        # An address may also recur because the pool has reused it, unless its owner or a graph has held on to it.
+        if place is not None and place == self.place and (self.pinned or self.owner() is not None):
+            self.streak += 1
+            return
+        if self.pinned:
+            self.pinned, self.patience = False, self.patience * _DISTRUST
+        self.place, self.streak = place, 0
+        self.owner = weakref.ref(owner) if type(owner).__weakrefoffset__ else lambda: None
+
+    @property
+    def steady(self) -> bool:
+        return self.streak >= self.patience
+
+
+class _Recording:
+    def __init__(self, work: Work, arguments: Arguments, steady: list[bool], gpu: Gpu, float_type: np.dtype) -> None:
+        self.gpu, self.steady, self.replays = gpu, steady, 0
+        self.arrays = [
+            array if stays else Array(gpu.empty(array.shape, array.dtype), gpu)
+            for array, stays in zip(arguments.arrays, steady, strict=True)
+        ]
+        self.copied = [index for index, stays in enumerate(steady) if not stays]
+        self.numbers = Numbers(arguments.numbers, gpu, float_type)
+        args, kwargs = arguments.rebuilt(self.arrays, self.numbers.arrays)
+        self.graph: Graph[None] = gpu.capture(lambda: work(args, kwargs))
+
+    def replay(self, arguments: Arguments) -> None:
+        for index in self.copied:
+            assign(self.arrays[index], ad.asarray(arguments.arrays[index], device=self.gpu))
+        self.numbers.set(arguments.numbers)
+        self.graph.replay()
+        self.replays += 1
+
+
+class _Signature:
+    def __init__(self, n_arrays: int) -> None:
+        self.slots = [_Slot() for _ in range(n_arrays)]
+        self.eager_runs = 0
+        self.recording: _Recording | None = None
+
+
+class Replayer:
+    """A signature runs eagerly first, which compiles its kernels, and is recorded when it recurs.
+
+    Only the latest signatures are remembered, so batches of ever-changing size stay eager and hold no memory.
+    """
+
+    def __init__(self, gpu: Gpu, float_type: np.dtype, loss: Callable[..., Any] | None) -> None:
+        self.gpu, self.float_type = gpu, float_type
+        self.surroundings = None if loss is None else Surroundings(loss)
+        self.signatures: OrderedDict[Hashable, _Signature] = OrderedDict()
+        self.patience = 1  # Eager runs before a recording. It grows when recordings go to waste.
+        self.changes_in_a_row = 0
+        self.disabled = False
+
+    def run(self, work: Work, arguments: Arguments) -> None:
+        if arguments.opaque:
+            name = arguments.opaque.__name__
+            _warn(
+                f"a replay would not see changes in an argument of type {name}; pass arrays, numbers, dicts and tuples"
+            )
+        if arguments.opaque or self.disabled:
+            run_eagerly(work, arguments, self.gpu, self.float_type)
+            return
+        self._watch_surroundings()
+        signature = self._look_up(arguments)
+        for slot, array, owner in zip(signature.slots, arguments.arrays, arguments.owners, strict=True):
+            slot.observe(self.gpu, array, owner)
+        steady = [slot.steady for slot in signature.slots]
+        if signature.recording and signature.recording.steady == steady:
+            signature.recording.replay(arguments)
+        elif signature.eager_runs < self.patience and not signature.recording:
+            run_eagerly(work, arguments, self.gpu, self.float_type)
+            signature.eager_runs += 1
+        else:
+            self._record(signature, steady, work, arguments)
+
+    def _watch_surroundings(self) -> None:
+        if not (self.surroundings and self.surroundings.changed()):
+            self.changes_in_a_row = 0
+            return
+        self.forget(keep=0)
+        self.changes_in_a_row += 1
+        if self.changes_in_a_row == _WORTHWHILE_REPLAYS:
+            _warn("the loss reads an outside variable that changes at every step; pass it to step instead", depth=5)
+
+    def _look_up(self, arguments: Arguments) -> _Signature:
+        signature = self.signatures.get(arguments.signature)
+        if signature is None:
+            self.forget(keep=MAX_SIGNATURES - 1)
+            signature = self.signatures[arguments.signature] = _Signature(len(arguments.arrays))
+        else:
+            self.signatures.move_to_end(arguments.signature)
+        return signature
+
+    def forget(self, keep: int) -> None:
+        while len(self.signatures) > keep:
+            recording = self.signatures.popitem(last=False)[1].recording
+            if recording and recording.replays < _WORTHWHILE_REPLAYS:
+                self.patience = min(2 * self.patience, 4 * _WORTHWHILE_REPLAYS)
+
+    def _record(self, signature: _Signature, steady: list[bool], work: Work, arguments: Arguments) -> None:
+        signature.recording = None  # Its memory goes first.
+        before = self._host_random_state()
+        recording = _Recording(work, arguments, steady, self.gpu, self.float_type)
+        drew = self._host_random_state() != before
+        if not drew:
+            signature.recording = recording
+            for slot, stays in zip(signature.slots, steady, strict=True):
+                slot.pinned = stays
+        recording.replay(arguments)  # This once, numbers drawn on the host are fresh.
+        if drew:
+            self.disabled = True
+            self.forget(keep=0)
+            _warn("the loss draws random numbers on the host, which a replay would repeat; use cupynn.random", depth=5)
+
+    def _host_random_state(self) -> object:
+        return self.surroundings and self.surroundings.host_random_state()
+
+
+def _warn(reason: str, depth: int = 4) -> None:
+    warnings.warn(f"this step is not captured as a CUDA graph, and is slower: {reason}", stacklevel=depth)

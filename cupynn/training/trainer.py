@@ -1,0 +1,214 @@
+"""`Trainer`: a model, a loss and an optimizer, stepped together."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from cupynn.autodiff import Array
+from cupynn.autodiff.inplace import assign, writable
+from cupynn.fields.files import PathLike
+from cupynn.runtime.device import Gpu, Memory
+from cupynn.runtime.discovery import DeviceLike
+from cupynn.training import checkpoint, config, schedules, settings, snapshot
+from cupynn.training.arguments import Arguments
+from cupynn.training.losses import named_loss
+from cupynn.training.nest import Nest
+from cupynn.training.objectives import FunctionObjective, named_objective
+from cupynn.training.optimizers import Adam, Optimizer, as_optimizer
+from cupynn.training.parts import Parts
+from cupynn.training.progress import Batches, History, progress_bar, supply
+from cupynn.training.replay import Replayer, run_eagerly
+from cupynn.training.schedules import LearningRate
+from cupynn.training.state import inference_parameters
+
+_DEFAULT_OPTIMIZER = Adam()
+
+
+class Trainer:
+    """Trains a field, or a dict of fields and arrays, in place.
+
+    `loss` is a function `loss(model, *args)` that returns a scalar, where `args` are those of `step`. It may also be
+    one of `cupynn.losses`, or its name; then the model is one field, and `step` takes `x`, `target` and `pdf=None`.
+
+    On a GPU, a step whose shapes recur is recorded as a CUDA graph and replayed, without running `loss` again.
+    `capture=False` turns that off.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        loss: Callable[..., Any] | str | Mapping[str, Any],
+        optimizer: Optimizer | Mapping[str, Any] = _DEFAULT_OPTIMIZER,
+        capture: bool = True,
+    ) -> None:
+        self.capture = capture
+        self._model, self._parts = model, Parts(model)
+        self._device = device = self._parts.device
+        named = named_loss(loss)
+        self._nest = Nest(as_optimizer("optimizer", optimizer), device, self._parts.flat())
+        self._clock = self._nest.clock
+        function: Any = None if named else loss
+        self._objective = (
+            named_objective(named, model, self._parts, self._nest)
+            if named
+            else FunctionObjective(function, self._parts, self._nest)
+        )
+        # Numbers among the arguments take the narrowest type, so that they widen nothing that they meet.
+        self._float_type = min((array.dtype for array in self._parts.arrays), key=lambda dtype: dtype.itemsize)
+        self._replayer = Replayer(device, self._float_type, function) if isinstance(device, Gpu) else None
+        self._history = History(self._clock)
+        self._in_loss = False
+        self._unfinished = False  # Whether a step has failed, or was interrupted.
+
+    @classmethod
+    def from_config(
+        cls,
+        source: config.ConfigLike,
+        n_input_dims: int,
+        n_output_dims: int,
+        *,
+        seed: int = 1337,
+        precision: str = "float16",
+        device: DeviceLike = None,
+        capture: bool = True,
+    ) -> Trainer:
+        """From a tiny-cuda-nn config: the path of a JSON file, or a dict. The new field is `trainer.model`."""
+        parts = config.from_config(source, n_input_dims, n_output_dims, seed=seed, precision=precision, device=device)
+        return cls(*parts, capture=capture)
+
+    def __repr__(self) -> str:
+        n_params = sum(array.size for array in self._parts.arrays)
+        return (
+            f"<Trainer of {n_params:,} parameters on {self._device}, with {self.optimizer!r}, at step {self.steps:,}>"
+        )
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a Trainer cannot be pickled or copied; use its save and load")
+
+    @property
+    def model(self) -> Any:
+        return self._model
+
+    @property
+    def optimizer(self) -> Optimizer:
+        return self._nest.stages[0].optimizer
+
+    @property
+    def steps(self) -> int:
+        """The steps taken so far, skipped ones included."""
+        self._recover()
+        return self._clock.steps
+
+    @property
+    def skipped_steps(self) -> int:
+        """Those whose gradient was not finite, and which changed nothing. Reading this waits for the device."""
+        return self._clock.read()[1]
+
+    @property
+    def learning_rate(self) -> float:
+        """That of the next step. Reading it waits for the device. A number or a schedule may be assigned."""
+        return self._nest.learning_rate()
+
+    @learning_rate.setter
+    def learning_rate(self, rate: LearningRate) -> None:
+        self._nest.set_learning_rate(schedules.learning_rate("learning_rate", rate))
+
+    @property
+    def history(self) -> np.ndarray:
+        """The loss at each step of the latest `fit`, even if that was interrupted."""
+        return self._history.values()
+
+    def step(self, /, *args: Any, **kwargs: Any) -> Array:
+        """Takes one step, and returns the loss before it, without waiting for the device.
+
+        Arrays of any library and Python numbers, also inside tuples, lists and dicts, reach the loss as arrays on the
+        model's device.
+        """
+        arguments = Arguments(args, kwargs)
+        self._recover()
+        for array in self._parts.arrays:
+            writable(array)  # A tape that still needs the old values will then say so.
+        self._unfinished = True
+        loss = self._clock.next_cell()
+        if self.capture and self._replayer:
+            self._replayer.run(self._work, arguments)
+        else:
+            run_eagerly(self._work, arguments, self._device, self._float_type)
+        self._clock.steps += 1
+        self._unfinished = False
+        return Array(loss, self._device)
+
+    def _work(self, args: list[Any], kwargs: dict[str, Any]) -> None:
+        self._in_loss = True
+        try:
+            loss = self._objective.backward(args, kwargs)
+        finally:
+            self._in_loss = False
+        self._nest.step(loss, clear_loss=loss is self._objective.total)
+
+    def _recover(self) -> None:
+        """After a step that ended early: drops its gradient, and asks the device whether it counted."""
+        if not self._unfinished:
+            return
+        if self._in_loss:
+            raise RuntimeError("a loss cannot use its trainer while a step is under way; pass what it needs to step")
+        sums: list[Memory] = [*self._nest.buffers, self._objective.total]
+        for memory in sums:
+            if memory is not None:
+                assign(Array(memory, self._device), 0)
+        self._clock.set(*self._clock.read())
+        self._unfinished = False
+
+    def fit(self, steps: int, batches: Batches = (), *, progress: bool = True) -> np.ndarray:
+        """Takes `steps` more steps, and returns the loss at each.
+
+        `batches` gives the arguments of `step`: a tuple, for every step; a function of the step number; or an
+        iterable, which is gone through as often as needed. An iterator that runs out ends the fit early.
+        """
+        steps = settings.count("steps", steps)
+        arguments = itertools.islice(supply(batches, self.steps), steps)
+        history = self._history = History(self._clock)
+
+        def describe() -> str:
+            skipped = self.skipped_steps
+            return f"loss {float(loss):.4g}" + (f", {skipped:,} skipped" if skipped else "")
+
+        with progress_bar(steps, progress, describe) as advance:
+            for args in arguments:
+                loss = self.step(*args)
+                history.note_step()
+                advance()
+        return history.values()
+
+    def inference_model(self) -> Any:
+        """A copy of the model with the weights that EMA, Average or Lookahead keep; without those, the current ones."""
+        return self._parts.bound(inference_parameters(self._parts, self._nest))
+
+    def save(self, path: PathLike, metadata: Mapping[str, Any] | None = None) -> None:
+        """Writes all that `load` needs to go on exactly, and a JSON-able dict. A failure leaves the old file whole."""
+        self._recover()
+        checkpoint.save(path, self._parts, self._nest, metadata)
+
+    def load(self, path: PathLike) -> dict[str, Any]:
+        """Resumes from a checkpoint of the same model and kind of optimizer, from any device. Returns its metadata."""
+        self._recover()
+        return checkpoint.load(path, self._parts, self._nest)
+
+    @staticmethod
+    def read_metadata(path: PathLike) -> dict[str, Any]:
+        """The metadata of a checkpoint, without loading the rest."""
+        return checkpoint.read_metadata(path)
+
+    def save_snapshot(self, path: PathLike, *, optimizer: bool = True) -> None:
+        """Writes a tiny-cuda-nn snapshot: the inference weights of one field, and by default the optimizer's state."""
+        self._recover()
+        snapshot.save(path, self._parts, self._nest, optimizer)
+
+    def load_snapshot(self, path: PathLike, *, optimizer: bool = True) -> None:
+        """Reads a tiny-cuda-nn snapshot. Without its optimizer's state, the optimizer starts afresh."""
+        self._recover()
+        snapshot.load(path, self._parts, self._nest, optimizer)
