@@ -2,6 +2,7 @@
 #include <threads.h>
 #include "scalars.cuh"
 
+#define CAPABILITY 90
 #define DEVICE inline
 #define CONSTANT const
 #define KERNEL(name, Arguments, MIN_BLOCKS)                                                           \

@@ -45,8 +45,8 @@ class Plan:
             plain, plain_gradient = self.weight_norm.normalise(queue, params)
             params, dparams = addresses(queue, plain), addresses(queue, plain_gradient)
         run_network = self.network.start(queue, params, dparams, chunk.capacity) if self.network else None
-        for chunk.first_row in range(0, chunk.whole_batch, chunk.capacity):
-            chunk.rows = min(chunk.capacity, chunk.whole_batch - chunk.first_row)
+        for first_row in range(0, chunk.whole_batch, chunk.capacity):
+            chunk.first_row, chunk.rows = first_row, min(chunk.capacity, chunk.whole_batch - first_row)
             if self.encoding and not features_are_known:
                 self.encoding.encode(chunk)
             if run_network:

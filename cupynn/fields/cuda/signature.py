@@ -12,7 +12,7 @@ from cupynn.runtime.device import Limits
 
 ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
 
-# Each order multiplies a value by an activation's curvature once more, which soon exceeds what one scale a row can hold.
+# Each order multiplies values by an activation's curvature once more, which soon outgrows one scale for a row.
 HIGHEST_HALF_ORDER = 2
 
 

@@ -28,8 +28,9 @@ class Blocks(NamedTuple):
 
 
 def pipeline_stages(signature: Signature, stage_bytes: int, blocks: int) -> int:
-    """Up to four, in the shared memory that each of `blocks` blocks can have."""
-    return max(2, min(4, (signature.limits.shared_bytes // blocks - 2048) // stage_bytes))
+    """Up to four, in the shared memory that each of `blocks` blocks can have; but two matter more than a second block."""
+    available = signature.limits.shared_bytes - 1024 * blocks
+    return min(4, max(available // blocks // stage_bytes, min(2, available // stage_bytes)))
 
 
 class _Tiling(NamedTuple):

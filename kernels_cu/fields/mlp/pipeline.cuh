@@ -27,12 +27,16 @@ DEVICE void run_pipeline(Stage (&stages)[STAGES], int steps, const Fetch& fetch,
     #pragma unroll 1
     for (int step = 1 - STAGES; step < steps; ++step) {
         if (step >= 0) {
-            wait_for_copies<STAGES - 2>();
+            wait_for_copies<larger(STAGES - 2, 0)>();
             sync_block();
         }
         const int ahead = step + STAGES - 1;
         if (ahead < steps) fetch(ahead, stages[ahead % STAGES]);
         commit_copies();
+        if (STAGES == 1) {  // The largest number types leave no room for overlap on small cards.
+            wait_for_copies<0>();
+            sync_block();
+        }
         if (step >= 0) use(step, stages[step % STAGES]);
     }
     sync_block();
