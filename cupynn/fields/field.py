@@ -45,8 +45,8 @@ class Field:
         n_output_dims: int | None = None,
         encoding: EncodingLike = None,
         network: NetworkLike = None,
-        *,
         precision: str = "float16",
+        *,
         seed: int = 1337,
         deterministic: bool = False,
         device: DeviceLike = None,
@@ -247,8 +247,8 @@ class Field:
         parts += [
             f"{key}={value!r}" for key, value in (("encoding", self._encoding), ("network", self._network)) if value
         ]
-        parts += [f"precision={self.precision!r}", f"device={self._device.name!r}"]
-        return f"Field({', '.join(parts)})  # {self.n_params:,} parameters"
+        parts += [f"precision={self.precision!r}", f"device={self._device.name!r}", f"n_params={self.n_params:_}"]
+        return f"Field({', '.join(parts)})"
 
     def _repr_html_(self) -> str:
         return html_table(repr(self), self._model)

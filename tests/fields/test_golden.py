@@ -45,8 +45,7 @@ def has_second_order(name):
 
 
 def build(case, device):
-    *arguments, precision = case.field_arguments()
-    return cn.Field(*arguments, precision=precision, device=device)
+    return cn.Field(*case.field_arguments(), device=device)
 
 
 def gradients(field, x, dy):
