@@ -28,7 +28,7 @@ class Blocks(NamedTuple):
 
 
 def pipeline_stages(signature: Signature, stage_bytes: int, blocks: int) -> int:
-    """Up to four, in the shared memory that each of `blocks` blocks can have; but two matter more than a second block."""
+    """Up to four, in the shared memory that each of `blocks` blocks has; but two matter more than a second block."""
     available = signature.limits.shared_bytes - 1024 * blocks
     return min(4, max(available // blocks // stage_bytes, min(2, available // stage_bytes)))
 
