@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import os
+import re
 import tempfile
 import unicodedata
 from collections.abc import Iterable, Iterator
@@ -27,7 +28,8 @@ def blaming(path: PathLike) -> Iterator[None]:
         yield
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or str(error)
-        raise FitError(cause if cause.startswith(f"{path}") else f"{path}: {cause}") from error
+        named = re.match(rf"(cannot \w+ )?{re.escape(str(path))}[:,] ", cause)
+        raise FitError(cause if named else f"{path}: {cause}") from error
 
 
 @contextmanager
@@ -42,6 +44,8 @@ def parsing(kind: str) -> Iterator[None]:
 
 
 def read_bytes(path: PathLike) -> bytes:
+    if Path(path).exists() and not Path(path).is_file():
+        raise ValueError("expected a file, not a folder, a pipe or a device")
     data = Path(path).read_bytes()
     if not data or data.isspace():
         raise ValueError("the file is empty")
@@ -59,7 +63,7 @@ def text_lines(data: bytes) -> list[str]:
     return [line.strip() for line in unicodedata.normalize("NFKC", text).replace("\u2212", "-").splitlines()]
 
 
-def prepare_folder(folder: Path, names: Iterable[str], inputs: Iterable[PathLike | None]) -> None:
+def prepare_folder(folder: Path, names: Iterable[str], source: PathLike | None) -> None:
     """Makes the folder and checks that `names` can be written there, so that no training is lost to it."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -68,9 +72,8 @@ def prepare_folder(folder: Path, names: Iterable[str], inputs: Iterable[PathLike
         raise FitError(f"{folder}: cannot write the results here: it is a file, not a folder") from error
     except OSError as error:
         raise FitError(f"{folder}: cannot write the results here: {error.strerror}") from error
-    sources = [source for source in inputs if source is not None]
     for path in (folder / name for name in names):
         if path.is_dir():
             raise FitError(f"{path}: cannot write this result: a folder has its name")
-        if path.exists() and any(path.samefile(source) for source in sources):
+        if source is not None and path.exists() and path.samefile(source):
             raise FitError(f"{path}: the results would overwrite this input; choose another output folder")

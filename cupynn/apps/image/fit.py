@@ -1,0 +1,79 @@
+"""`fit_image`: from a picture to a field, its reconstruction, a preview and a report."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+import cupynn as cn
+from cupynn.apps.files import PathLike, blaming
+from cupynn.apps.image.picture import Picture, julia, read_picture, write_png
+from cupynn.apps.image.preview import write_preview
+from cupynn.apps.image.training import CPU_RECIPE, GPU_RECIPE, ImageLoss, Model, default_model
+from cupynn.apps.lattice import evaluate
+from cupynn.apps.run import CHECKPOINT, PREVIEW, FitResult, Run
+from cupynn.runtime.discovery import DeviceLike
+from cupynn.training.config import from_config, read_config
+
+RECONSTRUCTION = "reconstruction.png"
+
+
+def fit_image(
+    source: PathLike | None = None,
+    *,
+    out: PathLike,
+    config: PathLike | None = None,
+    steps: int | None = None,
+    batch_size: int | None = None,
+    device: DeviceLike = None,
+    resume: bool = False,
+    progress: bool = True,
+) -> FitResult:
+    """Fits a field to a picture; by default, to a built-in one. `config` is a tiny-cuda-nn JSON file.
+
+    The folder `out` gets field.safetensors, reconstruction.png, preview.png, report.json and checkpoint.safetensors.
+    Bad input raises `FitError` before any training. Ctrl-C writes all the files, then raises `KeyboardInterrupt`.
+    """
+    run = Run("image", source, out, steps, batch_size, device, resume)
+    picture = _load_picture(source)
+    height, width, channels = picture.pixels.shape
+    model = _configured_model(run, config, channels)
+    recipe = GPU_RECIPE if run.large else CPU_RECIPE
+    steps, batch_size = run.prepare([RECONSTRUCTION], recipe.steps, recipe.batch_size)
+    field, comparison, optimizer = model or default_model(picture, replace(recipe, steps=steps), run.device)
+    with blaming(config or run.folder / CHECKPOINT):
+        trainer = cn.Trainer(field, ImageLoss(picture, comparison, batch_size, run.device), optimizer)
+    metadata = {"width": width, "height": height, "channels": channels, "value_range": picture.value_range}
+    with run.trained(trainer, metadata, progress) as field:
+        result, psnr = _reconstruct(field, picture)
+        write_png(run.folder / RECONSTRUCTION, result)
+        write_preview(run.folder / PREVIEW, picture, result, psnr, run.losses)
+        return run.report(field, psnr=psnr if math.isfinite(psnr) else None)
+
+
+def _load_picture(source: PathLike | None) -> Picture:
+    if source is None:
+        return julia()
+    with blaming(source):
+        return read_picture(source)
+
+
+def _configured_model(run: Run, config: PathLike | None, channels: int) -> Model | None:
+    """From the file, or else from the config that the checkpoint keeps."""
+    with blaming(config or run.folder / CHECKPOINT):
+        if config is not None:
+            run.config = read_config(config)
+        return None if run.config is None else from_config(run.config, 2, channels, device=run.device)
+
+
+def _reconstruct(field: cn.Field, picture: Picture) -> tuple[Picture, float]:
+    """The field at every pixel's centre, and its PSNR there before clamping and rounding."""
+    height, width, _ = picture.pixels.shape
+    rows, columns = np.outer(np.arange(height) + 0.5, [0, 1 / height]), np.outer(np.arange(width) + 0.5, [1 / width, 0])
+    pixels, squares, white = np.empty_like(picture.pixels), 0.0, np.float32(picture.white)
+    for part, values in evaluate(field, rows, columns):
+        squares += float(np.square(values - picture.pixels[part] / white).sum(dtype=np.float64))
+        pixels[part] = np.rint(np.fmin(np.fmax(values, 0), 1) * white)  # NaN comes out black.
+    return replace(picture, pixels=pixels), -10 * math.log10(squares / pixels.size) if squares else math.inf

@@ -1,0 +1,204 @@
+"""What every fit shares: its settings, its folder, checkpoints, Ctrl-C and the report."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import signal
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import cupynn as cn
+from cupynn.apps.files import FitError, PathLike, blaming, prepare_folder, read_bytes
+from cupynn.autodiff.inplace import assign
+from cupynn.fields import checks
+from cupynn.runtime.device import Device, Gpu
+from cupynn.runtime.discovery import DeviceLike, resolve
+from cupynn.runtime.files import replacing
+
+FIELD, CHECKPOINT, PREVIEW, REPORT = "field.safetensors", "checkpoint.safetensors", "preview.png", "report.json"
+VERSION = 1  # Of the report, and of what a fit adds to the metadata of its field and its checkpoint.
+CHECKPOINT_SECONDS = 60
+MOST_LOSSES = 1000  # Points on the loss curve.
+
+_check_steps, _check_batch_size = checks.integer(1, 2**31 - 1), checks.integer(4, 2**24)
+
+
+@dataclass(frozen=True)
+class FitResult:
+    """`field.metadata` says how the field relates to the input, and `report` is what report.json holds."""
+
+    field: cn.Field
+    report: dict[str, Any]
+
+
+class Run:
+    """One fit into one folder. A setting that is not given is the checkpoint's when resuming, and else None."""
+
+    def __init__(
+        self,
+        kind: str,
+        source: PathLike | None,
+        out: PathLike,
+        steps: int | None,
+        batch_size: int | None,
+        device: DeviceLike,
+        resume: bool,
+    ) -> None:
+        self._started = time.perf_counter()
+        self.kind, self.source, self.folder, self._resume = kind, source, Path(out), resume
+        try:
+            self.steps = checks.optional(_check_steps)("the number of steps", steps)
+            self.batch_size = checks.optional(_check_batch_size)("the batch size", batch_size)
+            self.device = resolve(device)
+        except (ValueError, RuntimeError) as error:
+            raise FitError(str(error)) from error
+        self.large = isinstance(self.device, Gpu)  # Which defaults apply. A resumed fit keeps its own on any device.
+        self.config: dict[str, Any] | None = None
+        self.losses: list[tuple[int, float]] = []
+        self._digest = _digest(source)
+        self._interrupted = False
+        self._summary: dict[str, Any] = {}
+        if resume:
+            self._recall()
+
+    def _recall(self) -> None:
+        path = self.folder / CHECKPOINT
+        if not path.exists():
+            raise FitError(f"{path}: there is no checkpoint to resume from")
+        with blaming(path):
+            saved = cn.Trainer.read_metadata(path)
+            if saved.get("fit") != self.kind:
+                raise ValueError(f"this is not a checkpoint of `cupynn fit {self.kind}`")
+            if checks.integer(1, 2**31)("its version", saved.get("version")) > VERSION:
+                raise ValueError("a newer version of cupynn wrote this checkpoint; upgrade cupynn")
+            if saved.get("input_sha256") != self._digest:
+                raise ValueError(f"this is the checkpoint of another input: {saved.get('input') or 'the built-in one'}")
+            self.steps = self.steps or _check_steps("its steps", saved.get("steps"))
+            self.batch_size = self.batch_size or _check_batch_size("its batch_size", saved.get("batch_size"))
+            self.large = checks.boolean("its large", saved.get("large"))
+            try:
+                self.config = None if saved["config"] is None else dict(saved["config"])
+                self.losses = [(int(step), float(loss)) for step, loss in saved["losses"]]
+            except (KeyError, TypeError, ValueError, OverflowError):
+                raise ValueError("its config or its losses are damaged") from None
+
+    def prepare(self, outputs: Sequence[str], steps: int, batch_size: int) -> tuple[int, int]:
+        """Checks the folder, and settles the steps and the batch size, given their defaults."""
+        prepare_folder(self.folder, [*outputs, FIELD, CHECKPOINT, PREVIEW, REPORT], self.source)
+        self.steps, self.batch_size = self.steps or steps, self.batch_size or batch_size
+        return self.steps, self.batch_size
+
+    @contextmanager
+    def trained(self, trainer: cn.Trainer, metadata: dict[str, Any], progress: bool) -> Iterator[cn.Field]:
+        """Trains, saves, and yields the field for the other outputs. A Ctrl-C is raised once they are written."""
+        with self._catching_interrupt():
+            with _own_random_stream(self.device):
+                self._train(trainer, progress)
+            field = trainer.inference_model()
+            field.metadata = {**self._header(), **metadata}
+            field.save(self.folder / FIELD, field.metadata)
+            yield field
+        if self._interrupted:
+            done = f"{trainer.steps:,} of {self.steps:,}"
+            raise KeyboardInterrupt(f"Stopped after step {done}. The results so far are in {self.folder}")
+
+    def _train(self, trainer: cn.Trainer, progress: bool) -> None:
+        assert self.steps is not None
+        if self._resume:
+            with blaming(self.folder / CHECKPOINT):
+                trainer.load(self.folder / CHECKPOINT)
+                if trainer.steps > self.steps:
+                    raise ValueError(f"it is at step {trainer.steps:,}, past the {self.steps:,} that were asked for")
+        first, began = trainer.steps, time.perf_counter()
+        trainer.fit(self.steps - first, self._batches(trainer), progress=progress)
+        self.losses = self._curve(trainer)
+        self._summary = {
+            "device": str(self.device),
+            "parameters": trainer.model.n_params,
+            "batch_size": self.batch_size,
+            "first_step": first,
+            "steps": trainer.steps,
+            "skipped_steps": trainer.skipped_steps,
+            "interrupted": trainer.steps < self.steps,
+            "training_seconds": round(time.perf_counter() - began, 3),
+            "loss": self.losses[-1][1] if self.losses else None,
+        }
+        self._save(trainer, self.losses)
+
+    def _batches(self, trainer: cn.Trainer) -> Iterator[tuple[()]]:
+        """The loss draws its own, so these are empty. This is what runs between steps."""
+        due = time.monotonic() + CHECKPOINT_SECONDS
+        while not self._interrupted:
+            yield ()
+            if time.monotonic() >= due:
+                self._save(trainer, self._curve(trainer))
+                due = time.monotonic() + CHECKPOINT_SECONDS
+
+    def _curve(self, trainer: cn.Trainer) -> list[tuple[int, float]]:
+        """The earlier losses and this run's: the last, and those at multiples of a power of two."""
+        history, last = trainer.history, trainer.steps
+        first, stride = last - len(history), 1 << (last // MOST_LOSSES).bit_length()
+        steps = [*range(first // stride * stride + stride, last, stride), last] if len(history) else []
+        points = [*self.losses, *[(step, float(history[step - first - 1])) for step in steps]]
+        return [(step, loss) for step, loss in points if (step % stride == 0 or step == last) and np.isfinite(loss)]
+
+    def _save(self, trainer: cn.Trainer, losses: list[tuple[int, float]]) -> None:
+        settings = {"steps": self.steps, "batch_size": self.batch_size, "large": self.large, "config": self.config}
+        trainer.save(self.folder / CHECKPOINT, {**self._header(), **settings, "losses": losses})
+
+    def _header(self) -> dict[str, Any]:
+        name = None if self.source is None else Path(self.source).name
+        return {"fit": self.kind, "version": VERSION, "input": name, "input_sha256": self._digest}
+
+    def report(self, field: cn.Field, **figures: Any) -> FitResult:
+        seconds = round(time.perf_counter() - self._started, 3)
+        report = {**field.metadata, "cupynn": cn.__version__, **self._summary, "seconds": seconds, **figures}
+        text = json.dumps(report, indent=2)
+        with replacing(self.folder / REPORT) as partial:
+            partial.write_text(text + "\n", encoding="utf-8")
+        return FitResult(field, json.loads(text))
+
+    @contextmanager
+    def _catching_interrupt(self) -> Iterator[None]:
+        """The first Ctrl-C lets the step finish, so that the saved state is whole. A second one stops at once."""
+        in_main_thread = threading.current_thread() is threading.main_thread()
+        if not in_main_thread or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+            yield
+            return
+
+        def note(*_: object) -> None:
+            self._interrupted = True
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+
+        signal.signal(signal.SIGINT, note)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def _digest(source: PathLike | None) -> str | None:
+    if source is None:
+        return None
+    with blaming(source):
+        return hashlib.sha256(read_bytes(source)).hexdigest()
+
+
+@contextmanager
+def _own_random_stream(device: Device) -> Iterator[None]:
+    """Checkpoints hold the default generator, so a fit draws from that: from seed 0, and leaving it as it was."""
+    state = cn.random.default_generator(device).state
+    before = state.numpy()
+    assign(state, cn.random.Generator(0, device).state)
+    try:
+        yield
+    finally:
+        assign(state, cn.asarray(before, device=device))

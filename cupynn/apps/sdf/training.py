@@ -1,0 +1,90 @@
+"""The model, the loss and the optimizer of a surface fit."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+import cupynn as cn
+from cupynn.apps.lattice import Lattice
+from cupynn.apps.sdf.guide import rough_distance
+from cupynn.apps.sdf.shape import Shape
+from cupynn.runtime.device import Device
+
+DISTANCE_WEIGHT, SLOPE_WEIGHT = 10.0, 0.1
+NEAR = 0.02  # The spread of the samples beside the surface.
+
+
+@dataclass(frozen=True)
+class Recipe:
+    steps: int
+    batch_size: int  # Half on the surface, a quarter near it, and a quarter anywhere.
+    learning_rate: float
+    levels: int
+    resolution: int  # Of the finest level.
+    neurons: int
+    guide_cells: int
+    mesh_side: int  # Samples along each axis for marching cubes.
+
+
+GPU_RECIPE = Recipe(
+    2000, 2**15, learning_rate=5e-3, levels=8, resolution=256, neurons=64, guide_cells=128, mesh_side=256
+)
+CPU_RECIPE = Recipe(1000, 2**12, learning_rate=1e-2, levels=5, resolution=64, neurons=32, guide_cells=64, mesh_side=128)
+
+
+class SurfaceLoss:
+    """Draws a new batch on the device at each call: between the points of a fixed pool, fine levels grow blobs.
+
+    Rows of all three kinds go through the same operations, and constant columns tell them apart. A step is then a
+    few wide kernels, with nothing to join or split.
+    """
+
+    def __init__(self, shape: Shape, guide: np.ndarray, batch_size: int, device: Device) -> None:
+        counts = [batch_size - 2 * (batch_size // 4), batch_size // 4, batch_size // 4]
+        kind = np.repeat([0, 1, 2], counts)[:, None]
+        # Each row draws from its own stretch of points, which are in spatial order. That covers the surface evenly,
+        # and puts neighbouring rows in the same cells.
+        order = np.argsort(_z_order(shape.points))
+        stretch = np.repeat([len(order) / count for count in counts], counts)
+        self._cloud = cn.asarray(np.hstack([shape.points, shape.normals])[order], np.float32, device)
+        self._stretch = cn.asarray(stretch, np.float32, device)
+        self._start = cn.asarray(np.concatenate([np.arange(count) for count in counts]) * stretch, np.float32, device)
+        self._on_surface, self._anywhere = cn.asarray(kind == 0, device=device), cn.asarray(kind == 2, device=device)
+        self._spread = cn.asarray(NEAR * (kind == 1), np.float32, device)
+        self._guide, self._generator = Lattice(guide[..., None], device), cn.random.default_generator(device)
+
+    def draw(self) -> tuple[cn.Array, cn.Array, cn.Array]:
+        """Points, their distances, and their normals, which are zero off the surface."""
+        shape = (len(self._start), 3)
+        uniform, noise = self._generator.uniform(size=shape), self._generator.normal(size=shape)
+        index = cn.minimum(self._start + self._stretch * uniform[:, 0], len(self._cloud) - 1)
+        rows = self._cloud[index.astype(np.int32)]
+        points = cn.where(self._anywhere, uniform, cn.clip(rows[:, :3] + self._spread * noise, 0, 1))
+        rough = self._guide.at([points[:, axis : axis + 1] for axis in range(3)])
+        return points, cn.where(self._on_surface, 0, rough), cn.where(self._on_surface, rows[:, 3:], 0)
+
+    def __call__(self, field: cn.Field) -> cn.Array:
+        points, distances, normals = self.draw()
+        value, slope = field.value_and_grad(points)
+        length = cn.linalg.norm(slope - normals, axis=1, keepdims=True)
+        slope_error = cn.where(self._on_surface, length, cn.square(length - 1))
+        # The sum of two means, each over half of the rows.
+        return cn.sum((DISTANCE_WEIGHT * abs(value - distances) + SLOPE_WEIGHT * slope_error) * (2 / len(points)))
+
+
+def _z_order(points: np.ndarray, bits: int = 8) -> np.ndarray:
+    """Keys that are close for points that are, made by interleaving the bits of their cells."""
+    spread = sum(((np.arange(2**bits) >> bit) & 1) << 3 * bit for bit in range(bits))
+    return np.take(spread, (points * 2**bits).astype(np.intp)) @ [1, 2, 4]
+
+
+def build_trainer(shape: Shape, recipe: Recipe, device: Device) -> cn.Trainer:
+    """Its `step` takes no arguments, and draws from the device's default generator."""
+    encoding = cn.HashGrid(n_levels=recipe.levels, base_resolution=8, max_resolution=recipe.resolution)
+    field = cn.Field(3, 1, encoding, cn.MLP(recipe.neurons, 2, cn.Softplus(beta=10)), device=device)
+    guide = rough_distance(shape, recipe.guide_cells)
+    loss = SurfaceLoss(shape, guide, recipe.batch_size, device)
+    rate = cn.CosineDecay(recipe.learning_rate, recipe.learning_rate / 100, recipe.steps)
+    return cn.Trainer(field, loss, cn.Adam(rate, beta2=0.99, epsilon=1e-15, l2_reg=0))

@@ -1,0 +1,87 @@
+"""`cupynn fit`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+_INTERRUPTED = 130  # What a shell reports for Ctrl-C.
+
+_SHARED = [
+    click.argument("source", metavar="[INPUT]", required=False, type=click.Path(readable=False)),
+    click.option("--out", metavar="DIR", required=True, help="The folder for the results. It is made if need be."),
+    click.option("--steps", metavar="N", type=int, help="Training steps in all. The default depends on the device."),
+    click.option("--batch-size", metavar="N", type=int, help="Points in a step. The default depends on the device."),
+    click.option("--device", metavar="cpu|cuda|cuda:N", help="By default, the GPU if there is one."),
+    click.option("--resume", is_flag=True, help="Go on from the checkpoint in DIR, with its settings as the defaults."),
+    click.option("--quiet", "-q", is_flag=True, help="Show no progress bar."),
+]
+
+
+def _shared_parameters(function: Callable[..., None]) -> Callable[..., None]:
+    for decorate in reversed(_SHARED):
+        function = decorate(function)
+    return function
+
+
+@click.group()
+def fit() -> None:
+    """Fit a field to a surface or to a picture."""
+
+
+@fit.command()
+@_shared_parameters
+def sdf(**options: Any) -> None:
+    """Fit a signed distance field to a surface.
+
+    INPUT is a mesh (OBJ, PLY, STL, OFF, GLB) or a point cloud with normals (PLY, XYZ), at any position and scale.
+    Without it, a built-in gear is fitted.
+
+    DIR gets field.safetensors, surface.ply, preview.png, report.json and checkpoint.safetensors, also on Ctrl-C.
+    """
+    from cupynn.apps import fit_sdf
+
+    report = _run(fit_sdf, **options)
+    if report["faces"]:
+        size = f"{report['faces']:,} faces in {report['components']:,} closed piece(s)"
+        errors = f"mean distance {report['surface_error']:.2g}, normal error {report['normal_degrees']:.1f} degrees"
+        click.echo(f"Surface: {size}; {errors}.")
+    else:
+        click.echo("Warning: surface.ply is empty. The fit needs more steps, or the input is too thin.", err=True)
+
+
+@fit.command()
+@_shared_parameters
+@click.option("--config", metavar="FILE", help="A tiny-cuda-nn JSON file: encoding, network, loss and optimizer.")
+def image(**options: Any) -> None:
+    """Fit a field to a picture.
+
+    INPUT is any picture that Pillow reads. Without it, a built-in one is fitted.
+
+    DIR gets field.safetensors, reconstruction.png, preview.png, report.json and checkpoint.safetensors, also on Ctrl-C.
+    """
+    from cupynn.apps import fit_image
+
+    psnr = _run(fit_image, **options)["psnr"]
+    click.echo("PSNR: not finite." if psnr is None else f"PSNR: {psnr:.2f} dB.")
+
+
+def _run(function: Callable[..., Any], quiet: bool, **options: Any) -> dict[str, Any]:
+    from cupynn.apps import FitError
+
+    try:
+        report = function(progress=not quiet, **options).report
+    except (FitError, OSError) as error:
+        raise click.ClickException(str(error)) from error
+    except MemoryError as error:
+        raise click.ClickException(f"out of memory ({error}); try a smaller --batch-size or model") from error
+    except KeyboardInterrupt as interrupt:
+        click.echo(f"{interrupt}; add --resume to go on." if interrupt.args else "Stopped.", err=True)
+        raise SystemExit(_INTERRUPTED) from None
+    done = f"{report['steps']:,} steps on {report['device']}"
+    click.echo(f"Wrote {options['out']} after {done}, in {report['seconds']:.1f} s.")
+    if report["skipped_steps"]:
+        click.echo(f"Warning: {report['skipped_steps']:,} steps were skipped for a non-finite gradient.", err=True)
+    return report

@@ -1,0 +1,54 @@
+"""`cupynn info`."""
+
+from __future__ import annotations
+
+import platform
+from collections.abc import Iterator
+
+import click
+
+from cupynn._version import __version__
+from cupynn.runtime.discovery import driver_version, gpu, gpu_problem
+
+
+@click.command()
+def info() -> None:
+    """Print versions, the device and the kernel cache's folder."""
+    for name, value in (*_versions(), *_devices()):
+        click.echo(f"{name + ':':14}{value}")
+
+
+def _versions() -> Iterator[tuple[str, str]]:
+    yield "cupynn", __version__
+    yield "Python", f"{platform.python_version()} ({platform.system()} {platform.machine()})"
+    yield "NumPy", _installed("numpy")
+    yield "CuPy", _installed("cupy", "cupy-cuda12x", "cupy-cuda13x")
+    yield "PyTorch", _installed("torch")
+
+
+def _installed(*names: str) -> str:
+    """From the packages' records, since importing them is slow, and may be the very thing that is broken."""
+    from importlib.metadata import distributions
+
+    found = {(name, package.version) for name in names for package in distributions(name=name)}
+    shown = [f"{version} ({name})" if len(names) > 1 else version for name, version in sorted(found)]
+    return ", ".join(shown) or "not installed"
+
+
+def _devices() -> Iterator[tuple[str, str]]:
+    yield "Driver", f"CUDA {driver_version()}" if driver_version() else "none"
+    if problem := gpu_problem():
+        yield "Device", f"cpu ({problem})"
+        yield "Kernel cache", "none (nothing is compiled for the CPU)"
+        return
+    from cupynn.runtime import cuda
+
+    for index in range(cuda.device_count()):
+        try:
+            device = gpu(index)
+        except RuntimeError as error:
+            yield "Device", f"cuda:{index} cannot be used ({error})"
+        else:
+            assert isinstance(device, cuda.Cuda)
+            yield "Device", f"{device} ({device.model}, sm_{device.limits.capability})"
+    yield "Kernel cache", cuda.cache_folder()
