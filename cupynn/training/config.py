@@ -13,6 +13,7 @@ from cupynn.fields import checks
 from cupynn.fields.field import Field
 from cupynn.runtime.discovery import DeviceLike
 from cupynn.training.losses import Loss, named_loss
+from cupynn.training.nest import check_shares
 from cupynn.training.optimizers import Optimizer, as_optimizer
 
 ConfigLike = str | os.PathLike[str] | Mapping[str, Any]
@@ -91,6 +92,7 @@ def from_config(
     optimizer = as_optimizer("optimizer", optimizer)
     seed = _mixed_seed(checks.integer(0, 2**32 - 1)("seed", seed))
     field = Field(n_input_dims, n_output_dims, encoding, network, precision=precision, seed=seed, device=device)
+    check_shares(optimizer, field.n_params)
     return field, named, optimizer
 
 

@@ -12,9 +12,10 @@ from cupynn.runtime.kernel import Kernel, c_type, ceil_div, constants
 
 THREADS = 256
 VECTOR_BYTES = 16
-_MAX_WORDS = 12
+_MAX_WORDS, _MAX_COPIES = 12, 4
 _BLOCKS_PER_MULTIPROCESSOR = 8
 _WRITE_WORDS = Kernel("training/write_words.cu", "write_words", constants(MAX_WORDS=_MAX_WORDS), threads=32)
+_COPY_MANY = Kernel("training/copy_many.cu", "copy_many", constants(MAX_COPIES=_MAX_COPIES), THREADS)
 
 
 @cache
@@ -38,3 +39,13 @@ def write_words(device: Device, target: Memory, words: Sequence[int | float]) ->
         some = words[start : start + _MAX_WORDS]
         padding = (0,) * (_MAX_WORDS - len(some))
         device.launch(_WRITE_WORDS, 1, device.address(target) + 8 * start, len(some), *some, *padding)
+
+
+def copy_many(gpu: Gpu, pairs: Sequence[tuple[Memory, Memory]]) -> None:
+    """Fills each target, a whole allocation, from its source, which is contiguous and of the same size."""
+    for start in range(0, len(pairs), _MAX_COPIES):
+        some, arguments = pairs[start : start + _MAX_COPIES], []
+        for target, source in some:
+            arguments += [gpu.address(target), gpu.address(source), source.nbytes]
+        blocks = striding_blocks(gpu, max(arguments[2::3]) // VECTOR_BYTES), len(some)
+        gpu.launch(_COPY_MANY, blocks, *arguments, *(0, 0, 0) * (_MAX_COPIES - len(some)))

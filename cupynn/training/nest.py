@@ -126,6 +126,12 @@ def _own_schedule(optimizer: Optimizer, schedule: Schedule) -> Schedule:
     return schedule
 
 
+def check_shares(optimizer: Optimizer, n_params: int) -> None:
+    """Raises if a Composite, at any depth, does not fit a model of that size."""
+    for child, begin, end in _children(optimizer, 0, n_params):
+        check_shares(child, end - begin)
+
+
 def _children(optimizer: Optimizer, begin: int, end: int) -> Iterator[tuple[Optimizer, int, int]]:
     """Each nested optimizer, and where its parameters begin and end."""
     if isinstance(optimizer, Wrapper):

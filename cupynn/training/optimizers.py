@@ -130,7 +130,7 @@ class EMA(Wrapper):
 class Average(Wrapper):
     """Keeps the mean of the weights after each of the last `n_samples` steps, for `Trainer.inference_model`."""
 
-    n_samples: int = setting(positive_count, 128)
+    n_samples: int = setting(checks.integer(1, 2**16), 128)
 
 
 @dataclass(frozen=True, repr=False)

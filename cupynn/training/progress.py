@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import time
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -72,7 +73,9 @@ def progress_bar(total: int, shown: bool, describe: Callable[[], str]) -> Iterat
     if not shown:
         yield lambda: None
         return
-    from tqdm.auto import tqdm
+    with warnings.catch_warnings():  # In a notebook without widgets, the text bar serves without complaint.
+        warnings.filterwarnings("ignore", "IProgress not found")
+        from tqdm.auto import tqdm
 
     done, due = 0, 0.0
 

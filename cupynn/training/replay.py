@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-import cupynn.autodiff as ad
 from cupynn.autodiff import Array
 from cupynn.autodiff.inplace import assign
 from cupynn.runtime.device import Device, Gpu, Graph
 from cupynn.training.arguments import Arguments, Numbers
 from cupynn.training.frozen import Surroundings
+from cupynn.training.kernels import copy_many
 
 Work = Callable[[list[Any], dict[str, Any]], None]
 
@@ -25,7 +25,7 @@ _DISTRUST = 64  # How much longer an array must stay put, each time that it has 
 
 
 def run_eagerly(work: Work, arguments: Arguments, device: Device, float_type: np.dtype) -> None:
-    arrays = [ad.asarray(array, device=device) for array in arguments.arrays]
+    arrays = [array.to_device(device) for array in arguments.arrays]
     work(*arguments.rebuilt(arrays, Numbers(arguments.numbers, device, float_type).arrays))
 
 
@@ -68,8 +68,14 @@ class _Recording:
         self.graph: Graph[None] = gpu.capture(lambda: work(args, kwargs))
 
     def replay(self, arguments: Arguments) -> None:
+        pairs = []
         for index in self.copied:
-            assign(self.arrays[index], ad.asarray(arguments.arrays[index], device=self.gpu))
+            target, source = self.arrays[index], arguments.arrays[index].to_device(self.gpu)
+            if source.memory.flags.c_contiguous:
+                pairs.append((target.memory, source.memory))
+            else:
+                assign(target, source)
+        copy_many(self.gpu, pairs)
         self.numbers.set(arguments.numbers)
         self.graph.replay()
         self.replays += 1

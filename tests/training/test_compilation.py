@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from cupynn.training import optimizers
+from cupynn.training.kernels import copy_many
 from cupynn.training.nest import Nest
 from cupynn.training.spans import Group
 from tests.host.device import HostGpu
@@ -22,6 +23,7 @@ def kernels_of(optimizer, dtype):
     gpu = Recorder()
     nest = Nest(optimizer, gpu, {"field": (gpu.zeros((16,), dtype), (Group("network", 0, 16, 4),))})
     nest.clock.next_cell()
+    copy_many(gpu, [(nest.buffers[0], nest.buffers[0])])
     nest.step(gpu.zeros((), dtype))
     return {kernel.file: kernel for kernel in gpu.launched}.values()
 
@@ -31,7 +33,7 @@ def test_kernels_compile(capability, dtype):
     nested = optimizers.Adam(adabound=capability == 80), optimizers.Novograd(), optimizers.SGD()
     kernels = [*kernels_of(optimizers.Composite(nested, (8, 4, 4)), dtype)]
     kernels += [kernel for kernel in kernels_of(optimizers.Shampoo(), dtype) if "shampoo" in kernel.file]
-    assert len(kernels) == 6
+    assert len(kernels) == 7
     for kernel in kernels:
         report = compile_for(kernel, capability)
         if kernel.entry in ("adam", "inspect") and np.dtype(dtype) == np.float32:

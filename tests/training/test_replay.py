@@ -123,6 +123,27 @@ def test_structures_numbers_and_constants(device):
         assert float(value) == expected
 
 
+def test_copied_arguments_of_any_type_length_and_alignment(gpu):
+    rng = np.random.default_rng(0)
+    trainer = cn.Trainer(
+        cn.ones((), dtype=np.float64, device=gpu),
+        lambda value, arrays: value * sum(cn.sum(array.astype(np.float64)) for array in arrays),
+        cn.optimizers.SGD(0.0),
+    )
+    kinds = [
+        (np.uint8, 70_001, 1),
+        (np.uint8, 23, 1),
+        (np.float16, 9, 1),
+        (np.int32, 0, 1),
+        (np.float32, 6, 1),
+        (np.int32, 5, 2),
+    ]
+    for start in range(6):
+        values = [(rng.integers(0, 99, start + count * step).astype(dtype), step) for dtype, count, step in kinds]
+        arrays = [cn.asarray(each, device=gpu)[start::step] for each, step in values]
+        assert float(trainer.step(arrays)) == sum(each[start::step].sum(dtype=float) for each, step in values)
+
+
 def test_many_numbers(gpu):
     value = cn.zeros((), dtype=np.float64, device=gpu)
     trainer = cn.Trainer(value, lambda value, numbers: value * numbers[0] * numbers[-1], cn.optimizers.SGD(1.0, 0))

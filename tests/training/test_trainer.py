@@ -85,24 +85,34 @@ def test_a_spoiled_batch_is_skipped_and_counted(device):
     assert (trainer.steps, trainer.skipped_steps) == (6, 3)
 
 
-@pytest.mark.parametrize("failing_step", [0, 1])
-def test_an_interrupt_leaves_no_gradient_behind(device, failing_step, monkeypatch):
-    def interrupt(*_, **__):
-        raise KeyboardInterrupt
+def interrupt(*_, **__):
+    raise KeyboardInterrupt
 
-    trainer, plain, rng = line_trainer(device), PlainLine(), np.random.default_rng(0)
+
+@pytest.mark.parametrize("failing_step", [0, 1])
+@pytest.mark.parametrize("moment", ["after the backward pass", "after finding a spoiled gradient"])
+def test_an_interrupt_leaves_nothing_behind(device, failing_step, moment, monkeypatch):
+    x, target = (golden.load("training")[key][:9] for key in ("x", "target"))
+    trainer, undisturbed = (cn.Trainer(golden_field(device), "L2", cn.optimizers.SGD(100.0)) for _ in range(2))
+    victim, wrong = (trainer._nest, -target) if "backward" in moment else (trainer._nest.updates[0], target * np.nan)
     for step in range(4):
         if step == failing_step:
-            for victim, name in (trainer._nest, "step"), (trainer._nest.updates[-1], "step"):
-                with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-                    patch.setattr(victim, name, interrupt)
-                    x, y = line_batch(rng)
-                    trainer.step(x, y * (np.nan if victim is not trainer._nest else 1))
-            trainer._recover()
-            trainer._clock.set(step, 0)  # On the CPU the second one had already been counted as skipped.
-        batch = line_batch(rng)
-        assert float(trainer.step(*batch)) == pytest.approx(plain.step(*batch), rel=1e-5)
-    plain.check(trainer.model)
+            with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+                patch.setattr(victim, "step", interrupt)
+                trainer.step(x, wrong)
+        assert float(trainer.step(x, target)) == pytest.approx(float(undisturbed.step(x, target)), rel=1e-4)
+    assert relative_error(trainer.model.params.numpy(), undisturbed.model.params.numpy()) < 1e-5
+    assert trainer.steps - trainer.skipped_steps == 4
+
+
+def test_a_step_that_was_queued_before_the_interrupt_counts(gpu, monkeypatch):
+    trainer, plain, batch = line_trainer(gpu), PlainLine(), line_batch(np.random.default_rng(0))
+    run = trainer._replayer.run
+    trainer.fit(2, batch, progress=False)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(trainer._replayer, "run", lambda *args: interrupt(run(*args)))
+        trainer.step(*batch)
+    assert float(trainer.step(*batch)) == pytest.approx([plain.step(*batch) for _ in range(4)][-1], rel=1e-5)
     assert trainer.steps == 4
 
 
