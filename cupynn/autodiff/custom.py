@@ -8,7 +8,7 @@ from typing import Any
 
 from cupynn.autodiff import creation, trees
 from cupynn.autodiff.array import Array
-from cupynn.autodiff.tape import Arrays, Derivatives, Operation, TraceError, latest_trace, outline
+from cupynn.autodiff.tape import Arrays, Derivatives, Operation, Trace, TraceError, Tracer, latest_trace, outline
 from cupynn.autodiff.transforms import Recording, filled, matching
 from cupynn.autodiff.trees import Tree
 from cupynn.runtime.device import Device
@@ -64,6 +64,10 @@ def _outlines(leaves: Sequence[Any]) -> list[Any]:
     return [outline(leaf) if isinstance(leaf, Array) else "*" for leaf in leaves]
 
 
+def _traces(array: Array) -> set[Trace]:
+    return {array.trace, *_traces(array.value)} if isinstance(array, Tracer) else set()
+
+
 class _Rule(Operation):
     """The derivative of one call. `args` and `result` hold outlines."""
 
@@ -74,7 +78,8 @@ class _Rule(Operation):
         return [leaf for leaf in trees.leaves(self.saved) if isinstance(leaf, Array)], ()
 
     def reverse(self, inputs: Arrays, outputs: Arrays, cotangents: Derivatives, wanted: Sequence[bool]) -> Derivatives:
-        returned = self.backward(self.saved, trees.rebuild(self.result, filled(trees.leaves(self.result), cotangents)))
+        cotangents = filled(trees.leaves(self.result), cotangents)
+        returned = self.backward(self.saved, trees.rebuild(self.result, cotangents))
         if not isinstance(returned, tuple | list) or len(returned) != len(self.args):
             raise TypeError(
                 f"expected the backward rule of {self.name} to return a tuple of {len(self.args)} gradient(s)"
@@ -87,10 +92,10 @@ class _Rule(Operation):
         self._check_traced(cotangents, gradients)
         return gradients
 
-    def _check_traced(self, cotangents: Derivatives, gradients: Derivatives) -> None:
-        """A gradient is linear in the cotangents, so it cannot be a constant when they all vary."""
-        varying = all(cotangent is None or cotangent.traced for cotangent in cotangents)
-        if varying and any(gradient is not None and not gradient.traced for gradient in gradients):
+    def _check_traced(self, cotangents: Arrays, gradients: Derivatives) -> None:
+        """A gradient is linear in the cotangents, so a trace that sees all of them must see it too."""
+        seen = [_traces(cotangent) for cotangent in cotangents if cotangent.dtype.kind == "f"]
+        if any(gradient is not None and set.intersection(*seen) - _traces(gradient) for gradient in gradients):
             raise TraceError(
                 f"cannot differentiate the backward rule of {self.name}: a gradient that it returns does not depend on "
                 "its cotangent; write it with cupynn's operations or another custom_vjp, and return None for a zero"
@@ -109,5 +114,7 @@ class _Rule(Operation):
             return [gradient for gradient in gradients if gradient is not None]
 
         origin = [creation.zeros_like(outputs[position]) for position in floats]
+        if not origin:
+            return [None] * len(outputs)
         pushed = dict(zip(floats, Recording(pulled, origin, origin).pull(directions, release=True), strict=True))
         return [pushed.get(position) for position in range(len(outputs))]

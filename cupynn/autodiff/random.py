@@ -96,6 +96,8 @@ class Generator:
     def _parameters(
         self, first: ArrayLike, second: ArrayLike, size: Size, dtype: np.dtype
     ) -> tuple[Array, Array, Shape]:
+        if size is None and isinstance(first, tuple):
+            raise ValueError(f"the shape comes third: pass size={first}, or give parameters as lists or arrays")
         left, right = (creation.operand(value, dtype, self.device) for value in (first, second))
         shape = views.common_shape(left.shape, right.shape)
         if size is not None:
