@@ -43,8 +43,8 @@ struct Rule {
         counter += counter != Counter(-1);
 
         const Real count = Real(counter);
-        const Real debias = root(one_minus_exp(count * Real(LOG_BETA2))) * reciprocal(one_minus_exp(count * Real(LOG_BETA1)));
-        const Real own_rate = (matrix ? rate : rate * Real(NON_MATRIX_FACTOR)) * debias;
+        const Real bias1 = one_minus_exp(count * Real(LOG_BETA1)), bias2 = one_minus_exp(count * Real(LOG_BETA2));
+        const Real own_rate = (matrix ? rate : rate * Real(NON_MATRIX_FACTOR)) * root(bias2) * reciprocal(bias1);
         Real gain = own_rate * reciprocal(root(v) + Real(EPSILON));
         if (ADABOUND) gain = clamp(gain, least_gain, most_gain);
         weight = fma(-gain, m, decayed(weight, own_rate, RELATIVE_DECAY, ABSOLUTE_DECAY));
@@ -90,7 +90,10 @@ struct Piece {
     }
 
     DEVICE void update(const Arguments& args, const Rule& rule) {
-        if (non_zero()) store(args.span.gradient + at, Values{});
+        bool dirty = false;
+        #pragma unroll
+        for (int i = 0; i < N; ++i) dirty |= needs_clearing(g[i]);
+        if (dirty) store(args.span.gradient + at, Values{});
         if (!live) return;
         #pragma unroll
         for (int i = 0; i < N; ++i) {

@@ -51,6 +51,11 @@ DEVICE void for_each(int64 begin, int64 end, const Body& body) {
     for (int64 i = begin + global_thread_id(); i < end; i += global_thread_count()) body(i);
 }
 
+// By its bits, since a GPU's comparison takes a subnormal number for zero.
+DEVICE bool needs_clearing(Real gradient) {
+    return bit_cast<Choose<is_same<Real, float>, uint32, uint64>>(gradient) != 0;
+}
+
 // Calls body(i, gradient) if the step goes ahead, and leaves zeros for the next backward pass to add to.
 template <class Body>
 DEVICE void consume_gradient(const Span& span, int64 begin, int64 end, const Body& body) {
@@ -59,7 +64,7 @@ DEVICE void consume_gradient(const Span& span, int64 begin, int64 end, const Bod
     for_each(begin, end, [&](int64 i) {
         const Real gradient = span.gradient[i];
         if (action == Action::Apply) body(i, gradient);
-        if (gradient != 0) span.gradient[i] = 0;
+        if (needs_clearing(gradient)) span.gradient[i] = 0;
     });
 }
 

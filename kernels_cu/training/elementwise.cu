@@ -1,4 +1,4 @@
-// SGD and the wrappers. Each thread takes every so-manyth parameter, and no parameter depends on another.
+// SGD and the wrappers. Threads stride over the parameters, none of which depends on another.
 #include "training/clock.cuh"
 
 struct Sgd {

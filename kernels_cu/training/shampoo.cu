@@ -42,12 +42,15 @@ struct Layer {
     int64 size, sides[2];
 
     DEVICE explicit Layer(const Arguments& args)
-        : args(args), group(args.groups[blockIdx.y]), offsets(args.offsets[blockIdx.y]), size(group.end - group.begin) {
+        : args(args), group(args.groups[blockIdx.y]), offsets(args.offsets[blockIdx.y]) {
+        size = group.end - group.begin;
         sides[0] = group.rows;
         sides[1] = group.rows ? size / group.rows : 0;
     }
 
-    DEVICE Matrix shaped(double* buffer, int slot) const { return {buffer + offsets.matrix + slot * size, sides[1], 1}; }
+    DEVICE Matrix shaped(double* buffer, int slot) const {
+        return {buffer + offsets.matrix + slot * size, sides[1], 1};
+    }
     DEVICE Matrix momentum() const { return shaped(args.state, 0); }
     DEVICE Matrix direction() const { return shaped(args.scratch, 0); }
     DEVICE Matrix source() const { return shaped(args.scratch, 1); }
@@ -133,7 +136,8 @@ KERNEL(step_matrices, Arguments, 2) {
     const double* momentum = layer.momentum().data;
     double scale = 1;
     if (FROBENIUS_NORMALIZATION) {
-        const double wanted = squared_norm(layer.direction().data, layer.size), found = squared_norm(momentum, layer.size);
+        const double wanted = squared_norm(layer.direction().data, layer.size);
+        const double found = squared_norm(momentum, layer.size);
         scale = found > 0 ? sqrt(wanted / found) : 0;
     }
     const Real rate = Real(args.span.turn->rate * scale);
