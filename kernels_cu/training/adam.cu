@@ -68,7 +68,9 @@ struct Piece {
         g = exists ? load<Values>(args.span.gradient + at) : Values{};
     }
 
-    DEVICE static uint32 bits_before(int64 count) { return (1u << int(larger<int64>(smaller<int64>(count, N), 0))) - 1; }
+    DEVICE static uint32 bits_before(int64 count) {
+        return (1u << int(larger<int64>(smaller<int64>(count, N), 0))) - 1;
+    }
 
     DEVICE uint32 non_zero() const {
         uint32 bits = 0;
