@@ -1,0 +1,5 @@
+"""Fields as PyTorch modules, and functions of cupynn's arrays as PyTorch functions."""
+
+from cupynn.torch.field import Field, load
+
+__all__ = ["Field", "load"]

@@ -1,0 +1,140 @@
+"""Runs one call of a field on tensors. Nothing here is recorded by autograd."""
+
+from __future__ import annotations
+
+import json
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from cupynn.fields import cuda, reference
+from cupynn.fields.call import Pass
+from cupynn.fields.numbers import Algebra
+from cupynn.fields.rule import Call
+from cupynn.torch import internals, queue
+from cupynn.torch.spec import Spec, read
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+def is_intercepted(tensors: Sequence[Tensor]) -> bool:
+    """Whether a tracer or a tensor subclass is watching PyTorch's operations, and would miss a launch of ours."""
+    if internals.may_be_intercepted() or tensors[0].is_meta:
+        return True
+    return not all([type(tensor) in _PLAIN for tensor in tensors])
+
+
+def run(
+    spec: Spec,
+    call: Call,
+    inputs: Sequence[Tensor],
+    max_level: Tensor | None,
+    residual: Tensor | None = None,
+    keep_residual: bool = False,
+) -> tuple[list[Tensor], Tensor | None]:
+    """The call's outputs, and if it was asked for one and has one, a residual that speeds up its first derivative."""
+    if is_intercepted(inputs):
+        return _operator(list(inputs), max_level, spec.text, _to_text(call)), None
+    return _run(spec, call, inputs, max_level, residual, keep_residual)
+
+
+def _run(
+    spec: Spec,
+    call: Call,
+    inputs: Sequence[Tensor],
+    max_level: Tensor | None,
+    residual: Tensor | None,
+    keep_residual: bool,
+) -> tuple[list[Tensor], Tensor | None]:
+    inputs, target = _readable(spec, call, inputs), queue.current(inputs[0])
+    if target is None:
+        return _run_numpy(spec, call, inputs, max_level), None
+    if call.pass_.dparams and spec.model.n_params:
+        _alert_not_deterministic(spec)
+    operands = call.operands(inputs)
+    operands.max_level, operands.residual, operands.keep_residual = max_level, residual, keep_residual
+    results = cuda.run(target, call.pass_, operands)
+    return results.y + results.dx + results.dparams, results.residual
+
+
+def _readable(spec: Spec, call: Call, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """The inputs as plain memory of the right type and size. An assignment to `.data` may have changed either."""
+    model, device, batch = spec.model, inputs[0].device, inputs[0].shape[0]
+    layouts: list[tuple[tuple[int, ...], torch.dtype]] = [((batch, model.n_inputs), spec.dtype)] * len(call.x)
+    layouts += [((model.n_params,), spec.dtype)] * len(call.params)
+    layouts += [((batch, model.n_outputs), spec.output_dtype)] * len(call.g)
+    readable = []
+    for tensor, (shape, dtype) in zip(inputs, layouts, strict=True):
+        if tensor.shape != shape or tensor.device != device:
+            raise RuntimeError(
+                f"expected a tensor of shape {shape} on {device}, got {tuple(tensor.shape)} on {tensor.device}; "
+                "was the module changed between its forward and backward passes?"
+            )
+        if tensor.dtype is not dtype or tensor.is_neg():
+            tensor = tensor.to(dtype).resolve_neg()
+        if not tensor.data_ptr():  # Autograd has tensors of zeros that own no memory.
+            tensor = torch.zeros(shape, dtype=dtype, device=device)
+        readable.append(tensor.contiguous() if len(shape) == 1 else tensor)
+    return readable
+
+
+def _run_numpy(spec: Spec, call: Call, inputs: Sequence[Tensor], max_level: Tensor | None) -> list[Tensor]:
+    operands = call.operands([tensor.detach().to(spec.dtype).numpy() for tensor in inputs])
+    operands.max_level = None if max_level is None else max_level.numpy()
+    results = reference.run(replace(call.pass_, output_dtype=None), operands)
+    y = [torch.from_numpy(part).to(spec.output_dtype) for part in results.y]
+    return y + [torch.from_numpy(part) for part in results.dx + results.dparams]
+
+
+def _alert_not_deterministic(spec: Spec) -> None:
+    if spec.deterministic:
+        request, remedy, warn_only = "deterministic=True", "leave that out", False
+    elif torch.are_deterministic_algorithms_enabled():
+        request, remedy = "torch.use_deterministic_algorithms(True)", "pass warn_only=True there"
+        warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    else:
+        return
+    message = (
+        f"cupynn's parameter gradient does not have a deterministic implementation on a GPU, but you set {request}"
+    )
+    if not warn_only:
+        raise RuntimeError(f"{message}; {remedy}, or run on the CPU")
+    warnings.warn(message, stacklevel=2)
+
+
+def new_outputs(spec: Spec, call: Call, like: Tensor, batch: int, leading: tuple[int, ...] = ()) -> list[Tensor]:
+    """Uninitialised tensors with the shapes of the call's outputs, after the `leading` axes."""
+    model, pass_ = spec.model, call.pass_
+    layouts: list[tuple[tuple[int, ...], torch.dtype]] = [((batch, model.n_outputs), spec.output_dtype)] * len(pass_.y)
+    layouts += [((batch, model.n_inputs), spec.dtype)] * len(pass_.dx)
+    layouts += [((model.n_params,), spec.dtype)] * len(pass_.dparams)
+    return [like.new_empty((*leading, *shape), dtype=dtype) for shape, dtype in layouts]
+
+
+@lru_cache(maxsize=1024)
+def _to_text(call: Call) -> str:
+    pass_ = call.pass_
+    algebra = pass_.algebra.slopes, pass_.algebra.duals
+    return json.dumps([algebra, pass_.y, pass_.dx, pass_.dparams, call.x, call.params, call.g])
+
+
+@lru_cache(maxsize=1024)
+def _from_text(spec_text: str, call_text: str) -> tuple[Spec, Call]:
+    spec = read(spec_text)
+    algebra, y, dx, dparams, x, params, g = map(tuple, json.loads(call_text))
+    return spec, Call(Pass(spec.model, Algebra(*algebra), y, dx, dparams, spec.narrow_output), x, params, g)
+
+
+@torch.library.custom_op("cupynn::call", mutates_args=())
+def _operator(inputs: list[Tensor], max_level: Tensor | None, spec: str, call: str) -> list[Tensor]:
+    """A call as a node of a traced graph. It needs no derivative: tracers see through the autograd function."""
+    return _run(*_from_text(spec, call), inputs, max_level, None, False)[0]
+
+
+@_operator.register_fake
+def _shapes(inputs: list[Tensor], max_level: Tensor | None, spec: str, call: str) -> list[Tensor]:
+    return new_outputs(*_from_text(spec, call), inputs[0], inputs[0].shape[0])

@@ -1,0 +1,106 @@
+"""Puts calls of a field on PyTorch's tape. Their derivatives are calls too, so every order is recorded alike."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cupynn.fields import rule
+from cupynn.fields.rule import Call
+from cupynn.torch import backend, batching, internals
+from cupynn.torch.spec import Spec
+
+Tensors = tuple[Tensor, ...]
+Derivatives = tuple[Tensor | None, ...]
+
+
+@dataclass(eq=False, slots=True)
+class _Job:
+    """The part of a function's arguments that autograd does not look into."""
+
+    spec: Spec
+    call: Call
+    residual: Tensor | None
+    grad_enabled: bool
+
+
+def apply(
+    spec: Spec, call: Call, inputs: Sequence[Tensor], max_level: Tensor | None, residual: Tensor | None = None
+) -> Tensors:
+    function = TransformedCall if internals.may_be_transformed() else FieldCall
+    return function.apply(_Job(spec, call, residual, torch.is_grad_enabled()), max_level, *inputs)
+
+
+def _save(ctx: Any, job: _Job, max_level: Tensor | None, residual: Tensor | None, inputs: Sequence[Tensor]) -> None:
+    ctx.spec, ctx.call = job.spec, job.call
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(max_level, residual, *inputs)
+    ctx.save_for_forward(max_level, None, *inputs)
+
+
+def _present(seeds: Derivatives) -> tuple[bool, ...]:
+    return tuple([seed is not None for seed in seeds])
+
+
+class FieldCall(torch.autograd.Function):
+    """Its arguments are a job, `max_level`, and the call's inputs."""
+
+    @staticmethod
+    def forward(ctx: Any, job: _Job, max_level: Tensor | None, *inputs: Tensor) -> Tensors:
+        keep_residual = job.grad_enabled and any(ctx.needs_input_grad)
+        outputs, residual = backend.run(job.spec, job.call, inputs, max_level, job.residual, keep_residual)
+        _save(ctx, job, max_level, residual, inputs)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor | None) -> Derivatives:
+        needed = ctx.needs_input_grad[2:]
+        derivative = rule.reverse(ctx.call, _present(cotangents), internals.wanted_gradients(ctx, needed))
+        if derivative is None:
+            return (None,) * (2 + len(needed))
+        batching.refuse_batched_gradients(cotangents)
+        max_level, residual, *inputs = ctx.saved_tensors
+        outputs = apply(ctx.spec, derivative.call, derivative.gather(inputs, cotangents), max_level, residual)
+        return None, None, *derivative.scatter(outputs)
+
+    @staticmethod
+    def jvp(ctx: Any, _job: None, _max_level: None, *tangents: Tensor | None) -> Derivatives:
+        """PyTorch hides this method's own arithmetic from an enclosing `jvp`, so all of it must be in the one call."""
+        max_level, _, *inputs = ctx.saved_tensors
+        batching.refuse_batched_gradients(tangents)
+        results: Sequence[Tensor | None] = ()
+        if derivative := rule.forward(ctx.call, _present(tangents)):
+            results = derivative.scatter(
+                apply(ctx.spec, derivative.call, derivative.gather(inputs, tangents), max_level)
+            )
+        if results and all(_present(tuple(results))):
+            return tuple(results)
+        zeros = backend.new_outputs(ctx.spec, ctx.call, inputs[0], inputs[0].shape[0])
+        return tuple(
+            [zero.zero_() if t is None else t for t, zero in zip(results or [None] * len(zeros), zeros, strict=True)]
+        )
+
+
+class TransformedCall(FieldCall):
+    """The form that `torch.func` needs. It takes twice the host time, and has nowhere to leave a residual."""
+
+    @staticmethod
+    def forward(job: _Job, max_level: Tensor | None, *inputs: Tensor) -> Tensors:  # type: ignore[override]
+        return tuple(backend.run(job.spec, job.call, inputs, max_level)[0])
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:
+        _save(ctx, inputs[0], inputs[1], None, inputs[2:])
+
+    @staticmethod
+    def vmap(
+        info: Any, in_dims: tuple[int | None, ...], job: _Job, max_level: Tensor | None, *inputs: Tensor
+    ) -> tuple[Sequence[Tensor], int]:
+        def run(*operands: Tensor) -> Tensors:
+            return apply(job.spec, job.call, operands, max_level)
+
+        return batching.map_call(run, job.spec, job.call, inputs, in_dims[2:], info.batch_size), 0

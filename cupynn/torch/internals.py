@@ -1,0 +1,44 @@
+"""Every private part of PyTorch that the bridge uses, each with a slower stand-in that gives the same results."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+raw_stream: Callable[[int], int] = getattr(
+    torch._C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
+)
+may_be_transformed: Callable[[], bool] = getattr(torch._C, "_are_functorch_transforms_active", lambda: True)
+may_be_intercepted: Callable[[], int] = getattr(torch._C, "_len_torch_dispatch_stack", lambda: 1)
+may_keep_graph: Callable[[], bool] = getattr(torch._C._autograd, "_get_current_graph_task_keep_graph", lambda: True)
+# Without the test, such a tensor is still refused, for having no storage.
+is_batched_gradient: Callable[[torch.Tensor], bool] = getattr(
+    torch._C._functorch, "is_legacy_batchedtensor", lambda tensor: False
+)
+_running_node: Callable[[], Any] = getattr(torch._C, "_current_autograd_node", lambda: None)
+_will_execute: Callable[[Any], bool] = getattr(torch._C, "_will_engine_execute_node", lambda node: True)
+
+
+def wanted_gradients(ctx: Any, needed: Sequence[bool]) -> tuple[bool, ...]:
+    """Which of a node's last inputs the running backward pass has a use for.
+
+    `needed` is their `needs_input_grad`, which stays true for the parameters during `grad(y, x)`.
+    """
+    if sum(needed) < 2 or _running_node() is not ctx:
+        return tuple(needed)
+    first, *others = [index for index, need in enumerate(needed) if need]
+    edges, wanted = ctx.next_functions[-len(needed) :], [False] * len(needed)
+    for index in others:
+        wanted[index] = _is_used(edges[index][0])
+    # The engine runs a node only for the sake of some input. That spares `grad(y, x)` a slow exception.
+    wanted[first] = not any(wanted) or _is_used(edges[first][0])
+    return tuple(wanted)
+
+
+def _is_used(node: Any) -> bool:
+    try:
+        return _will_execute(node)
+    except RuntimeError:  # It refuses to answer for a leaf that `torch.autograd.grad` was asked for.
+        return True

@@ -1,0 +1,84 @@
+"""A field's values, gradients and Laplacians as functions of tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cupynn.fields.queries import Queries
+from cupynn.fields.rule import Call
+from cupynn.torch import backend, function, internals
+from cupynn.torch.spec import Spec, read
+
+# Never evicted, because a captured graph may hold their addresses. Each is read only on the stream that wrote it.
+_one_hot_rows: dict[tuple[torch.device, int, torch.dtype, int, int], Tensor] = {}
+
+
+# Dynamo records this as one node. The tracer after it runs the code, and meets only operators and autograd functions.
+@torch.compiler.allow_in_graph
+def query(name: str, spec: str, x: Tensor, params: Tensor, max_level: Tensor | None, *options: Any) -> Any:
+    """The result of the method `name` of `Queries`."""
+    return getattr(TensorQueries(read(spec), x, params, max_level), name)(*options)
+
+
+def check_params(params: Tensor, n_params: int) -> None:
+    _check_floats("parameters", params)
+    if params.shape != (n_params,):
+        found = f"{params.numel():,} of shape {tuple(params.shape)}"
+        raise ValueError(f"expected {n_params:,} parameters in one axis, got {found}")
+
+
+def _check_floats(name: str, tensor: Tensor) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"expected {name} in a torch.Tensor, got {type(tensor).__name__}")
+    if not tensor.is_floating_point():
+        raise TypeError(f"expected {name} of a floating-point dtype, got {tensor.dtype}")
+    if tensor.layout is not torch.strided:
+        raise TypeError(f"expected {name} in a dense tensor, got {tensor.layout}")
+
+
+class TensorQueries(Queries[Tensor]):
+    def __init__(self, spec: Spec, x: Tensor, params: Tensor, max_level: Tensor | None) -> None:
+        _check_floats("points", x)
+        check_params(params, spec.model.n_params)
+        if x.device != params.device:
+            raise ValueError(f"expected points on {params.device}, where the parameters are, got them on {x.device}")
+        dtype = spec.dtype
+        super().__init__(
+            spec.model, x if x.dtype is dtype else x.to(dtype), params if params.dtype is dtype else params.to(dtype)
+        )
+        self.spec, self.max_level = spec, max_level
+
+    def apply(self, call: Call, *inputs: Tensor) -> Sequence[Tensor]:
+        narrow = self.spec.narrow_output
+        return function.apply(self.spec, _narrowed(call, narrow) if narrow else call, inputs, self.max_level)
+
+    def one_hot(self, index: int, width: int) -> Tensor:
+        x = self.x
+        if internals.may_be_transformed() or backend.is_intercepted((x,)):
+            return _one_hot_row(x, index, width).expand(x.shape[0], width)
+        key = x.device, internals.raw_stream(x.device.index) if x.is_cuda else 0, x.dtype, index, width
+        row = _one_hot_rows.get(key)
+        if row is None:
+            with torch.inference_mode(False):  # Autograd could not save an inference tensor later.
+                row = _one_hot_row(x, index, width)
+            if not (x.is_cuda and torch.cuda.is_current_stream_capturing()):  # Then only a replay would fill it.
+                _one_hot_rows[key] = row
+        return row.expand(x.shape[0], width)
+
+    def stack(self, arrays: Sequence[Tensor], axis: int) -> Tensor:
+        return torch.stack(list(arrays), axis)
+
+
+def _one_hot_row(like: Tensor, index: int, width: int) -> Tensor:
+    return (torch.arange(width, device=like.device) == index).to(like.dtype)
+
+
+@lru_cache(maxsize=1024)
+def _narrowed(call: Call, output_dtype: str) -> Call:
+    return call._replace(pass_=replace(call.pass_, output_dtype=output_dtype))
