@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import trimesh
 
-from cupynn.apps.sdf import guide, shape
 from cupynn.apps.sdf.geometry import Cloud, Mesh, gear
 from cupynn.apps.sdf.guide import rough_distance
 from cupynn.apps.sdf.preview import render
@@ -14,11 +13,7 @@ from cupynn.apps.sdf.surface import extract, topology, write_ply
 BALL = trimesh.creation.icosphere(4)
 VERTICES, FACES = np.array(BALL.vertices), np.array(BALL.faces)
 
-
-@pytest.fixture(autouse=True)
-def fewer_points(monkeypatch):
-    monkeypatch.setattr(shape, "MESH_SAMPLES", 20_000)
-    monkeypatch.setattr(guide, "_DISKS", 8_000)
+pytestmark = pytest.mark.usefixtures("fewer_points")
 
 
 def lattice(cells):

@@ -55,19 +55,20 @@ class SurfaceLoss:
         self._spread = cn.asarray(NEAR * (kind == 1), np.float32, device)
         self._guide, self._generator = Lattice(guide[..., None], device), cn.random.default_generator(device)
 
-    def draw(self) -> tuple[cn.Array, cn.Array, cn.Array]:
-        """Points, their distances, and their normals, which are zero off the surface."""
+    def draw(self) -> tuple[cn.Array, cn.Array]:
+        """Points, and their normals, which are zero off the surface."""
         shape = (len(self._start), 3)
         uniform, noise = self._generator.uniform(size=shape), self._generator.normal(size=shape)
         index = cn.minimum(self._start + self._stretch * uniform[:, 0], len(self._cloud) - 1)
         rows = self._cloud[index.astype(np.int32)]
         points = cn.where(self._anywhere, uniform, cn.clip(rows[:, :3] + self._spread * noise, 0, 1))
-        rough = self._guide.at([points[:, axis : axis + 1] for axis in range(3)])
-        return points, cn.where(self._on_surface, 0, rough), cn.where(self._on_surface, rows[:, 3:], 0)
+        return points, cn.where(self._on_surface, rows[:, 3:], 0)
 
     def __call__(self, field: cn.Field) -> cn.Array:
-        points, distances, normals = self.draw()
+        points, normals = self.draw()
         value, slope = field.value_and_grad(points)
+        # By now the points are in memory, so the look-up's kernel does not work them out again for each corner.
+        distances = cn.where(self._on_surface, 0, self._guide.at([points[:, axis, None] for axis in range(3)]))
         length = cn.linalg.norm(slope - normals, axis=1, keepdims=True)
         slope_error = cn.where(self._on_surface, length, cn.square(length - 1))
         # The sum of two means, each over half of the rows.
