@@ -111,11 +111,10 @@ def _item(item: ArrayLike, dtype: np.dtype | None, beside: Array, device: Device
 
 
 def _host_values(obj: Any, dtype: np.dtype | None) -> np.ndarray:
-    if obj is None or isinstance(obj, str | bytes | dict | set):
-        raise TypeError(f"expected an array, a number or nested lists of numbers, got {type(obj).__name__}")
     values = _native(np.asarray(obj))
     if values.dtype.kind not in "biuf":
-        dtypes.checked(values.dtype)
+        found = f"{type(obj).__name__}, which NumPy reads as {values.dtype}"
+        raise TypeError(f"expected an array, a real number or nested lists of them, got {found}")
     if dtype is not None:
         return np.asarray(obj, dtype)
     return values.astype(dtypes.FLOAT32) if values.dtype == dtypes.FLOAT64 and _is_untyped(obj) else values

@@ -26,11 +26,11 @@ _LARGEST_MULTIPLIED_POWER = 8
 # ---- Arithmetic
 
 add: Binary = binary_from("add", ADD, lambda g: g, lambda g: g, takes=ANY)
-subtract: Binary = binary("subtract", np.subtract, "{0} - {1}", lambda g: g, lambda g: -g, takes=NUMBER)
-multiply: Binary = binary("multiply", np.multiply, "{0} * {1}", lambda g, b: g * b, lambda g, a: g * a, takes=ANY)
+subtract: Binary = binary("subtract", np.subtract, "minus({0}, {1})", lambda g: g, lambda g: -g, takes=NUMBER)
+multiply: Binary = binary("multiply", np.multiply, "times({0}, {1})", lambda g, b: g * b, lambda g, a: g * a, takes=ANY)
 divide: Binary = binary("divide", np.divide, "{0} / {1}", lambda g, b: g / b, lambda g, b, out: -g * (out / b))
 negative: Unary = unary("negative", np.negative, "-{0}", lambda g: -g, takes=NUMBER)
-square: Unary = unary("square", np.square, "{0} * {0}", lambda g, a: g * 2 * a, takes=NUMBER)
+square: Unary = unary("square", np.square, "times({0}, {0})", lambda g, a: g * 2 * a, takes=NUMBER)
 reciprocal: Unary = unary("reciprocal", np.reciprocal, "1 / {0}", lambda g, out: -g * square(out))
 sqrt: Unary = unary("sqrt", np.sqrt, "sqrt({0})", lambda g, out: g * 0.5 / out)
 floor_divide: Binary = binary("floor_divide", np.floor_divide, "floored({0}, {1}).quotient", takes=NUMBER)
@@ -187,7 +187,10 @@ def clip(x: ArrayLike, /, min: ArrayLike = None, max: ArrayLike = None) -> Array
 
 def softplus(x: ArrayLike, /, beta: float = 1.0) -> Array:
     """log(1 + exp(beta x)) / beta, without overflow."""
-    return logaddexp(x, 0) if beta == 1 else logaddexp(multiply(x, float(beta)), 0) / float(beta)
+    beta = float(beta)
+    if not 0 < beta < math.inf:
+        raise ValueError(f"expected a positive, finite beta, got {beta}")
+    return logaddexp(x, 0) if beta == 1 else logaddexp(multiply(x, beta), 0) / beta
 
 
 def pow(x1: ArrayLike, x2: ArrayLike, /) -> Array:

@@ -22,7 +22,7 @@ class Function:
     cuda: str
 
 
-ADD = Function(np.add, "{0} + {1}")
+ADD = Function(np.add, "plus({0}, {1})")
 
 
 @cache

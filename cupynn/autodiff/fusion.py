@@ -183,7 +183,11 @@ def add_to(target: Memory, source: Array) -> None:
     device = source.device
     if isinstance(device, Gpu):
         dtype = np.promote_types(target.dtype, source.dtype)
-        write(target, promise(target.shape, dtype, device, Applied(ADD, (Array(target, device), source))))
+        terms = [
+            term if term.dtype == dtype else promise(term.shape, dtype, device, Applied(cast(dtype), [term]))
+            for term in (Array(target, device), source)
+        ]
+        write(target, promise(target.shape, dtype, device, Applied(ADD, terms)))
     else:
         np.add(target, _values(source), out=target, casting="unsafe")
 

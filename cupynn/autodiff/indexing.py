@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -85,8 +84,7 @@ def _placed(indices: Array, array: Array, axis: int) -> Array:
     size = array.shape[axis]
     if indices.size and not isinstance(indices.device, Gpu):
         _check_bounds(int(indices.memory.min()), int(indices.memory.max()), axis, size)
-        return indices.to_device(array.device)
-    if indices.size and size == 0:
+    elif indices.size and size == 0:
         raise IndexError(f"cannot take elements from axis {axis}, which is empty")
     return indices.to_device(array.device)
 
@@ -154,4 +152,4 @@ def set_slice(array: Array, key: Any, value: ArrayLike) -> None:
 def take(x: ArrayLike, indices: ArrayLike, /, axis: int | None = None) -> Array:
     """The elements at `indices` along `axis`. With None, `x` is flattened first."""
     x = shapes.reshape(x, -1) if axis is None else creation.as_array(x)
-    return x[(*[slice(None)] * views.as_axis(operator.index(axis or 0), x.ndim), indices)]
+    return x[(*[slice(None)] * views.as_axis(axis or 0, x.ndim), indices)]

@@ -39,7 +39,8 @@ struct Slab {
     DEVICE uint32 number(int i) const { return i * THREADS + threadIdx.x; }
 
     DEVICE void fetch(int64 start, int64 stop) {
-        const Input* const corner = factor.values + matrix * factor.batch_stride + first * factor.length_stride + start * factor.depth_stride;
+        const Input* const corner =
+            factor.values + matrix * factor.batch_stride + first * factor.length_stride + start * factor.depth_stride;
         const int length = smaller<int64>(factor.length - first, LENGTH), depth = smaller<int64>(stop - start, DEPTH);
         #pragma unroll
         for (int i = 0; i < COUNT; ++i) {
@@ -56,7 +57,8 @@ struct Slab {
 
 KERNEL(matmul, Arguments, 2) {
     Shared& shared = shared_memory<Shared>();
-    const uint32 column_tiles = ceil_div<int64>(args.right.length, COLUMNS), row_tiles = ceil_div<int64>(args.left.length, ROWS);
+    const uint32 column_tiles = ceil_div<int64>(args.right.length, COLUMNS);
+    const uint32 row_tiles = ceil_div<int64>(args.left.length, ROWS);
     const int64 matrix = blockIdx.x / column_tiles / row_tiles;
     Slab<ROWS> left{args.left, matrix, int64(blockIdx.x / column_tiles % row_tiles) * ROWS};
     Slab<COLUMNS> right{args.right, matrix, int64(blockIdx.x % column_tiles) * COLUMNS};
@@ -87,6 +89,7 @@ KERNEL(matmul, Arguments, 2) {
     #pragma unroll
     for (int i = 0; i < QUAD * QUAD; ++i) {
         const int64 y = left.first + row + i / QUAD, x = right.first + column + i % QUAD;
-        if (y < args.left.length && x < args.right.length) result[y * args.right.length + x] = convert<Output>(sums[i / QUAD][i % QUAD]);
+        if (y >= args.left.length || x >= args.right.length) continue;
+        result[y * args.right.length + x] = convert<Output>(sums[i / QUAD][i % QUAD]);
     }
 }

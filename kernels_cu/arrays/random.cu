@@ -10,7 +10,8 @@ DEVICE Words philox(uint64 seed, uint64 counter) {
     for (uint32 round = 0; round < 10; ++round) {
         const uint32 low_key = uint32(seed) + round * 0x9e3779b9, high_key = uint32(seed >> 32) + round * 0xbb67ae85;
         const uint64 left = uint64(words[0]) * 0xd2511f53, right = uint64(words[2]) * 0xcd9e8d57;
-        words = {{uint32(right >> 32) ^ words[1] ^ low_key, uint32(right), uint32(left >> 32) ^ words[3] ^ high_key, uint32(left)}};
+        words = {{uint32(right >> 32) ^ words[1] ^ low_key, uint32(right),
+                  uint32(left >> 32) ^ words[3] ^ high_key, uint32(left)}};
     }
     return words;
 }
@@ -29,7 +30,9 @@ struct Uniform {
     using T = Value<Output>;
     double low, width, top;
 
-    DEVICE T value(const Words& words, int i) const { return fmin(fma(fraction<T>(words, i), T(width), T(low)), T(top)); }
+    DEVICE T value(const Words& words, int i) const {
+        return fmin(fma(fraction<T>(words, i), T(width), T(low)), T(top));
+    }
 };
 
 // Box and Muller's transform.
@@ -48,7 +51,9 @@ template <class Output>
 struct Integers {
     uint64 low, width;  // A width of 0 is the whole range.
 
-    DEVICE uint64 value(const Words& words, int i) const { return low + (width ? pair(words, i) % width : pair(words, i)); }
+    DEVICE uint64 value(const Words& words, int i) const {
+        return low + (width ? pair(words, i) % width : pair(words, i));
+    }
 };
 
 #include "generated.cuh"

@@ -183,3 +183,54 @@ def test_other_threads_stay_eager(gpu, launches):
     with deferred(), ThreadPoolExecutor(1) as pool:
         pool.submit(lambda: x * 2).result()
         assert launches == ["elementwise"]
+
+
+def test_accumulating_another_dtype(device):
+    total = cn.asarray([1, 2], "float32", device)
+    accumulate(total, cn.asarray([0.5, 0.25], "float16", device))
+    assert_same(total, np.float32([1.5, 2.25]))
+
+
+def test_fused_arithmetic_rounds_like_numpy(gpu):
+    a, b, c = (normal(1001, seed=seed, dtype=np.float32) for seed in range(3))
+    with deferred():
+        x = cn.asarray(a, device=gpu)
+        result = (x * b + c) / 3 - x**2
+    assert_same(result, (a * b + c) / 3 - a**2)
+
+
+def random_program(xp, arrays, seed):
+    """Arithmetic, views, gathers and writes on (4, 4) arrays, with intermediates dropped along the way."""
+    rng = np.random.default_rng(seed)
+
+    def overwrite(a, b):
+        row = int(rng.integers(3))
+        a[row : row + 2] = b[1:3]
+        return a
+
+    steps = [
+        lambda a, b: a + b,
+        lambda a, b: a * b[int(rng.integers(4))],
+        lambda a, b: xp.where(a > b, a, 0.5),
+        lambda a, b: a.T,
+        lambda a, b: a[::-1],
+        lambda a, b: a[rng.integers(4, size=4)],
+        lambda a, b: a - xp.max(b, axis=1, keepdims=True),
+        lambda a, b: xp.concat([a[:1], b[:3]]),
+        lambda a, b: xp.full_like(a, 2),
+        overwrite,
+    ]
+    for _ in range(16):
+        step, first, second = rng.integers([len(steps), len(arrays), len(arrays)])
+        arrays.append(steps[step](arrays[first], arrays[second]))
+        if len(arrays) > 4:
+            del arrays[rng.integers(4)]
+    return arrays
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_random_programs_match_numpy(gpu, seed):
+    with deferred():
+        results = random_program(cn, [on(gpu, 4, 4), on(gpu, 4, 4, seed=1)], seed)
+    for result, expected in zip(results, random_program(np, [normal(4, 4), normal(4, 4, seed=1)], seed), strict=True):
+        assert_same(result, expected)

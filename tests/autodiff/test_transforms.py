@@ -112,6 +112,7 @@ def test_control_flow_and_printing_see_values():
         cn.Array.item,
         cn.Array.__reduce__,
         lambda x: np.array([x, x]),
+        lambda x: cn.softplus(x, beta=x),
         lambda x: assign(cn.zeros_like(x), x),
         lambda x: x.__setitem__(..., 1.0),
     ],
