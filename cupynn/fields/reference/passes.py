@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from cupynn.fields.reference.jets import Jet, ring_for
 from cupynn.fields.reference.network import Mlp
 
 CHUNK_ELEMENTS = 2**17  # In a chunk's widest array: enough to hide Python's overhead, and still in cache.
-RESIDUAL_BYTES = 2**26  # Chunks past this much are recomputed.
+RESIDUAL_BYTES = 40 * 2**20  # Chunks past this much are recomputed.
 LONG_SUM = 2**15  # Rows. Adding more to one float32 entry, one at a time, can lose the third digit.
 
 
@@ -30,8 +31,19 @@ class Residual:
 def run(pass_: Pass, operands: Operands) -> Results:
     if pass_.output_dtype is not None or operands.loss is not None:
         raise ValueError("half outputs and fused losses exist only in the kernels, not in the NumPy back end")
+    _keep_freed_memory()
     with np.errstate(all="ignore"):  # As on a GPU, a row that overflows shows it in its results.
         return _run(pass_, operands)
+
+
+@cache
+def _keep_freed_memory() -> None:
+    """Without this, a third of a training step goes to faulting the previous step's temporaries back in.
+
+    glibc returns free memory to the system once it has twice the largest block freed so far, up to 32 MiB. Freeing
+    one such block, untouched, raises that limit.
+    """
+    np.empty(31 * 2**20, np.uint8)
 
 
 def _run(pass_: Pass, operands: Operands) -> Results:
