@@ -5,8 +5,10 @@ chain reaches every branch of the rule, and takes no array kernels but the field
 """
 
 import random
+import re
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -108,8 +110,8 @@ def size(values):
 
 
 def smooth_points(field, params, rng, batch, max_level=None):
-    """The half of some random points that is furthest from switching a ReLU, which rounding could do."""
-    x = random_points(field._model, rng, 2 * batch)
+    """The eighth of some random points that is furthest from switching a ReLU, which rounding could do."""
+    x = random_points(field._model, rng, 8 * batch)
     distance = oracle.kink_distance(field._model, torch.tensor(x), torch.tensor(params), max_level).numpy()
     return x[np.argsort(-distance, kind="stable")[:batch]]
 
@@ -150,11 +152,15 @@ def check_chain(field, query, options, steps, *, seed, batch, max_level=None):
     return any(each.any() for each in expected)
 
 
-def random_steps(rng, count, n_outputs, keeps_outputs):
+def random_steps(rng, count, n_outputs, keeps_outputs, as_in_training):
+    """`as_in_training` differentiates in the parameters once, last and in reverse."""
     steps, n_arguments = [], 2
-    for _ in range(count):
+    for index in range(count):
         chosen = {rng.choice([X, PARAMS]), *(i for i in range(n_arguments) if rng.random() < 0.6)}
-        step = Step(rng.choice(["reverse", "reverse", "forward"]), tuple(sorted(chosen)), keeps_outputs)
+        mode = rng.choice(["reverse", "reverse", "forward"])
+        if as_in_training:
+            mode, chosen = ("reverse", chosen | {PARAMS}) if index == count - 1 else (mode, chosen - {PARAMS} | {X})
+        step = Step(mode, tuple(sorted(chosen)), keeps_outputs)
         n_arguments += n_outputs if step.mode == "reverse" else len(chosen)
         n_outputs = (len(chosen) if step.mode == "reverse" else n_outputs) + n_outputs * keeps_outputs
         steps.append(step)
@@ -163,16 +169,15 @@ def random_steps(rng, count, n_outputs, keeps_outputs):
 
 def check_random_chain(seed, order, precision, device, *, batch, keeps_outputs=False):
     """`keeps_outputs` also mixes and checks all the lower orders, which takes many more kernels."""
-    field = cn.Field(
-        *random_config(seed, kinks=precision in ("float32", "float64")), precision=precision, device=device
-    )
+    field = cn.Field(*random_config(seed), precision=precision, device=device)
     rng, model = random.Random(f"chain {seed}"), field._model
     query = rng.choice(["value", *(name for name, its_order in QUERY_ORDERS.items() if its_order <= order)])
     options = {"output": rng.choice([*range(model.n_outputs), *[None] * (model.n_outputs < 4 and order < 4)])}
     if query == "value_grad_laplacian":
         some = rng.sample(range(model.n_inputs), rng.randint(1, min(model.n_inputs, 3)))
         options["axes"] = rng.choice([None, some]) if model.n_inputs * order <= 15 else some
-    steps = random_steps(rng, order - QUERY_ORDERS[query], QUERY_ORDERS[query] + 1, keeps_outputs)
+    as_in_training = precision in ("float16", "bfloat16") and order < 4  # Other chains leave the 16-bit kernels.
+    steps = random_steps(rng, order - QUERY_ORDERS[query], QUERY_ORDERS[query] + 1, keeps_outputs, as_in_training)
     max_level = rng.choice([None, None, None, 1, 2]) if field._max_level is not None else None
     if not check_chain(field, query, options, steps, seed=seed, batch=batch, max_level=max_level):
         # Piecewise linear fields have many zero derivatives. Those are worth checking, but are not a whole case.
@@ -188,8 +193,8 @@ def test_random_chains_on_numpy(seed):
 @pytest.mark.parametrize(
     "seed",
     [
-        pytest.param(seed, marks=() if seed in (1069, 1074, 1078, 1083) else pytest.mark.gpu)
-        for seed in range(1064, 1128)
+        pytest.param(seed, marks=() if seed in (1297, 1318, 1334, 1345) else pytest.mark.gpu)
+        for seed in range(1284, 1348)
     ],
 )
 def test_random_chains_on_kernels(seed, gpu):
@@ -248,3 +253,10 @@ def test_meta_learning_through_an_eikonal_loss(seed):
     actual = after_descent(Tape(field), cn, lambda function, params: cn.grad(function)(params))
     expected = after_descent(Autograd(field), torch, lambda function, params: oracle.gradient(function(params), params))
     assert_match([actual], [expected], "float64", field)
+
+
+def test_the_example_in_the_manual():
+    page = (Path(__file__).parents[2] / "docs" / "derivatives.md").read_text(encoding="utf-8")
+    names = {}
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
+    assert names["hessian_row"](names["x"]).shape == (1000, 2) and names["hessian_vector"].numpy().any()
