@@ -104,6 +104,24 @@ def test_solids(mesh, volume, components):
     assert result.volume == pytest.approx(volume * 4 / 3 * np.pi, rel=0.04)
 
 
+@pytest.mark.parametrize("flaw", ["uneven", "clumps", "strays", "noise"])
+def test_flawed_scans(flaw):
+    rng = np.random.default_rng(0)
+    normals = rng.normal(size=(20_000, 3))
+    points = normals = normals / np.linalg.norm(normals, axis=1, keepdims=True)
+    if flaw == "uneven":
+        points = normals = points[rng.random(len(points)) < np.where(points[:, 0] > 0, 1, 0.04)]
+    elif flaw == "clumps":
+        normals = np.tile(points[:2000], (10, 1))
+        points = normals + 1e-6 * rng.normal(size=normals.shape)
+    elif flaw == "strays":
+        points = np.vstack([rng.uniform(-1.2, 1.2, (40, 3)), points[40:]])
+    else:
+        points, normals = (points + spread * rng.normal(size=points.shape) for spread in (0.005, 0.2))
+    result = solid(Cloud(points, normals))
+    assert result.body_count == 1 and result.volume == pytest.approx(4 / 3 * np.pi, rel=0.03)
+
+
 def test_a_sheet_becomes_a_thin_slab():
     plane = np.random.default_rng(0).uniform(-1, 1, (4000, 2))
     height, slope = 0.05 * np.sin(5 * plane[:, 0]), 0.25 * np.cos(5 * plane[:, 0])

@@ -27,7 +27,7 @@ class Recipe:
 
 
 GPU_RECIPE = Recipe(steps=2000, batch_size=2**18, levels=16, log2_table_size=20, neurons=64)
-CPU_RECIPE = Recipe(steps=1000, batch_size=2**13, levels=6, log2_table_size=18, neurons=32)
+CPU_RECIPE = Recipe(steps=800, batch_size=2**13, levels=6, log2_table_size=18, neurons=32)
 
 
 def default_model(picture: Picture, recipe: Recipe, device: Device) -> Model:

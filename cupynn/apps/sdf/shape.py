@@ -13,7 +13,7 @@ from cupynn.apps.sdf.xyz import NO_NORMALS
 
 SPAN = 0.8  # Of the unit cube, along the input's longest side.
 MESH_SAMPLES = 200_000
-MOST_POINTS = 1_000_000  # Many to each cell of the finest grid.
+VOXELS = 512  # Along each axis: two to a cell of the finest grid.
 FEWEST_POINTS = 32
 FLATNESS = 1e-3  # Thickness over length.
 _NEIGHBOURS = 8
@@ -101,25 +101,32 @@ def _sample_mesh(mesh: Mesh, rng: np.random.Generator) -> _Patches:
 
 
 def _sample_cloud(cloud: Cloud, rng: np.random.Generator) -> _Patches:
-    from scipy.spatial import KDTree
-
     lengths = np.linalg.norm(cloud.normals, axis=1)
     usable = np.flatnonzero(np.isfinite(lengths) & (lengths > 0))  # Estimators mark their failures with 0 or NaN.
     if 2 * len(usable) < len(lengths):
         raise ValueError(f"{NO_NORMALS}: {len(lengths) - len(usable):,} of {len(lengths):,} are zero or NaN")
     _check_thickness(cloud.points)
-    chosen = rng.permutation(usable)[:MOST_POINTS]
-    # Repeated points would have no area.
-    chosen = chosen[np.sort(np.unique(cloud.points[chosen].view("V24"), return_index=True)[1])]
+    # One point to a voxel bounds the work, and evens out clumps, whose points would seem to stand for no area.
+    voxels = np.ravel_multi_index(tuple((cloud.points[usable].T * VOXELS).astype(np.intp)), (VOXELS,) * 3)
+    chosen = rng.permutation(usable[np.unique(voxels, return_index=True)[1]])
     if len(chosen) < FEWEST_POINTS:
         raise ValueError(f"expected at least {FEWEST_POINTS} different points, got {len(chosen)}")
-    points, normals = cloud.points[chosen], cloud.normals[chosen] / lengths[chosen, None]
-    distance, neighbour = KDTree(points).query(points, [2, _NEIGHBOURS + 1], workers=-1)
+    return _measured(cloud.points[chosen], cloud.normals[chosen] / lengths[chosen, None])
+
+
+def _measured(points: np.ndarray, normals: np.ndarray) -> _Patches:
+    """Gives each point the area that its neighbours leave it, and drops the strays."""
+    from scipy.spatial import KDTree
+
+    distance, neighbour = KDTree(points).query(points, range(2, _NEIGHBOURS + 2), workers=-1)
     if np.mean(np.vecdot(normals, normals[neighbour[:, 0]]) < -0.7) > 0.35:
         raise ValueError("neighbouring normals point to opposite sides; orient them consistently, all out or all in")
-    areas = np.pi * distance[:, 1] ** 2 / _NEIGHBOURS
-    # A stray point is far from its neighbours, and would otherwise stand for a large patch.
-    return points, normals, np.minimum(areas, 4 * np.quantile(areas, 0.95)), np.zeros(len(points), np.intp)
+    # A stray is lonely, as are the points of a sparse region, but unlike them it is off its neighbours' planes.
+    lonely = np.flatnonzero(distance[:, -1] > 3 * np.median(distance[:, -1]))
+    heights = np.vecdot(points[lonely, None] - points[neighbour[lonely]], normals[neighbour[lonely]])
+    keep = np.ones(len(points), bool)
+    keep[lonely] = np.mean(abs(heights) / distance[lonely], axis=1) < 0.25
+    return points[keep], normals[keep], np.pi * distance[keep, -1] ** 2 / _NEIGHBOURS, np.zeros(keep.sum(), np.intp)
 
 
 def _outward(
