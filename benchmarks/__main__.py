@@ -1,4 +1,8 @@
-"""Checks, then times, each row whose name matches PATTERN, and compares it with the best peer on the same card."""
+"""Checks, then times, each row whose name matches PATTERN, and compares it with the best peer on the same card.
+
+A peer that is importable (tiny-cuda-nn, or JAX with Optax) is timed on the same work. Otherwise its recorded time
+stands in, and the last column says so. `ratio` is the peer's time over ours, and `x floor` is ours over the floor.
+"""
 
 from __future__ import annotations
 
@@ -6,74 +10,129 @@ import argparse
 import json
 import re
 import sys
+from contextlib import closing
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from benchmarks import floors, peers, rows, torch_rows
 from cupynn.runtime.discovery import gpu_problem
 
+Result = dict[str, Any]
+
 RECORDED = json.loads(Path(__file__).with_name("recorded.json").read_text())  # The best peer's milliseconds.
+_COLUMNS = {  # A heading and the number of decimals.
+    "wall_ms": ("wall ms", 4),
+    "gpu_ms": ("GPU ms", 4),
+    "peak_mib": ("MiB", 0),
+    "floor_ms": ("floor ms", 3),
+    "over_floor": ("x floor", 1),
+    "peer_ms": ("peer ms", 3),
+    "recorded_ms": ("recorded", 3),
+    "ratio": ("ratio", 2),
+    "target": ("target", 1),
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="a regular expression")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
-    parser.add_argument("--kernels", action="store_true", help="list each launch's time")
+    parser.add_argument("--kernels", action="store_true", help="list each launch's time, and each setup of a peer")
+    parser.add_argument("--no-peers", action="store_true", help="use the peers' recorded times")
     options = parser.parse_args()
+    try:
+        names = [name for name in RECORDED if re.search(options.pattern, name)]
+    except re.error as error:
+        parser.error(f"{options.pattern!r} is not a regular expression: {error}")
+    if not names:
+        parser.error(f"no row matches {options.pattern!r}; the rows are {', '.join(RECORDED)}")
     if problem := gpu_problem():
         sys.exit(f"the benchmarks need a GPU: {problem}")
-    card, results = run(options.pattern)
-    print(f"{card}; peers' times are recorded ones\n{'row':22}    wall ms     GPU ms    MiB   peer ms  ratio target")
-    for name, result in results.items():
-        print(f"{name:22}", _line(result))
-        for kernel, times in result.get("kernels_us", {}).items() if options.kernels else ():
-            print(f"    {kernel[:40]:40}", *(f"{time:.1f}" for time in times))
-    if options.json:
-        options.json.write_text(json.dumps({"card": card, "rows": results}, indent=1))
+    card, results = run(names)
+    report(card, results, options)
     sys.exit(any("error" in result for result in results.values()))
 
 
-def run(pattern: str) -> tuple[str, dict[str, dict[str, Any]]]:
-    from benchmarks import measure, rows, torch_rows
+def run(names: list[str]) -> tuple[str, dict[str, Result]]:
+    """The card's name, and our own figures."""
+    from benchmarks import measure
     from cupynn.runtime.cuda import Cuda, current_index
 
     card, has_torch = Cuda(current_index()).model, find_spec("torch") is not None
     available = rows.ROWS | (torch_rows.ROWS if has_torch else {})
-    chosen = {name: available[name] for name in RECORDED if name in available and re.search(pattern, name)}
-    results: dict[str, dict[str, Any]] = {}
+    chosen = {name: available[name] for name in names if name in available}
+    results: dict[str, Result] = {}
     for name, row in chosen.items():
         try:
-            result: dict[str, Any] = {"check_error": row.check()}
+            result: Result = {"check_error": row.check()}
             measure.release_memory()
             result |= measure.wall_and_memory(row.set_up)
             result["wall_ms"] *= row.steps_in_row
-            peer = next((time for model, time in RECORDED[name].items() if model in card), None)
-            result |= {"peer_ms": peer, "ratio": peer and peer / result["wall_ms"], "target": RECORDED[name]["target"]}
         except Exception as error:  # One broken row should not cost the others' results.
             result = {"error": repr(error)}
         results[name] = result
     for name, row in chosen.items():  # Last, because the profiler slows every launch after it.
         if has_torch and "error" not in results[name]:
-            kernels = measure.kernel_times(row.set_up())
+            try:
+                kernels = measure.kernel_times(row.set_up())
+            except Exception as error:
+                results[name]["error"] = f"while profiling: {error!r}"
+                continue
             results[name] |= {"gpu_ms": sum(map(sum, kernels.values())) / 1e3 * row.steps_in_row, "kernels_us": kernels}
     return card, results
 
 
-def _line(result: dict[str, Any]) -> str:
-    columns = {
-        "wall_ms": (10, 4),
-        "gpu_ms": (10, 4),
-        "peak_mib": (6, 0),
-        "peer_ms": (9, 3),
-        "ratio": (6, 2),
-        "target": (6, 1),
+def report(card: str, results: dict[str, Result], options: argparse.Namespace) -> None:
+    """Prints and saves each row as soon as its peers have run, so that an interruption keeps what was measured."""
+
+    def save() -> None:
+        if options.json:
+            options.json.write_text(json.dumps({"card": card, "rows": results}, indent=1))
+
+    print(f"{card}\n{'row':20}", *(f"{heading:>9}" for heading, _ in _COLUMNS.values()), " peer", flush=True)
+    save()
+    with closing(peers.Runner()) as runner:
+        for name, result in results.items():
+            steps = (rows.ROWS | torch_rows.ROWS)[name].steps_in_row
+            setups = [] if options.no_peers else peers.setups(name)
+            result["peer_setups"] = {setup.name: runner.outcome(setup, steps) for setup in setups}
+            result |= _comparison(name, card, result)
+            print(*_lines(name, result, options.kernels), sep="\n", flush=True)
+            save()
+
+
+def _comparison(name: str, card: str, result: Result) -> Result:
+    recorded = next((time for model, time in RECORDED[name].items() if model in card), None)
+    peer, peer_ms = peers.best(result["peer_setups"], recorded)
+    stages, wall_ms = floors.stages(name, card), result.get("wall_ms")
+    floor_ms = floors.floor(stages) if stages else None
+    return {
+        "floor_ms": floor_ms,
+        "floor_stages_ms": stages,
+        "over_floor": wall_ms and floor_ms and wall_ms / floor_ms,
+        "peer": peer,
+        "peer_ms": peer_ms,
+        "recorded_ms": recorded,
+        "ratio": wall_ms and peer_ms and peer_ms / wall_ms,
+        "target": RECORDED[name]["target"],
     }
+
+
+def _lines(name: str, result: Result, in_detail: bool) -> list[str]:
     cells = [
-        " " * size if result.get(key) is None else f"{result[key]:{size}.{digits}f}"
-        for key, (size, digits) in columns.items()
+        " " * 9 if result.get(key) is None else f"{result[key]:9.{digits}f}" for key, (_, digits) in _COLUMNS.items()
     ]
-    return str(result.get("error") or " ".join(cells))
+    lines = [f"{name:20} {' '.join(cells)}  {result['peer'] or ''}"]
+    if "error" in result:
+        lines.append(f"    {result['error']}")
+    for kernel, times in result.get("kernels_us", {}).items() if in_detail else ():
+        lines.append(f"    {kernel[:40]:40} {' '.join(f'{time:.1f}' for time in times)}")
+    for setup, outcome in result["peer_setups"].items():
+        ((kind, value),) = outcome.items()
+        if in_detail or kind == "error":
+            lines.append(f"    {setup}: " + (f"{value:.4f} ms" if kind == "wall_ms" else f"{kind}: {value[:300]}"))
+    return lines
 
 
 if __name__ == "__main__":

@@ -1,0 +1,141 @@
+"""Times other libraries on each row's work, in every setup that can be the fastest for that row.
+
+They run in a second process, which is replaced after a failure: a crash or a broken CUDA context costs one setup.
+"""
+
+from __future__ import annotations
+
+import faulthandler
+import multiprocessing
+import os
+import statistics
+import time
+from collections.abc import Callable
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib import import_module
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from benchmarks.workloads import LOSSES, poisson, squared_error
+
+STEPS, MOST_REPEATS, FEWEST_REPEATS = 20, 11, 3
+ENOUGH_MILLISECONDS = 400  # Slow steps are bound by the GPU, and steady.
+DEADLINE_SECONDS = 120
+GRID_PRECISIONS = "autocast", "half grid, TF32", "TF32"
+
+
+class Unavailable(Exception):
+    """The peer is not installed, or cannot use the GPU."""
+
+
+class Work(NamedTuple):
+    step: Callable[[], Any]
+    wait: Callable[[], Any]  # Returns once the steps so far have finished.
+
+
+@dataclass(frozen=True)
+class Setup:
+    name: str
+    function: str  # "module:name". It takes `arguments` and returns `Work`.
+    arguments: tuple[Any, ...] = ()
+
+    def build(self) -> Work:
+        module, name = self.function.split(":")
+        return getattr(require(module), name)(*self.arguments)
+
+
+def require(name: str) -> ModuleType:
+    try:
+        return import_module(name)
+    except (ImportError, OSError) as error:
+        raise Unavailable(str(error)) from error
+
+
+def setups(row: str) -> list[Setup]:
+    workload, kind = row.split("/")
+    if workload == "sdf":
+        return [_with_torch(f"tcnn grid + torch MLP, graph, {p}", "surface_fit", p) for p in ("float32", "TF32")]
+    if LOSSES[workload] is poisson:
+        forms = {"JAX forward Laplacian, bfloat16": False, "JAX forward Laplacian, bfloat16, stacked": True}
+        return [Setup(name, "benchmarks.peers_jax:training", (workload, stacked)) for name, stacked in forms.items()]
+    if LOSSES[workload] is not squared_error:
+        launch = "graph" if kind == "train" else "eager"
+        return [
+            _with_torch(f"tcnn grid + torch MLP, {launch}, {precision}", "eikonal", workload, precision, launch)
+            for precision in GRID_PRECISIONS
+        ]
+    interfaces = {"trainer": "tcnn C++ Trainer", "module": "tcnn torch module"}
+    return [
+        _with_torch(f"{interfaces[interface]}, JIT {'on' if jit else 'off'}", interface, workload, kind != "infer", jit)
+        for interface in {"train": ["trainer"], "infer": ["trainer", "module"], "dropin": ["module"]}[kind]
+        for jit in (True, False)
+    ]
+
+
+def _with_torch(name: str, function: str, *arguments: Any) -> Setup:
+    return Setup(name, f"benchmarks.peers_torch:{function}", arguments)
+
+
+def _milliseconds_per_step(setup: Setup, deadline: float) -> float:
+    faulthandler.dump_traceback_later(deadline, exit=True)
+    try:
+        work, blocks = setup.build(), []
+        _run_block(work)
+        for _ in range(MOST_REPEATS):
+            blocks.append(_run_block(work))
+            if len(blocks) >= FEWEST_REPEATS and sum(blocks) > ENOUGH_MILLISECONDS:
+                break
+        return statistics.median(blocks) / STEPS
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+
+
+def _run_block(work: Work) -> float:
+    start = time.perf_counter()
+    for _ in range(STEPS):
+        work.step()
+    work.wait()
+    return 1e3 * (time.perf_counter() - start)
+
+
+class Runner:
+    """Times each setup once, even if several rows have it."""
+
+    def __init__(self, deadline: float = DEADLINE_SECONDS) -> None:
+        self._deadline = deadline
+        self._process: ProcessPoolExecutor | None = None
+        self._outcomes: dict[Setup, dict[str, Any]] = {}
+
+    def outcome(self, setup: Setup, steps: int = 1) -> dict[str, Any]:
+        """Has one key: "wall_ms", for that many steps, or "unavailable" or "error", with the reason."""
+        if setup not in self._outcomes:
+            self._outcomes[setup] = self._run(setup)
+        outcome = self._outcomes[setup]
+        return {"wall_ms": steps * outcome["wall_ms"]} if "wall_ms" in outcome else outcome
+
+    def _run(self, setup: Setup) -> dict[str, Any]:
+        self._process = self._process or ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        try:
+            return {"wall_ms": self._process.submit(_milliseconds_per_step, setup, self._deadline).result()}
+        except Unavailable as reason:
+            return {"unavailable": str(reason)}
+        except Exception as error:
+            self.close()
+            return {"error": repr(error)}
+
+    def close(self) -> None:
+        if self._process is not None:
+            with suppress(BrokenExecutor):  # An orderly exit would wait on a GPU context that may be broken.
+                self._process.submit(os._exit, 0)
+            self._process.shutdown()
+            self._process = None
+
+
+def best(outcomes: dict[str, dict[str, Any]], recorded_ms: float | None) -> tuple[str | None, float | None]:
+    """The fastest setup and its time. The recorded time stands in for those that did not run, as one may be faster."""
+    times = {name: outcome["wall_ms"] for name, outcome in outcomes.items() if "wall_ms" in outcome}
+    if recorded_ms is not None and (not times or len(times) < len(outcomes)):
+        times["recorded"] = recorded_ms
+    return min(times.items(), key=lambda item: item[1]) if times else (None, None)
