@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
@@ -24,7 +25,7 @@ class Queries(ABC, Generic[A]):
         if not shape or shape[-1] != model.n_inputs:
             raise ValueError(f"expected points of shape (..., {model.n_inputs}), got {shape}")
         self.model, self.params, self.batch_shape = model, params, shape[:-1]
-        self.x = x if len(shape) == 2 else x.reshape((-1, model.n_inputs) if all(shape) else (0, model.n_inputs))
+        self.x = x if len(shape) == 2 else x.reshape((math.prod(shape[:-1]), model.n_inputs))
 
     @abstractmethod
     def apply(self, call: Call, *inputs: A) -> Sequence[A]:
