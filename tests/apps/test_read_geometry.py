@@ -154,6 +154,7 @@ REFUSED = {
     "cut.xyz": (text().rsplit(" ", 2)[0], f"line {len(TABLE)} has"),
     "word.xyz": (text() + "1 2 3 4 five 6\n", f"line {len(TABLE) + 1}: expected a number, got 'five'"),
     "first.csv": ("n/a,2,3,0,0,1\n" + text(delimiter=","), "line 1: expected a number, got 'n/a'"),
+    "sheet.csv": (text(delimiter=",") + "#DIV/0!,2,3,0,0,1\n", "expected a number, got '#DIV/0!'"),
     "points.obj": (TRIANGLE, "no faces"),
     "index.obj": (TRIANGLE + "f 1 2 9\n", "cannot be read as OBJ"),
     "zero.obj": (TRIANGLE + "f 0 1 2\n", "counted from 1"),

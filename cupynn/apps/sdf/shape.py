@@ -101,7 +101,8 @@ def _sample_mesh(mesh: Mesh, rng: np.random.Generator) -> _Patches:
 
 
 def _sample_cloud(cloud: Cloud, rng: np.random.Generator) -> _Patches:
-    lengths = np.linalg.norm(cloud.normals, axis=1)
+    with np.errstate(over="ignore"):
+        lengths = np.linalg.norm(cloud.normals, axis=1)
     usable = np.flatnonzero(np.isfinite(lengths) & (lengths > 0))  # Estimators mark their failures with 0 or NaN.
     if 2 * len(usable) < len(lengths):
         raise ValueError(f"{NO_NORMALS}: {len(lengths) - len(usable):,} of {len(lengths):,} are zero or NaN")

@@ -15,6 +15,7 @@ from cupynn.apps.sdf.geometry import Cloud
 NO_NORMALS = "the point cloud has no normals"
 _COLUMNS = ("x", "y", "z", "nx", "ny", "nz")
 _NAME_THEM = f"add a header row that names the columns {' '.join(_COLUMNS)}"
+_COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?])|//|%")  # But not a spreadsheet's error, which must be reported.
 _Marks = Mapping[int, str]
 _SEPARATORS = str.maketrans(dict.fromkeys(",;|", " "))
 _DECIMAL_COMMAS = str.maketrans({",": ".", ";": " ", "|": " "})
@@ -34,8 +35,7 @@ def read_xyz(data: bytes) -> Cloud:
 
 
 def _content(line: str) -> str:
-    """Without its comment. A # that starts a cell may be a spreadsheet's error, which must not pass unseen."""
-    return "" if line.startswith(("#", "//", "%")) else line.partition(" #")[0].partition(" //")[0]
+    return _COMMENT.split(line, 1)[0]
 
 
 def _words(line: str, marks: _Marks) -> list[str]:
