@@ -1,5 +1,6 @@
 """Fields as PyTorch modules, and functions of cupynn's arrays as PyTorch functions."""
 
+from cupynn.torch.arrays import wrap
 from cupynn.torch.field import Field, load
 
-__all__ = ["Field", "load"]
+__all__ = ["Field", "load", "wrap"]

@@ -74,12 +74,16 @@ def _readable(spec: Spec, call: Call, inputs: Sequence[Tensor]) -> list[Tensor]:
                 f"expected a tensor of shape {shape} on {device}, got {tuple(tensor.shape)} on {tensor.device}; "
                 "was the module changed between its forward and backward passes?"
             )
-        if tensor.dtype is not dtype or tensor.is_neg():
-            tensor = tensor.to(dtype).resolve_neg()
-        if not tensor.data_ptr():  # Autograd has tensors of zeros that own no memory.
-            tensor = torch.zeros(shape, dtype=dtype, device=device)
+        tensor = with_memory(tensor if tensor.dtype is dtype else tensor.to(dtype))
         readable.append(tensor.contiguous() if len(shape) == 1 else tensor)
     return readable
+
+
+def with_memory(tensor: Tensor) -> Tensor:
+    """A tensor whose memory holds its values. PyTorch has lazy negations, and zeros that own no memory."""
+    if not tensor.data_ptr():
+        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    return tensor.resolve_neg() if tensor.is_neg() else tensor
 
 
 def _run_numpy(spec: Spec, call: Call, inputs: Sequence[Tensor], max_level: Tensor | None) -> list[Tensor]:

@@ -11,30 +11,31 @@ from cupynn.fields.rule import Call
 from cupynn.torch import backend, internals
 from cupynn.torch.spec import Spec
 
-Run = Callable[..., Sequence[Tensor]]
+Tensors = tuple[Tensor, ...]  # Never a list: under `grad`, PyTorch would silently take one for a constant.
+Run = Callable[..., Tensors]
 Axes = Sequence[int | None]  # Of each input, the axis that is mapped over.
 
 
-def map_call(run: Run, spec: Spec, call: Call, inputs: Sequence[Tensor], axes: Axes, size: int) -> list[Tensor]:
+def map_call(run: Run, spec: Spec, call: Call, inputs: Sequence[Tensor], axes: Axes, size: int) -> Tensors:
     """Rows are independent, so the mapped axis joins them, unless each slice has parameters or a sum of its own."""
     params = range(len(call.x), len(call.x) + len(call.params))
     batch = _leading(inputs[0], axes[0], size).shape[1]
     if not size:
-        return backend.new_outputs(spec, call, inputs[0], batch, (0,))
+        return tuple(backend.new_outputs(spec, call, inputs[0], batch, (0,)))
     if call.pass_.dparams or any(axes[position] is not None for position in params):
         return map_slices(run, inputs, axes, size)
     joined = [
         tensor if position in params else _leading(tensor, axis, size).flatten(0, 1)
         for position, (tensor, axis) in enumerate(zip(inputs, axes, strict=True))
     ]
-    return [output.unflatten(0, (size, batch)) for output in run(*joined)]
+    return tuple([output.unflatten(0, (size, batch)) for output in run(*joined)])
 
 
-def map_slices(run: Run, inputs: Sequence[Tensor], axes: Axes, size: int) -> list[Tensor]:
+def map_slices(run: Run, inputs: Sequence[Tensor], axes: Axes, size: int) -> Tensors:
     """One run for each slice."""
     slices = [[x] * size if axis is None else x.unbind(axis) for x, axis in zip(inputs, axes, strict=True)]
     results = [run(*operands) for operands in zip(*slices, strict=True)]
-    return [torch.stack(parts) for parts in zip(*results, strict=True)]
+    return tuple([torch.stack(parts) for parts in zip(*results, strict=True)])
 
 
 def _leading(tensor: Tensor, axis: int | None, size: int) -> Tensor:

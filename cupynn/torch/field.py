@@ -128,15 +128,22 @@ class Field(torch.nn.Module):
     def device(self) -> torch.device:
         return self.params.device
 
+    def _config(self) -> dict[str, Any]:
+        return read(self._spec).config
+
     def save(self, path: PathLike, metadata: Mapping[str, Any] | None = None) -> None:
         """Writes a file for `cupynn.torch.load` or `cupynn.load`. `metadata` is by default `self.metadata`."""
-        spec = read(self._spec)
-        field = array_field.Field._from_config(spec.config, "cpu", self.params.detach().to("cpu", spec.dtype).numpy())
+        values = self.params.detach().to("cpu", read(self._spec).dtype).numpy()
+        field = array_field.Field._from_config(self._config(), "cpu", values)
         field.max_level = self._max_level
         field.save(path, self.metadata if metadata is None else metadata)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        read(state["_spec"])  # Refuses a newer format now, and not at the first call.
+        super().__setstate__(state)
+
     def extra_repr(self) -> str:
-        config = read(self._spec).config
+        config = self._config()
         parts = {"encoding": parse_encoding(config["encoding"]), "network": parse_network(config["network"])}
         named = [f"{key}={value!r}" for key, value in {**parts, "precision": self.precision}.items() if value]
         return ", ".join([str(self.n_input_dims), str(self.n_output_dims), *named])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -12,9 +12,9 @@ from torch import Tensor
 from cupynn.fields import rule
 from cupynn.fields.rule import Call
 from cupynn.torch import backend, batching, internals
+from cupynn.torch.batching import Tensors
 from cupynn.torch.spec import Spec
 
-Tensors = tuple[Tensor, ...]
 Derivatives = tuple[Tensor | None, ...]
 
 
@@ -25,7 +25,7 @@ class _Job:
     spec: Spec
     call: Call
     residual: Tensor | None
-    grad_enabled: bool
+    grad_enabled: bool = field(repr=False)  # `torch.jit.trace` checks that a run without gradients prints the same.
 
 
 def apply(
@@ -72,17 +72,19 @@ class FieldCall(torch.autograd.Function):
         """PyTorch hides this method's own arithmetic from an enclosing `jvp`, so all of it must be in the one call."""
         max_level, _, *inputs = ctx.saved_tensors
         batching.refuse_batched_gradients(tangents)
-        results: Sequence[Tensor | None] = ()
-        if derivative := rule.forward(ctx.call, _present(tangents)):
-            results = derivative.scatter(
-                apply(ctx.spec, derivative.call, derivative.gather(inputs, tangents), max_level)
-            )
-        if results and all(_present(tuple(results))):
-            return tuple(results)
-        zeros = backend.new_outputs(ctx.spec, ctx.call, inputs[0], inputs[0].shape[0])
-        return tuple(
-            [zero.zero_() if t is None else t for t, zero in zip(results or [None] * len(zeros), zeros, strict=True)]
-        )
+        derivative = rule.forward(ctx.call, _present(tangents))
+        if derivative is None:
+            return _zeros(ctx, inputs[0])
+        outputs = apply(ctx.spec, derivative.call, derivative.gather(inputs, tangents), max_level)
+        results = tuple(derivative.scatter(outputs))
+        if None not in derivative.results:
+            return results
+        return tuple([zero if t is None else t for t, zero in zip(results, _zeros(ctx, inputs[0]), strict=True)])
+
+
+def _zeros(ctx: Any, x: Tensor) -> Tensors:
+    """Unlike a gradient, a tangent may not be None."""
+    return tuple([output.zero_() for output in backend.new_outputs(ctx.spec, ctx.call, x, x.shape[0])])
 
 
 class TransformedCall(FieldCall):
@@ -99,7 +101,7 @@ class TransformedCall(FieldCall):
     @staticmethod
     def vmap(
         info: Any, in_dims: tuple[int | None, ...], job: _Job, max_level: Tensor | None, *inputs: Tensor
-    ) -> tuple[Sequence[Tensor], int]:
+    ) -> tuple[Tensors, int]:
         def run(*operands: Tensor) -> Tensors:
             return apply(job.spec, job.call, operands, max_level)
 

@@ -79,9 +79,9 @@ def points(batch, n_inputs=3, *, device, dtype=torch.float32, seed=0):
     return torch.rand(batch, n_inputs, dtype=dtype, generator=torch.Generator().manual_seed(seed)).to(device)
 
 
-def away_from_kinks(module, x):
-    """The rows whose ReLUs are too far from switching for half rounding to switch them."""
-    return x[oracle.kink_distance(model_of(module), x, module.params) > 5e-3]
+def away_from_kinks(module, rows, inputs, margin=5e-3):
+    """The `rows` for which no ReLU of the module, at `inputs`, is near enough to zero for half rounding to switch it."""
+    return rows[oracle.kink_distance(model_of(module), inputs, module.params) > margin]
 
 
 def slope(y, x):
