@@ -12,6 +12,8 @@ from collections.abc import Callable
 import cupy
 
 from benchmarks.rows import Step
+from cupynn.runtime.cuda import Cuda
+from cupynn.runtime.discovery import resolve
 
 STEPS, REPEATS = 20, 11
 
@@ -24,28 +26,33 @@ def _milliseconds_per_step(step: Step, count: int) -> float:
     return 1e3 * (time.perf_counter() - start) / count
 
 
-def _free_bytes() -> int:
-    return int(cupy.cuda.runtime.memGetInfo()[0])
+def _gpu() -> Cuda:
+    gpu = resolve("cuda")
+    assert isinstance(gpu, Cuda)
+    return gpu
 
 
-def wall_and_memory(set_up: Callable[[], Step]) -> dict[str, float]:
-    """The median over runs of steps with one synchronisation each, and the most device memory that the row held."""
-    step, least_free = set_up(), _free_bytes()
-    for _ in range(STEPS):
-        step()
-        least_free = min(least_free, _free_bytes())
-    wall = statistics.median(_milliseconds_per_step(step, STEPS) for _ in range(REPEATS))
-    least_free = min(least_free, _free_bytes())
-    del step
-    release_memory()
-    return {"wall_ms": wall, "peak_mib": (_free_bytes() - least_free) / 2**20}
+def _reserved_bytes() -> int:
+    return _gpu().reserved_bytes() + (sys.modules["torch"].cuda.memory_reserved() if "torch" in sys.modules else 0)
 
 
 def release_memory() -> None:
     gc.collect()
-    cupy.get_default_memory_pool().free_all_blocks()
+    _gpu().release_unused()
     if "torch" in sys.modules:
         sys.modules["torch"].cuda.empty_cache()
+
+
+def wall_and_memory(set_up: Callable[[], Step]) -> dict[str, float]:
+    """The median over runs of steps with one synchronisation each, and the most memory that the allocators held."""
+    release_memory()
+    before = _reserved_bytes()
+    step, peak = set_up(), _reserved_bytes()
+    for _ in range(STEPS):
+        step()
+        peak = max(peak, _reserved_bytes())
+    wall = statistics.median(_milliseconds_per_step(step, STEPS) for _ in range(REPEATS))
+    return {"wall_ms": wall, "peak_mib": (max(peak, _reserved_bytes()) - before) / 2**20}
 
 
 def kernel_times(step: Step) -> dict[str, list[float]]:

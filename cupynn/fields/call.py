@@ -53,6 +53,7 @@ class Operands:
     sink: Memory | None = None  # If given, the one wanted component of dparams is added to it, and it is returned.
     residual: Any = None  # From an earlier pass at the same real x, params and max_level. It changes speed only.
     keep_residual: bool = False
+    deterministic: bool = False  # Whether dparams must have the same bits on every run. NumPy's always do.
 
 
 @dataclass

@@ -128,7 +128,8 @@ class Reduction:
         return self.children[0].width
 
 
-Leaf = Grid | Identity | Frequency | TriangleWave | OneBlob | SphericalHarmonics | Constant
+PerInput = Identity | Frequency | TriangleWave | OneBlob  # Each column depends on one input.
+Leaf = Grid | PerInput | SphericalHarmonics | Constant
 Encoding = Leaf | Concatenation | Reduction
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -22,7 +23,7 @@ _ALREADY_CURRENT = nullcontext()
 _compile_lock = threading.Lock()
 
 
-@dataclass
+@dataclass(eq=False)
 class _Capture:
     """The memory of a graph: a pool that nothing else draws from, and the older arrays that its launches use."""
 
@@ -58,6 +59,7 @@ class Cuda(Gpu):
             )
         self._functions: dict[Kernel, Any] = {}
         self._thread = _ThreadState()
+        self._graph_pools: list[tuple[weakref.ref[_Capture], Any]] = []
 
     def current(self) -> AbstractContextManager[Any]:
         """Makes this CuPy's current device for a `with` block."""
@@ -65,11 +67,17 @@ class Cuda(Gpu):
 
     def empty(self, shape: Shape, dtype: Any) -> Memory:
         with self.current():
+            try:
+                return cupy.ndarray(shape, dtype)
+            except MemoryError:
+                if self.capturing:
+                    raise
+            self.release_unused()  # CuPy has tried its own cache, but knows nothing of dropped graphs.
             return cupy.ndarray(shape, dtype)
 
     def zeros(self, shape: Shape, dtype: Any) -> Memory:
+        memory = self.empty(shape, dtype)
         with self.current():
-            memory = cupy.ndarray(shape, dtype)
             memory.data.memset_async(0, memory.nbytes, cupy.cuda.get_current_stream())
         return memory
 
@@ -123,10 +131,10 @@ class Cuda(Gpu):
         return self._thread.capture is not None
 
     def capture(self, work: Callable[[], T]) -> Graph[T]:
+        self.release_unused()  # The graph's pool cannot reuse the blocks that uncaptured runs of this work left cached.
         capture = _Capture()
+        self._graph_pools.append((weakref.ref(capture), capture.pool))
         with self.current():
-            # The graph's pool cannot reuse the blocks that earlier, uncaptured runs of this work left cached.
-            cupy.get_default_memory_pool().free_all_blocks()
             with cupy.cuda.Stream(non_blocking=True) as stream, cupy.cuda.using_allocator(capture.allocate):
                 stream.begin_capture()
                 self._thread.capture = capture
@@ -141,6 +149,23 @@ class Cuda(Gpu):
                 graph.launch()
 
         return Graph(result, replay, keeps_alive=(capture, stream))
+
+    def release_unused(self) -> None:
+        """Returns to the driver the memory that no array and no graph needs."""
+        with self.current():
+            cupy.get_default_memory_pool().free_all_blocks()
+            for capture, pool in self._graph_pools:
+                if capture() is None:
+                    pool.free_all_blocks()
+            self._graph_pools = [
+                (capture, pool) for capture, pool in self._graph_pools if capture() or pool.total_bytes()
+            ]
+
+    def reserved_bytes(self) -> int:
+        """The memory that CuPy holds on this device, for arrays, for graphs and in its cache."""
+        with self.current():
+            pools = [cupy.get_default_memory_pool(), *[pool for _, pool in self._graph_pools]]
+            return sum(pool.total_bytes() for pool in pools)
 
 
 def _copy_to_device(values: np.ndarray) -> Memory:

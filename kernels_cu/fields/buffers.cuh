@@ -4,24 +4,7 @@
 #pragma once
 #include "fields/numbers.cuh"
 
-// A caller's array, with any strides.
-template <class T>
-struct Matrix {
-    T* data;
-    int64 row_stride, column_stride;
-
-    DEVICE T* address(int64 row, int column) const { return data + row * row_stride + column * column_stride; }
-    DEVICE Real get(int64 row, int column) const { return convert<Real>(*address(row, column)); }
-};
-
-template <class T, uint32 PRESENT>
-struct InputMatrix {
-    Parts<Matrix<T>> parts;
-
-    DEVICE Number get(int64 row, int column) const {
-        return Number::from_parts([&](int i) { return has_part(PRESENT, i) ? parts[i].get(row, column) : Real(0); });
-    }
-};
+constexpr int PREFETCH_BYTES = 64;  // What L2 fetches from memory at a time.
 
 // Two adjacent values that move as one.
 template <class T>
@@ -35,6 +18,60 @@ DEVICE Pair<T> to_pair(Real first, Real second) {
 
 template <class T>
 DEVICE Vector<T, 2> unpack(const Vector<T, 2>& pair) { return pair; }
+
+// A caller's array, with any strides.
+template <class T>
+struct Matrix {
+    const T* data;
+    int64 row_stride, column_stride;
+
+    DEVICE const T* address(int64 row, int column) const { return data + row * row_stride + column * column_stride; }
+    DEVICE Real get(int64 row, int column) const { return convert<Real>(*address(row, column)); }
+
+    // `column` is even, and those past the width repeat earlier ones. `paired` promises that one load can get both.
+    template <int WIDTH>
+    DEVICE Vector<Real, 2> get_pair(int64 row, int column, bool paired) const {
+        if (!paired) return {{get(row, smaller(column, WIDTH - 1)), get(row, smaller(column + 1, WIDTH - 1))}};
+        const auto pair = unpack(load<Pair<T>>(data + row * row_stride + smaller(column, WIDTH - 2)));
+        return {{pair[0], pair[1]}};
+    }
+
+    template <int WIDTH>
+    DEVICE void prefetch_row(int64 row) const {
+        #pragma unroll
+        for (int column = 0; column < WIDTH; column += PREFETCH_BYTES / sizeof(T)) prefetch(address(row, column));
+    }
+};
+
+template <class T, uint32 PRESENT, uint32 PAIRED = 0>
+struct InputMatrix {
+    Parts<Matrix<T>> parts;
+
+    DEVICE Number get(int64 row, int column) const {
+        return Number::from_parts([&](int i) { return has_part(PRESENT, i) ? parts[i].get(row, column) : Real(0); });
+    }
+
+    template <int WIDTH>
+    DEVICE NumberPair get_pair(int64 row, int column) const {
+        NumberPair values{};
+        #pragma unroll
+        for (int i = 0; i < PARTS; ++i) {
+            if (!has_part(PRESENT, i)) continue;
+            const auto pair = parts[i].template get_pair<WIDTH>(row, column, has_part(PAIRED, i));
+            values[0][i] = pair[0];
+            values[1][i] = pair[1];
+        }
+        return values;
+    }
+
+    template <int WIDTH>
+    DEVICE void prefetch_row(int64 row) const {
+        #pragma unroll
+        for (int i = 0; i < PARTS; ++i) {
+            if (has_part(PRESENT, i)) parts[i].template prefetch_row<WIDTH>(row);
+        }
+    }
+};
 
 // A contiguous array of our own making.
 template <class T, uint32 WANTED, int WIDTH>

@@ -1,6 +1,6 @@
 // Where the backward pass starts: the caller's g, or the gradient of a named loss.
 //
-// Generated: Output, N_OUTPUTS, G_PARTS, Loss (void without one), HAS_PDF.
+// Generated: Output, N_OUTPUTS, G_PARTS, G_PAIRED, Loss (void without one), HAS_PDF.
 #pragma once
 #include "fields/buffers.cuh"
 #include "fields/losses.cuh"
@@ -13,15 +13,17 @@ DEVICE Real share_of_luminance(int column, Real prediction) {
     return weight ? weight * prediction : 0;
 }
 
-struct Seed {
-    Number g;
-    Real loss;
+// For an even column and the next. Those past the last output hold nothing of use.
+struct Seeds {
+    NumberPair g;
+    Real losses[2];
 };
 
 struct GivenCotangents {
-    InputMatrix<Output, G_PARTS> g;
+    InputMatrix<Output, G_PARTS, G_PAIRED> g;
 
-    DEVICE Seed get(int64 row, int column, const Number&, Real) const { return {g.get(row, column), 0}; }
+    DEVICE Seeds get(int64 row, int column, const NumberPair&, Real) const { return {g.get_pair<N_OUTPUTS>(row, column), {}}; }
+    DEVICE void prefetch_row(int64 row) const { g.prefetch_row<N_OUTPUTS>(row); }
     DEVICE void report(Real) const {}
 };
 
@@ -31,11 +33,21 @@ struct LossCotangents {
     Real* total;
     double share;  // One over the number of elements in the whole batch.
 
-    DEVICE Seed get(int64 row, int column, const Number& y, Real luminance) const {
-        const Real density = HAS_PDF ? pdf.get(row, column) : 1, weight = Real(share) / density;
-        const losses::Result result = Named::of({y[0], target.get(row, column), density, luminance});
-        return {Number::constant(result.gradient * weight), result.value * weight};
+    DEVICE Seeds get(int64 row, int column, const NumberPair& y, Real luminance) const {
+        const Vector<Real, 2> targets = target.get_pair<N_OUTPUTS>(row, column, has_part(G_PAIRED, 0));
+        const Vector<Real, 2> densities = HAS_PDF ? pdf.get_pair<N_OUTPUTS>(row, column, has_part(G_PAIRED, 1)) : Vector<Real, 2>{{1, 1}};
+        Seeds seeds;
+        #pragma unroll
+        for (int i = 0; i < 2; ++i) {
+            const losses::Result result = Named::of({y[i][0], targets[i], densities[i], luminance});
+            const Real weight = HAS_PDF ? Real(share) / densities[i] : Real(share);
+            seeds.g[i] = Number::constant(result.gradient * weight);
+            seeds.losses[i] = result.value * weight;
+        }
+        return seeds;
     }
+
+    DEVICE void prefetch_row(int64 row) const { target.prefetch_row<N_OUTPUTS>(row); }
 
     // Called by whole warps.
     DEVICE void report(Real loss) const {

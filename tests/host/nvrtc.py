@@ -18,6 +18,7 @@ def compile_for(kernel, capability):
 
     program = nvrtc.createProgram(kernel.source(), "kernel.cu", (), ())
     options = [*compile_options(capability), f"-arch=sm_{capability}", "-ftz=true", "--ptxas-options=-v"]
+    options += ["--no-cache"] * (nvrtc.getVersion() >= (12, 9))  # A cached binary comes without its report.
     try:
         nvrtc.compileProgram(program, options)
         log = nvrtc.getProgramLog(program)

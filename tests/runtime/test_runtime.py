@@ -72,6 +72,18 @@ def test_threads_launch_side_by_side(gpu, tmp_path):
 
 
 @pytest.mark.gpu
+def test_a_dropped_graph_gives_its_memory_back(gpu):
+    gpu.release_unused()
+    before = gpu.reserved_bytes()
+    graph = gpu.capture(lambda: [gpu.zeros((size,), np.uint8).shape for size in (2**28, 2**20)])
+    gpu.release_unused()
+    assert gpu.reserved_bytes() >= before + 2**28
+    del graph
+    gpu.release_unused()
+    assert gpu.reserved_bytes() <= before
+
+
+@pytest.mark.gpu
 def test_launches_follow_the_current_stream(gpu, tmp_path):
     import cupy
 

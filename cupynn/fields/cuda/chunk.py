@@ -25,6 +25,13 @@ class Strided(NamedTuple):
 ABSENT = Strided()
 
 
+class Gradient(NamedTuple):
+    """Where a network adds its gradient: an address for each part, and the elements between adders' own copies."""
+
+    parts: list[int]
+    stride: int = 0
+
+
 def strided(queue: Queue, memory: Memory | None) -> Strided:
     return ABSENT if memory is None else Strided(queue.address(memory), *queue.strides(memory))
 
@@ -82,6 +89,11 @@ class Chunk:
     def x(self) -> Arguments:
         """InputMatrix."""
         return self._inputs(self.x_parts, self.signature.real_bytes)
+
+    def encoding(self, first_level: int = 0, levels_per_slice: int = 0) -> Arguments:
+        """EncodingArguments."""
+        batch = self.rows, self.first_row, self.whole_batch
+        return [*self.x(), *self.params, self.max_level, *batch, first_level, levels_per_slice]
 
     def y(self) -> Arguments:
         """OutputMatrix."""

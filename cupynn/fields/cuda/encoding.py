@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from cupynn.fields.cuda.chunk import Arguments, Chunk
-from cupynn.fields.cuda.encoding_source import encoding_type
+from cupynn.fields.cuda.chunk import Arguments, Chunk, addresses, spread
+from cupynn.fields.cuda.encoding_source import encoding_source, encoding_type
 from cupynn.fields.cuda.features import FeatureBuffers, feature_count, wants_table_gradient
+from cupynn.fields.cuda.shared_tables import SharedTables
 from cupynn.fields.cuda.signature import Signature, mask
 from cupynn.fields.cuda.source import Source
 from cupynn.fields.model import Constant, Encoding, Grid, leaves
-from cupynn.runtime.kernel import Kernel, c_type, ceil_div
+from cupynn.runtime.kernel import Kernel, ceil_div
 
 THREADS = 256
 ALL_LEVELS = 1 << 16
 L2_SHARE = 1 / 3  # For the tables of one slice. Hopper's L2 is two halves that each keep a copy.
 BLOCKS_TO_FILL = 8  # On each multiprocessor.
+MOST_TAPS = 4
 
 
 class EncodingKernels:
@@ -24,61 +26,80 @@ class EncodingKernels:
         self.encoding: Encoding = signature.model.encoding
         if buffers and not self.encoding.width:
             self.encoding = Constant(feature_count(signature), 0.0)
-        grids = [leaf for leaf in leaves(self.encoding) if isinstance(leaf, Grid)]
+        self.grids = grids = [leaf for leaf in leaves(self.encoding) if isinstance(leaf, Grid)]
         self.lanes = 2 if grids else 1
         self.levels = max((len(grid.levels) for grid in grids), default=1)
         level_values = sum(max(level.size for level in grid.levels) * grid.n_features for grid in grids)
         self.levels_in_l2 = int(L2_SHARE * signature.limits.l2_bytes / max(level_values * signature.real_bytes, 1))
+        self.shared = SharedTables(signature, has_network=bool(buffers))
 
         pass_ = signature.pass_
-        self.forward = self._kernel("encode", "encode") if buffers or pass_.y else None
-        self.to_inputs = self._kernel("pull", "pull_encoding", dx=pass_.dx) if pass_.dx else None
-        self.to_tables = None
-        if wants_table_gradient(signature):
-            self.to_tables = self._kernel("pull", "pull_encoding", dparams=pass_.dparams)
+        self.forward = self.to_inputs = None
+        if buffers or pass_.y:
+            self.forward = self._kernel("encode", HAS_NETWORK=bool(buffers), WANTED_Y=0 if buffers else mask(pass_.y))
+        if pass_.dx:
+            self.to_inputs = self._kernel("pull_input", WANTED_DX=mask(pass_.dx))
+        targets = ("LargestShare", "FixedPointSums") if signature.deterministic else ("FloatSums",)
+        self.to_tables = [self._kernel("pull_tables", target) for target in targets if wants_table_gradient(signature)]
 
-    def _kernel(self, file: str, entry: str, dx: tuple[int, ...] = (), dparams: tuple[int, ...] = ()) -> Kernel:
-        signature, alone = self.signature, self.buffers is None
-        source = Source(signature)
-        source.define(LANES=self.lanes, N_INPUTS=signature.model.n_inputs, HAS_NETWORK=not alone)
-        source.define(X_PARTS=mask(signature.x), PARAMETER_PARTS=mask(signature.params))
-        source.define(WANTED_DX=mask(dx), WANTED_DPARAMS=mask(dparams))
-        if dx or dparams:
-            source.define(G_PARTS=mask(signature.g) * alone)
-        else:
-            source.define(WANTED_Y=mask(signature.pass_.y) * alone)
-        source.alias(Output=c_type(signature.output) if alone else "Real")
+    def _kernel(self, name: str, target: str | None = None, **values: int) -> Kernel:
+        source = encoding_source(self.signature, self.lanes, bool(self.buffers), name != "encode", bool(target))
+        source.define(**values)
         source.alias(Encoding=encoding_type(source, self.encoding))
-        return source.kernel(f"encodings/{file}.cu", entry, THREADS)
+        if target:
+            source.include("fields/encodings/table_gradients.cuh")
+            source.alias(Target=target)
+        return source.kernel(f"encodings/{name}.cu", name, THREADS)
 
     def encode(self, chunk: Chunk) -> None:
         if self.forward is None:
             return
-        if self.buffers:
-            self._launch(self.forward, chunk, self._levels_per_slice(chunk), self.buffers.features(chunk))
-        else:  # Rows of y are contiguous, so one block writes all of a row while it is in the cache.
-            self._launch(self.forward, chunk, ALL_LEVELS, chunk.y())
+        if not self.buffers:  # Rows of y are contiguous, so one block writes all of a row while it is in the cache.
+            self._launch(self.forward, chunk, chunk.y(), sliced=False)
+            return
+        features = self.buffers.features(chunk)
+        first_level = self.shared.gather(chunk, features)
+        if first_level < self.levels or not isinstance(self.encoding, Grid):
+            self._launch(self.forward, chunk, features, first_level)
 
     def pull(self, chunk: Chunk) -> None:
         if not self.signature.backward:
             return
         g = self.buffers.gradients(chunk) if self.buffers else chunk.cotangents()
         if self.to_inputs:
-            self._launch(self.to_inputs, chunk, ALL_LEVELS, g + chunk.dx())
-        if self.to_tables:
-            self._launch(self.to_tables, chunk, self._levels_per_slice(chunk), [*g, *chunk.dparams])
+            self._launch(self.to_inputs, chunk, g + chunk.dx(), sliced=False)
+        if self.to_tables and self.signature.deterministic:
+            self._pull_in_fixed_point(chunk, g)
+        elif self.to_tables:
+            first_level = self.shared.scatter(chunk, [*g, *chunk.dparams])
+            if first_level < self.levels:
+                self._launch(self.to_tables[0], chunk, [*g, *chunk.dparams], first_level)
 
-    def _blocks(self, chunk: Chunk) -> int:
-        return ceil_div(chunk.rows * self.lanes, THREADS)
+    def _pull_in_fixed_point(self, chunk: Chunk, g: Arguments) -> None:
+        queue, signature, wanted = chunk.queue, self.signature, self.signature.pass_.dparams
+        begin = min(grid.levels[0].offset for grid in self.grids)
+        end = max(grid.levels[-1].offset + grid.levels[-1].size * grid.n_features for grid in self.grids)
+        sums = spread(signature.parts, wanted, [queue.zeros((end,), "int64") for _ in wanted])
+        largest = queue.zeros((signature.parts,), "int32")
+        corners = max((MOST_TAPS if grid.interpolation == "Cubic" else 2) ** grid.n_dims for grid in self.grids)
 
-    def _levels_per_slice(self, chunk: Chunk) -> int:
-        """As many as fit in L2, but fewer if a small batch needs more blocks to fill the device."""
-        to_fill = self._blocks(chunk) * self.levels // (BLOCKS_TO_FILL * self.signature.limits.multiprocessors)
-        return max(1, min(self.levels, self.levels_in_l2, to_fill))
+        def fixed_point() -> Arguments:
+            return [*addresses(queue, (*sums, largest)), (chunk.rows * corners).bit_length()]
 
-    def _launch(self, kernel: Kernel, chunk: Chunk, levels_per_slice: int, arguments: Arguments) -> None:
-        blocks = self._blocks(chunk), ceil_div(self.levels, levels_per_slice)
-        batch = chunk.rows, chunk.first_row, chunk.whole_batch
+        for kernel in self.to_tables:
+            self._launch(kernel, chunk, g + fixed_point())
+        source = Source(signature)
+        source.define(WANTED_DPARAMS=mask(wanted))
+        kernel = source.kernel("encodings/fixed_to_float.cu", "fixed_to_float", THREADS)
+        queue.launch(kernel, ceil_div(end - begin, THREADS), *fixed_point(), *chunk.dparams, begin, end)
+
+    def _launch(
+        self, kernel: Kernel, chunk: Chunk, arguments: Arguments, first_level: int = 0, sliced: bool = True
+    ) -> None:
+        """A slice has as many levels as fit in L2, but fewer if a small batch needs more blocks to fill the device."""
+        blocks, levels = ceil_div(chunk.rows * self.lanes, THREADS), max(self.levels - first_level, 1)
+        to_fill = blocks * levels // (BLOCKS_TO_FILL * self.signature.limits.multiprocessors)
+        per_slice = max(1, min(levels, self.levels_in_l2, to_fill)) if sliced else ALL_LEVELS
         chunk.queue.launch(
-            kernel, blocks, *chunk.x(), *chunk.params, chunk.max_level, *batch, levels_per_slice, *arguments
+            kernel, (blocks, ceil_div(levels, per_slice)), *chunk.encoding(first_level, per_slice), *arguments
         )

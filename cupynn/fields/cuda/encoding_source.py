@@ -6,11 +6,24 @@ from math import gcd
 from typing import get_args, get_type_hints
 
 from cupynn.fields import model
+from cupynn.fields.cuda.signature import Signature, mask
 from cupynn.fields.cuda.source import Source, known
-from cupynn.runtime.kernel import constants
+from cupynn.runtime.kernel import c_type, constants
 
 VECTOR_BYTES = 16
 _GRID_NAMES = {key: get_args(hint) for key, hint in get_type_hints(model.Grid).items()}
+
+
+def encoding_source(signature: Signature, lanes: int, has_network: bool, reads_g: bool, adds_to_tables: bool) -> Source:
+    """What all the kernels of an encoding need."""
+    source = Source(signature)
+    source.define(LANES=lanes, N_INPUTS=signature.model.n_inputs, X_PARTS=mask(signature.x))
+    source.define(PARAMETER_PARTS=mask(signature.params), WANTED_DPARAMS=mask(signature.pass_.dparams) * adds_to_tables)
+    source.include("fields/buffers.cuh")
+    source.alias(Output="Real" if has_network else c_type(signature.output))
+    if reads_g:
+        source.alias(Cotangent="FeatureGradients" if has_network else f"InputMatrix<Output, {mask(signature.g)}>")
+    return source
 
 
 def encoding_type(source: Source, node: model.Encoding) -> str:
@@ -22,7 +35,7 @@ def encoding_type(source: Source, node: model.Encoding) -> str:
 
     match node:
         case model.Grid():
-            return template("grid", "Grid", _grid_settings(source, node))
+            return template("grid", "Grid", grid_settings(source, node))
         case model.SphericalHarmonics():
             return template("harmonics", "SphericalHarmonics", int(node.begin), int(node.degree))
         case model.Constant():
@@ -32,19 +45,24 @@ def encoding_type(source: Source, node: model.Encoding) -> str:
         case model.Reduction():
             children = [encoding_type(source, child) for child in node.children]
             return template("composite", "Reduction", int(node.operation == "Product"), *children)
+    return template("per_input", "PerInput", int(node.begin), int(node.n_dims), basis_type(source, node))
+
+
+def basis_type(source: Source, node: model.PerInput) -> str:
+    source.include("fields/encodings/bases.cuh")
+    match node:
         case model.Identity():
-            basis = template("waves", "Identity", source.number(node.scale), source.number(node.offset))
+            return f"Identity<{source.number(node.scale)}, {source.number(node.offset)}>"
         case model.Frequency():
-            basis = template("waves", "Frequency", int(node.n_frequencies))
+            return f"Frequency<{int(node.n_frequencies)}>"
         case model.TriangleWave():
-            basis = template("waves", "TriangleWave", int(node.n_frequencies))
+            return f"TriangleWave<{int(node.n_frequencies)}>"
         case model.OneBlob():
-            basis = template("waves", "OneBlob", int(node.n_bins), int(node.wrap))
-    return template("waves", "PerInput", int(node.begin), int(node.n_dims), basis)
+            return f"OneBlob<{int(node.n_bins)}, {int(node.wrap)}>"
 
 
-def _grid_settings(source: Source, grid: model.Grid) -> str:
-    source.include("fields/encodings/grid.cuh")
+def grid_settings(source: Source, grid: model.Grid) -> str:
+    source.include("fields/encodings/cell.cuh")
     name = source.fresh_name("Settings")
     source.table("Level", f"{name}_LEVELS", map(_level_row, grid.levels))
     alignment = gcd(VECTOR_BYTES // source.signature.real_bytes, grid.n_features, grid.levels[0].offset)

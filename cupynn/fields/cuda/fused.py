@@ -4,97 +4,127 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from cupynn.fields.cuda.chunk import Arguments, Chunk, ScratchLayout
+from cupynn.fields import model
+from cupynn.fields.cuda.chunk import Arguments, Chunk, Gradient, ScratchLayout, addresses
+from cupynn.fields.cuda.encoding_source import basis_type
 from cupynn.fields.cuda.features import BLOCK, SCALE_BYTES, FeatureBuffers, wants_feature_gradient
-from cupynn.fields.cuda.paths import HALF_BLOCK_BYTES, FusedShape
+from cupynn.fields.cuda.packed_weights import PackedWeights
+from cupynn.fields.cuda.paths import HALF_BLOCK_BYTES, RING, STEP_BLOCKS, FusedShape
 from cupynn.fields.cuda.signature import Signature, mask
 from cupynn.fields.cuda.source import Source
-from cupynn.fields.cuda.weight_gradient import Blocks, WeightGradient
-from cupynn.fields.model import Concatenation, Constant, Identity, Model, Network
-from cupynn.runtime.device import Memory, Queue
-from cupynn.runtime.kernel import Kernel, ceil_div
+from cupynn.fields.cuda.weight_gradient import Blocks, Job, WeightGradient
+from cupynn.runtime.device import Queue
+from cupynn.runtime.kernel import Kernel, ceil_div, literal
 
 
-def direct_inputs(model: Model) -> tuple[float, float, float] | None:
-    """The scale, offset and padding, if the encoding is just those; the fused kernel then reads x itself."""
-    match model.encoding:
-        case Identity(0, n_dims, scale, offset) if n_dims == model.n_inputs:
-            return scale, offset, 0.0
-        case Concatenation((Identity(0, n_dims, scale, offset), Constant(_, padding))) if n_dims == model.n_inputs:
-            return scale, offset, padding
+def _direct_inputs(signature: Signature) -> tuple[model.PerInput, float] | None:
+    """The encoding and its padding, if the fused kernel can compute them from x itself."""
+    encoding, n_inputs = signature.model.encoding, signature.model.n_inputs
+    first, *rest = encoding.children if isinstance(encoding, model.Concatenation) else (encoding,)
+    if not isinstance(first, model.PerInput) or first.n_dims != n_inputs or not first.width:
+        return None
+    if first.width > n_inputs and (signature.pass_.dx or signature.parts > 1):
+        return None
+    match rest:
+        case []:
+            return first, 0.0
+        case [model.Constant(_, padding)]:
+            return first, padding
     return None
 
 
 class FusedNetwork:
-    def __init__(self, signature: Signature, network: Network, shape: FusedShape, layout: ScratchLayout) -> None:
-        self.signature, self.network, self.shape = signature, network, shape
+    def __init__(self, network: model.Network, shape: FusedShape, layout: ScratchLayout) -> None:
+        self.signature = signature = shape.signature
+        self.network, self.shape = network, shape
         self.row_multiple = shape.block_rows
-        self.direct = direct_inputs(signature.model)
-        self.buffers = None if self.direct else FeatureBuffers(signature, layout)
-        self.kernel = self._kernel()
         self.most_blocks = shape.blocks_per_multiprocessor * signature.limits.multiprocessors
-        self.streamed = shape.gradient == "StreamedGradient"
-        if self.streamed:
-            block_bytes = signature.parts * HALF_BLOCK_BYTES // BLOCK  # For each row.
-            self.inputs = layout.reserve(shape.inputs * block_bytes)
-            self.values = [layout.reserve(shape.hidden * block_bytes) for _ in range(shape.depth)]
-            self.deltas = [layout.reserve(shape.hidden * block_bytes) for _ in range(shape.depth)]
-            self.deltas.append(layout.reserve(shape.outputs * block_bytes))
-            self.term_scales = layout.reserve(signature.parts * SCALE_BYTES)
-            self.weight_gradient = WeightGradient(signature, self.term_scales)
+        self.direct = _direct_inputs(signature)
+        self.buffers = None if self.direct else FeatureBuffers(signature, layout)
+        self.packed = None if shape.holds_weights else self._weights_in_order_of_use()
+        self.kernel = self._kernel()
+        self.weight_gradient = self._reserve_streams(layout) if shape.gradient == "streamed" else None
+
+    def _weights_in_order_of_use(self) -> PackedWeights:
+        packed, layers = PackedWeights(self.signature, STEP_BLOCKS), self.network.layers
+        for layer in layers:
+            packed.add(layer.weights, layer.n_out, layer.n_in)
+        if self.signature.backward:
+            for layer in reversed(layers if wants_feature_gradient(self.signature) else layers[1:]):
+                packed.add(layer.weights, layer.n_out, layer.n_in, transposed=True)
+        return packed
+
+    def _reserve_streams(self, layout: ScratchLayout) -> WeightGradient:
+        shape, parts = self.shape, self.signature.parts
+
+        def matrices(*widths: int) -> list[Blocks]:
+            return [Blocks(layout.reserve(width * parts * HALF_BLOCK_BYTES // BLOCK), width) for width in widths]
+
+        inputs = matrices(shape.inputs, *[shape.hidden] * shape.depth)
+        deltas = matrices(*[shape.hidden] * shape.depth, shape.outputs)
+        self.streams = inputs[0].place, inputs[1].place, deltas[0].place, deltas[-1].place
+        self.term_scales = layout.reserve(parts * SCALE_BYTES)
+        jobs = [Job.of_weights(*each) for each in zip(self.network.layers, deltas, inputs, strict=True)]
+        return WeightGradient(self.signature, self.term_scales, jobs)
 
     def _kernel(self) -> Kernel:
         signature, network, shape = self.signature, self.network, self.shape
         source = Source(signature)
         source.define(INPUT_BLOCKS=shape.inputs, HIDDEN_BLOCKS=shape.hidden, DEPTH=shape.depth)
-        source.define(ROW_TILES=shape.row_tiles, MIN_BLOCKS=shape.blocks_per_multiprocessor)
         source.define(
-            KEEPS_IN_REGISTERS=shape.keeps_in_registers, WANTS_INPUT_GRADIENT=wants_feature_gradient(signature)
+            ROW_TILES=shape.row_tiles, MIN_BLOCKS=shape.blocks_per_multiprocessor, HANDS_OVER=shape.hands_over
         )
         source.define(HAS_BIAS=any(layer.bias is not None for layer in network.layers))
-        source.define(N_INPUTS=signature.model.n_inputs, X_PARTS=mask(signature.x), WANTED_DX=mask(signature.pass_.dx))
+        source.define(WANTS_INPUT_GRADIENT=wants_feature_gradient(signature), N_INPUTS=signature.model.n_inputs)
+        direct = bool(self.direct)
+        source.define(X_PARTS=mask(signature.x) * direct, X_PAIRED=mask(signature.x_paired) * direct)
+        source.define(WANTED_DX=mask(signature.pass_.dx) * direct)
         source.layers("LAYERS", network.layers)
         source.activation("Activation", network.activation)
         source.activation("OutputActivation", network.output_activation)
         source.outputs()
-        inputs = f"DirectInputs<{', '.join(map(source.number, self.direct))}>" if self.direct else "EncodedInputs"
-        source.include("fields/mlp/fused_gradient.cuh")
-        source.include("fields/mlp/fused_inputs.cuh")
-        source.alias(Inputs=inputs, Gradient=shape.gradient)
+        for header in ("gradient", "inputs", "kept", "weights"):
+            source.include(f"fields/mlp/fused_{header}.cuh")
+        inputs, weights = "EncodedInputs", "HeldWeights"
+        if self.direct:
+            inputs = f"DirectInputs<{basis_type(source, self.direct[0])}, {source.number(self.direct[1])}>"
+        if self.packed:
+            weights = f"PassingWeights<{ceil_div(self.packed.blocks, STEP_BLOCKS)}, {STEP_BLOCKS}, {RING}>"
+        resident = f"ResidentGradient<{literal(shape.keep == 'AsInputs')}, {literal(shape.holds_sums)}>"
+        gradient = {"none": "NoGradient", "resident": resident, "streamed": "StreamedGradient"}[shape.gradient]
+        source.alias(Inputs=inputs, Weights=weights, Gradient=gradient)
+        source.lines.append(f"constexpr Keep KEEP = Keep::{shape.keep};")
         return source.kernel("mlp/fused.cu", "fused_network", 32 * shape.warps, shape.shared_bytes)
 
-    def start(self, queue: Queue, params: list[int], dparams: list[int], capacity: int) -> Callable[[Chunk], None]:
+    def _blocks(self, rows: int) -> int:
+        return min(self.most_blocks, ceil_div(rows, self.row_multiple))
+
+    def adders(self, capacity: int) -> int:
+        """How many may add to one weight's gradient in a launch."""
+        if self.weight_gradient:
+            return self.weight_gradient.adders(capacity)
+        smallest = self.shape.hidden * min(self.shape.inputs, self.shape.hidden, self.shape.outputs)
+        return self._blocks(capacity) * ceil_div(self.shape.warps, smallest)  # Spare warps take turns at a slice.
+
+    def start(self, queue: Queue, params: list[int], gradient: Gradient, capacity: int) -> Callable[[Chunk], None]:
         """Returns what runs a chunk of at most `capacity` rows through the network."""
-        shape, signature = self.shape, self.signature
-        kept: Memory | None = None
-        kept_tiles = min(self.most_blocks * shape.block_rows, capacity) // BLOCK
-        if signature.backward and not self.streamed and not shape.keeps_in_registers:
-            kept = queue.empty((shape.depth * kept_tiles * signature.parts * shape.hidden * HALF_BLOCK_BYTES,), "uint8")
+        shape, buffers = self.shape, self.buffers
+        packed = self.packed.pack(queue, params)[0] if self.packed else None
+        kept = None
+        if shape.keep == "InScratch":
+            kept_blocks = self._blocks(capacity) * shape.warps * shape.slabs * shape.depth * shape.hidden
+            kept = queue.empty((kept_blocks * HALF_BLOCK_BYTES,), "uint8")
 
         def run(chunk: Chunk) -> None:
-            buffers = self.buffers
-            inputs = buffers.features(chunk) + buffers.gradients(chunk) if buffers else chunk.x() + chunk.dx()
-            if self.streamed:
-                rest = self._streamed_arguments(chunk)
-            else:
-                rest = [0 if kept is None else queue.address(kept), kept_tiles, dparams[-1]]
-            blocks = min(self.most_blocks, ceil_div(chunk.rows, shape.block_rows))
-            queue.launch(self.kernel, blocks, *inputs, *chunk.y(), *chunk.cotangents(), params[0], chunk.rows, *rest)
-            if self.streamed:
-                self._sum_streamed(chunk, dparams)
+            arguments = buffers.features(chunk) + buffers.gradients(chunk) if buffers else chunk.x() + chunk.dx()
+            arguments += (*chunk.y(), *chunk.cotangents(), chunk.rows, params[0], *addresses(queue, (packed, kept)))
+            queue.launch(self.kernel, self._blocks(chunk.rows), *arguments, *self._gradient_arguments(chunk, gradient))
+            if self.weight_gradient:
+                self.weight_gradient.add(chunk, gradient)
 
         return run
 
-    def _streamed_arguments(self, chunk: Chunk) -> Arguments:
-        tiles = chunk.capacity // BLOCK
-        buffers = [chunk.scratch(place) for place in (self.inputs, self.values[0], self.deltas[0], self.deltas[-1])]
-        return [buffers[1], tiles, *buffers, *chunk.row_values(self.term_scales), tiles]
-
-    def _sum_streamed(self, chunk: Chunk, dparams: list[int]) -> None:
-        shape = self.shape
-        inputs = [Blocks(self.inputs, shape.inputs), *[Blocks(place, shape.hidden) for place in self.values]]
-        for layer, layer_inputs, place in zip(self.network.layers, inputs, self.deltas, strict=True):
-            deltas = Blocks(place, ceil_div(layer.n_out, BLOCK))
-            self.weight_gradient.add(
-                chunk, dparams, deltas, layer_inputs, layer.n_out, layer.n_in, layer.weights, layer.bias
-            )
+    def _gradient_arguments(self, chunk: Chunk, gradient: Gradient) -> Arguments:
+        if self.weight_gradient:
+            return [*map(chunk.scratch, self.streams), *chunk.row_values(self.term_scales), chunk.capacity // BLOCK]
+        return [gradient.parts[-1], gradient.stride] if self.shape.gradient == "resident" else [0]

@@ -5,19 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from cupynn.fields.cuda.chunk import Arguments, Chunk, ScratchLayout
+from cupynn.fields.cuda.chunk import Arguments, Chunk, Gradient, ScratchLayout, addresses
 from cupynn.fields.cuda.features import BLOCK, SCALE_BYTES, FeatureBuffers, feature_count, wants_feature_gradient
 from cupynn.fields.cuda.layer_product import LayerProduct
+from cupynn.fields.cuda.packed_weights import PackedWeights
 from cupynn.fields.cuda.signature import Signature
 from cupynn.fields.cuda.source import Source
-from cupynn.fields.cuda.weight_gradient import Blocks, WeightGradient
+from cupynn.fields.cuda.weight_gradient import Blocks, Job, WeightGradient
 from cupynn.fields.model import Activation, Layer, Network
 from cupynn.runtime.device import Queue
 from cupynn.runtime.kernel import Kernel, ceil_div, round_up
 
 EDGE_THREADS = 64
 EDGE_ROWS = EDGE_THREADS // 32 * BLOCK
-PACKING_THREADS = 256
 NO_ROWS = Blocks(0, 0)
 
 
@@ -25,7 +25,7 @@ class _Parameters(NamedTuple):
     """Addresses, for each part."""
 
     values: list[int]
-    gradients: list[int]
+    gradient: Gradient
     blocks: list[int]
 
 
@@ -34,8 +34,12 @@ class LayeredNetwork:
         self.signature, self.layers = signature, network.layers
         self.buffers = FeatureBuffers(signature, layout)
         self._reserve(network, layout)
-        self._place_weights()
-        self.weight_gradient = WeightGradient(signature, self.term_scales)
+        self.packed = PackedWeights(signature)
+        self.places = {(layer, False): self.packed.add(layer.weights, layer.n_out, layer.n_in) for layer in self.layers}
+        for layer in self.layers:
+            if layer.skip is not None:
+                self.places[layer, True] = self.packed.add(layer.skip, layer.n_out, self.layers[0].n_in)
+        self.weight_gradients = [self._weight_gradient(i) for i in range(len(self.layers)) if signature.pass_.dparams]
 
         def product(ending: str, width: int, activation: Activation = Activation("None")) -> LayerProduct:  # noqa: B008
             return LayerProduct(signature, ending, width, activation)
@@ -78,22 +82,12 @@ class LayeredNetwork:
         self.forward_scales = layout.reserve(signature.parts * SCALE_BYTES)
         self.term_scales = layout.reserve(signature.parts * SCALE_BYTES)
 
-    def _place_weights(self) -> None:
-        matrices: list[tuple[int, int, int, int]] = []
-        self.first_block: dict[tuple[Layer, bool], int] = {}  # By layer, and whether the matrix is its skip's.
-        self.block_count = 0
-        for layer in self.layers:
-            for is_skip, offset, columns in (False, layer.weights, layer.n_in), (True, layer.skip, self.layers[0].n_in):
-                if offset is not None:
-                    matrices.append((layer.n_out, columns, offset, self.block_count))
-                    self.first_block[layer, is_skip] = self.block_count
-                    self.block_count += ceil_div(layer.n_out, BLOCK) * max(1, ceil_div(columns, BLOCK))
-        source = Source(self.signature)
-        source.include("fields/mlp/layer_shape.cuh")
-        source.table("StoredMatrix", "MATRICES", matrices)
-        self.pack_weights = source.kernel("mlp/layer_weights.cu", "layer_weights", PACKING_THREADS)
-        warps = ceil_div(self.block_count, len(matrices))
-        self.packing_blocks = ceil_div(32 * warps, PACKING_THREADS), len(matrices), self.signature.parts
+    def _weight_gradient(self, index: int) -> WeightGradient:
+        layer, deltas = self.layers[index], self.deltas[index]
+        jobs = [Job.of_weights(layer, deltas, self.values[index])]
+        if layer.skip is not None:
+            jobs.append(Job(deltas, self.values[0], (layer.skip, -1, layer.n_out, self.layers[0].n_in)))
+        return WeightGradient(self.signature, self.term_scales, jobs)
 
     def _edge_kernel(self, name: str, network: Network) -> Kernel:
         source = Source(self.signature)
@@ -103,20 +97,16 @@ class LayeredNetwork:
             source.outputs()
         return source.kernel(f"mlp/{name}.cu", name, EDGE_THREADS)
 
-    def start(self, queue: Queue, params: list[int], dparams: list[int], capacity: int) -> Callable[[Chunk], None]:
+    def adders(self, capacity: int) -> int:
+        """How many may add to one weight's gradient in a launch."""
+        return max(each.adders(capacity) for each in self.weight_gradients)
+
+    def start(self, queue: Queue, params: list[int], gradient: Gradient, capacity: int) -> Callable[[Chunk], None]:
         """Returns what runs a chunk of at most `capacity` rows through the network."""
-        part_bytes = self.block_count * BLOCK * BLOCK * self.signature.operand_bytes
-        present = self.signature.params
-        memory = queue.empty((len(present) * part_bytes,), "uint8")
-
-        def blocks() -> list[int]:
-            base = queue.address(memory)
-            return [base + present.index(part) * part_bytes if part in present else 0 for part in range(len(params))]
-
-        queue.launch(self.pack_weights, self.packing_blocks, *params, *blocks())
+        packed = self.packed.pack(queue, params)
 
         def run(chunk: Chunk) -> None:
-            parameters = _Parameters(params, dparams, blocks())
+            parameters = _Parameters(params, gradient, addresses(queue, packed))
             self._forward(chunk, parameters)
             if self.signature.backward:
                 self._backward(chunk, parameters)
@@ -129,7 +119,7 @@ class LayeredNetwork:
         """Product. A skip that the layer does not have is an empty one."""
         if skip and layer.skip is None:
             return [0] * (2 + self.signature.parts)
-        offset = self.first_block[layer, skip] * BLOCK * BLOCK * self.signature.operand_bytes
+        offset = self.places[layer, skip]
         return [*rows.arguments(chunk), *[address + offset for address in parameters.blocks]]
 
     def _forward(self, chunk: Chunk, parameters: _Parameters) -> None:
@@ -160,7 +150,8 @@ class LayeredNetwork:
         reached_features = False
         for index, layer in reversed(list(enumerate(self.layers))):
             deltas = self.deltas[index]
-            self._add_gradients(chunk, parameters, index)
+            if self.weight_gradients:
+                self.weight_gradients[index].add(chunk, parameters.gradient)
             if index:
                 ending = scales + self.kept[index - 1].arguments(chunk) + self.deltas[index - 1].arguments(chunk)
                 self.to_deltas.launch(chunk, rows, self._product(chunk, parameters, deltas, layer) + no_product, ending)
@@ -169,11 +160,3 @@ class LayeredNetwork:
                 products += no_product if index else self._product(chunk, parameters, deltas, layer)
                 self.to_features.launch(chunk, rows, products, [*self.buffers.gradients(chunk), int(reached_features)])
                 reached_features = True
-
-    def _add_gradients(self, chunk: Chunk, parameters: _Parameters, index: int) -> None:
-        if not self.signature.pass_.dparams:
-            return
-        layer, deltas, add = self.layers[index], self.deltas[index], self.weight_gradient.add
-        add(chunk, parameters.gradients, deltas, self.values[index], layer.n_out, layer.n_in, layer.weights, layer.bias)
-        if layer.skip is not None:
-            add(chunk, parameters.gradients, deltas, self.values[0], layer.n_out, self.layers[0].n_in, layer.skip, None)

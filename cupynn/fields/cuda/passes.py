@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import lru_cache
+from typing import Any
 
 from cupynn.fields.call import Operands, Pass, Results
-from cupynn.fields.cuda.chunk import ABSENT, Chunk, addresses, spread, strided
+from cupynn.fields.cuda.chunk import ABSENT, Chunk, Strided, addresses, spread, strided
 from cupynn.fields.cuda.encoding_source import VECTOR_BYTES
 from cupynn.fields.cuda.paths import Path
 from cupynn.fields.cuda.plan import SCRATCH_BYTES, Plan
-from cupynn.fields.cuda.signature import Signature
+from cupynn.fields.cuda.signature import ITEM_BYTES, Signature
 from cupynn.fields.cuda.source import Source
 from cupynn.fields.numbers import REAL, Number
-from cupynn.runtime.device import Limits, Memory, Queue
+from cupynn.runtime.device import Memory, Queue
 from cupynn.runtime.kernel import ceil_div
 
 THREADS = 256
@@ -25,8 +26,21 @@ def run(queue: Queue, pass_: Pass, operands: Operands, fastest: Path = "resident
     if loss and not model.network:
         return _run_encoding_with_loss(queue, pass_, operands)
     g = operands.g if pass_.dx or pass_.dparams else ()
-    present = _present(operands.x), _present(operands.params), _present(g)
-    plan = _plan(pass_, queue.limits, *present, loss and loss.name, bool(loss and loss.pdf is not None), fastest)
+    x_parts = [strided(queue, part) for part in operands.x]
+    g_parts = [strided(queue, part) for part in ((loss.target, loss.pdf) if loss else g)]
+    plan = _plan(
+        fastest,
+        pass_,
+        queue.limits,
+        _present(operands.x),
+        _present(operands.params),
+        _present(g),
+        _paired(x_parts, model.n_inputs, model.dtype),
+        _paired(g_parts, model.n_outputs, model.dtype if loss else pass_.output_dtype or model.dtype),
+        loss and loss.name,
+        bool(loss and loss.pdf is not None),
+        operands.deterministic and bool(pass_.dparams),
+    )
     signature, size = plan.signature, pass_.algebra.size
 
     batch = operands.x[0].shape[0]  # type: ignore[union-attr]
@@ -44,7 +58,6 @@ def run(queue: Queue, pass_: Pass, operands: Operands, fastest: Path = "resident
     params = [None if part is None else _aligned(queue, signature, part) for part in operands.params]
     capacity = plan.chunk_capacity(batch)
     scratch = queue.empty((capacity * plan.layout.bytes_per_row,), "uint8") if plan.layout.bytes_per_row else None
-    cotangents = (loss.target, loss.pdf) if loss else g
     scratch_address, max_level, loss_total, residual_address = addresses(
         queue, (scratch, operands.max_level, loss and loss.total, residual)
     )
@@ -54,8 +67,8 @@ def run(queue: Queue, pass_: Pass, operands: Operands, fastest: Path = "resident
         batch,
         capacity,
         scratch_address,
-        x_parts=[strided(queue, part) for part in operands.x],
-        g_parts=[strided(queue, part) for part in cotangents] or [ABSENT] * size,
+        x_parts=x_parts,
+        g_parts=g_parts or [ABSENT] * size,
         params=addresses(queue, params),
         y_parts=addresses(queue, spread(size, pass_.y, results.y)),
         dx_parts=addresses(queue, spread(size, pass_.dx, results.dx)),
@@ -72,20 +85,20 @@ def _present(number: Number[Memory]) -> tuple[int, ...]:
     return tuple([index for index, part in enumerate(number) if part is not None])
 
 
+def _paired(parts: list[Strided], width: int, dtype: str) -> tuple[int, ...]:
+    """The parts whose every even column is an aligned pair with the next."""
+    if width % 2 or not width:
+        return ()
+    pair_bytes = 2 * ITEM_BYTES[dtype]
+    return tuple([i for i, part in enumerate(parts) if part[2] == 1 and not (part[0] % pair_bytes or part[1] % 2)])
+
+
 @lru_cache(maxsize=1024)
-def _plan(
-    pass_: Pass,
-    limits: Limits,
-    x: tuple[int, ...],
-    params: tuple[int, ...],
-    g: tuple[int, ...],
-    loss: str | None,
-    has_pdf: bool,
-    fastest: Path,
-) -> Plan:
-    if (pass_.dx or pass_.dparams) and not (g or loss):
+def _plan(fastest: Path, *fields: Any) -> Plan:
+    signature = Signature(*fields)
+    if signature.backward and not (signature.g or signature.loss):
         raise ValueError("a gradient needs a cotangent or a loss")
-    return Plan(Signature(pass_, limits, x, params, g, loss, has_pdf), fastest)
+    return Plan(signature, fastest)
 
 
 def _allocate(queue: Queue, signature: Signature, batch: int, sink: Memory | None) -> Results:
@@ -116,7 +129,7 @@ def _run_encoding_with_loss(queue: Queue, pass_: Pass, operands: Operands) -> Re
     assert loss is not None
     (values,) = run(queue, Pass(pass_.model, REAL, y=(0,)), plain).y
     if values.shape[0] and values.shape[1]:
-        source = Source(Signature(pass_, queue.limits, (0,), (0,), (), loss.name, loss.pdf is not None))
+        source = Source(Signature(pass_, queue.limits, (0,), (0,), (), (), (), loss.name, loss.pdf is not None, False))
         source.outputs()
         rows, share = values.shape[0], 1 / (values.shape[0] * values.shape[1])
         arguments = *strided(queue, loss.target), *strided(queue, loss.pdf), queue.address(loss.total), share

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from cupynn.fields.cuda.features import BLOCK, feature_count
@@ -14,101 +15,115 @@ Path = Literal["resident", "streamed", "layered"]
 PATHS: tuple[Path, ...] = ("resident", "streamed", "layered")  # The fastest first.
 
 HALF_BLOCK_BYTES = 512
+STEP_BLOCKS, RING = 32, 4  # Of PassingWeights.
 FRAGMENT_REGISTERS, SUM_REGISTERS = 4, 8  # For a lane's share of one block.
+OTHER_REGISTERS = 32  # Addresses, scales and an activation's temporaries; the backward pass needs as many again.
 MOST_REGISTERS = 255
-OTHER_REGISTERS = 32  # Addresses, scales and the activation's temporaries.
-REGISTER_FILE = 65536
+REGISTER_FILE, MOST_WARPS = 65536, 16
 RESERVED_SHARED_BYTES = 1024  # The driver takes this much for each block.
-WIDEST_FUSED = 8  # In blocks.
+WIDEST_FUSED = 16  # In blocks.
 
 
 @dataclass(frozen=True)
 class FusedShape:
-    """The constants of `fused.cu`. Widths are in blocks."""
+    """The constants of `fused.cu`, and what they cost. Widths are in blocks."""
 
+    signature: Signature
     inputs: int
     hidden: int
     outputs: int
     depth: int
-    row_tiles: int
-    warps: int
-    blocks_per_multiprocessor: int
-    shared_bytes: int
-    keeps_in_registers: bool
-    gradient: Literal["NoGradient", "ResidentGradient", "StreamedGradient"]
+    warps: int = 8
+    gradient: Literal["none", "resident", "streamed"] = "none"
+    keep: Literal["Nothing", "Signs", "AsInputs", "InShared", "InScratch"] = "Nothing"
+    holds_weights: bool = True
+    holds_sums: bool = False
+    hands_over: bool = False
+
+    @property
+    def row_tiles(self) -> int:
+        """With fewer than two products for each weight fragment, shared memory cannot feed the tensor cores."""
+        return 2 if self.signature.parts == 1 else 1
+
+    @property
+    def slabs(self) -> int:
+        return self.row_tiles * self.signature.parts
 
     @property
     def block_rows(self) -> int:
         return self.warps * self.row_tiles * BLOCK
 
+    @property
+    def weight_blocks(self) -> int:
+        return self.hidden * (self.inputs + (self.depth - 1) * self.hidden + self.outputs)
+
+    @property
+    def registers(self) -> int:
+        """An estimate."""
+        fragments = max(self.hidden, self.inputs) + self.hidden * (not self.hands_over)
+        layer = FRAGMENT_REGISTERS * fragments + SUM_REGISTERS
+        last_layer = FRAGMENT_REGISTERS * self.hidden + SUM_REGISTERS * self.outputs
+        sums = ceil_div(self.weight_blocks * SUM_REGISTERS, self.warps) * self.holds_sums
+        return self.slabs * max(layer, last_layer) + sums + OTHER_REGISTERS
+
+    @property
+    def shared_bytes(self) -> int:
+        kept = self.depth * self.hidden
+        for_each_slab = kept * (self.keep == "InShared") + self.hidden * self.hands_over
+        if self.gradient == "resident":
+            inputs = self.inputs + kept if self.keep == "AsInputs" else max(self.hidden, self.inputs)
+            for_each_slab += inputs + max(self.hidden, self.outputs)
+        blocks = (
+            self.weight_blocks if self.holds_weights else STEP_BLOCKS * RING
+        ) + self.warps * self.slabs * for_each_slab
+        signs = kept * self.row_tiles * 32 * self.warps * (self.keep == "Signs")
+        biases, padding = 4 * (kept + self.outputs) * BLOCK, 64
+        return blocks * HALF_BLOCK_BYTES + signs + biases + padding
+
+    @property
+    def blocks_per_multiprocessor(self) -> int:
+        registers = min(self.registers + OTHER_REGISTERS * self.signature.backward, MOST_REGISTERS)
+        shared_bytes = self.signature.limits.shared_bytes + RESERVED_SHARED_BYTES
+        by_shared = shared_bytes // (self.shared_bytes + RESERVED_SHARED_BYTES)
+        return min(REGISTER_FILE // (32 * self.warps * registers), MOST_WARPS // self.warps, by_shared)
+
+    def fits(self, least_warps: int) -> bool:
+        return self.registers <= MOST_REGISTERS - 16 and self.blocks_per_multiprocessor * self.warps >= least_warps
+
 
 def choose_path(signature: Signature, network: Network, fastest: Path = "resident") -> FusedShape | None:
     """The shape of the fused kernel, or None for the layered path. Paths ahead of `fastest` are not considered."""
-    if fastest == "layered" or not signature.scaled or len(network.layers) < 2:
+    layers = network.layers
+    hidden, outputs = ceil_div(layers[0].n_out, BLOCK), ceil_div(layers[-1].n_out, BLOCK)
+    plain = len(layers) > 1 and hidden <= WIDEST_FUSED and all(layer.skip is None for layer in layers)
+    if fastest == "layered" or not signature.scaled or not plain:
         return None
-    if any(layer.skip is not None for layer in network.layers):
-        return None
-    sizes = _Sizes(signature, network)
-    if sizes.hidden > WIDEST_FUSED or sizes.working_registers > MOST_REGISTERS - 16:
-        return None
-    if not signature.pass_.dparams:
-        return sizes.without_stage("NoGradient")
-    resident = sizes.resident() if fastest == "resident" else None
-    return resident or sizes.without_stage("StreamedGradient")
+    bare = FusedShape(signature, feature_count(signature) // BLOCK, hidden, outputs, len(layers) - 1)
+    shapes = list(_candidates(bare, network.activation.name == "ReLU", fastest))
+    # Fewer than eight warps leave the tensor cores idle, but on a small card still beat a trip to memory for each layer.
+    return next((shape for least_warps in (8, 4) for shape in shapes if shape.fits(least_warps)), None)
 
 
-class _Sizes:
-    """Estimates of what the fused kernel needs."""
+def _candidates(bare: FusedShape, relu: bool, fastest: Path) -> Iterator[FusedShape]:
+    """The best first. Small blocks come before large ones: one multiplies while another waits."""
+    if not bare.signature.backward:
+        variants = [bare]
+    elif not bare.signature.pass_.dparams:
+        variants = [replace(bare, keep="Signs" if relu else "InShared"), replace(bare, keep="InScratch")]
+    else:
+        if fastest == "resident":
+            yield from _resident_candidates(replace(bare, gradient="resident"))
+        variants = [replace(bare, gradient="streamed", keep="Signs")] * relu
+        variants.append(replace(bare, gradient="streamed", keep="AsInputs"))
+    for variant in variants:
+        for holds_weights, hands_over in (True, False), (False, False), (True, True), (False, True):
+            for warps in (4, 8) if holds_weights else (8, 4):
+                yield replace(variant, holds_weights=holds_weights, hands_over=hands_over, warps=warps)
 
-    def __init__(self, signature: Signature, network: Network) -> None:
-        self.signature = signature
-        self.inputs = feature_count(signature) // BLOCK
-        self.hidden = ceil_div(network.layers[0].n_out, BLOCK)
-        self.outputs = ceil_div(network.layers[-1].n_out, BLOCK)
-        self.depth = len(network.layers) - 1
-        # With fewer than two products for each weight fragment, shared memory cannot feed the tensor cores.
-        self.row_tiles = 2 if signature.parts == 1 else 1
-        self.slabs = self.row_tiles * signature.parts
-        self.weight_blocks = self.hidden * (self.inputs + (self.depth - 1) * self.hidden + self.outputs)
-        self.weight_bytes = (
-            self.weight_blocks * HALF_BLOCK_BYTES + (self.depth * self.hidden + self.outputs) * BLOCK * 4
-        )
 
-        layer = FRAGMENT_REGISTERS * (self.hidden + max(self.hidden, self.inputs)) + SUM_REGISTERS
-        last_layer = FRAGMENT_REGISTERS * self.hidden + SUM_REGISTERS * self.outputs
-        self.working_registers = self.slabs * max(layer, last_layer) + OTHER_REGISTERS
-        # The last hidden layer's values are counted among the working registers.
-        self.kept_registers = self.slabs * FRAGMENT_REGISTERS * ((self.depth - 1) * self.hidden + self.inputs)
-
-    def resident(self) -> FusedShape | None:
-        """Two small blocks are best: one multiplies while the other waits at a barrier."""
-        for warps, least_blocks in ((4, 2), (8, 1), (4, 1)):
-            sums = ceil_div(self.weight_blocks * SUM_REGISTERS, warps)
-            stage_blocks = warps * self.slabs * (max(self.hidden, self.outputs) + max(self.hidden, self.inputs))
-            shared_bytes = self.weight_bytes + stage_blocks * HALF_BLOCK_BYTES + 4 * warps
-            if self.working_registers + sums <= MOST_REGISTERS - 16 * (least_blocks - 1):
-                shape = self._shape("ResidentGradient", warps, shared_bytes, self.working_registers + sums)
-                if shape and shape.blocks_per_multiprocessor >= least_blocks:
-                    return shape
-        return None
-
-    def without_stage(self, gradient: Literal["NoGradient", "StreamedGradient"]) -> FusedShape | None:
-        return self._shape(gradient, 8, self.weight_bytes + 16, self.working_registers)
-
-    def _shape(
-        self,
-        gradient: Literal["NoGradient", "ResidentGradient", "StreamedGradient"],
-        warps: int,
-        shared_bytes: int,
-        registers: int,
-    ) -> FusedShape | None:
-        keeps = gradient != "StreamedGradient" and registers + self.kept_registers <= MOST_REGISTERS - 16
-        if self.signature.backward:
-            registers += self.kept_registers * keeps + OTHER_REGISTERS
-        by_registers = REGISTER_FILE // (32 * warps * min(registers, MOST_REGISTERS))
-        by_shared = (self.signature.limits.shared_bytes + RESERVED_SHARED_BYTES) // (
-            shared_bytes + RESERVED_SHARED_BYTES
-        )
-        blocks = min(by_registers, by_shared, 16 // warps)
-        widths = self.inputs, self.hidden, self.outputs, self.depth
-        return FusedShape(*widths, self.row_tiles, warps, blocks, shared_bytes, keeps, gradient) if blocks else None
+def _resident_candidates(bare: FusedShape) -> Iterator[FusedShape]:
+    for shape in replace(bare, keep="AsInputs"), replace(bare, keep="InScratch"):
+        yield from (replace(shape, holds_sums=True, warps=warps) for warps in (4, 8))
+    # Adding the sums to global memory on each trip pays only if a trip has many more rows than a layer has neurons.
+    if bare.warps * bare.slabs > 2 * bare.hidden:
+        yield replace(bare, keep="InScratch")

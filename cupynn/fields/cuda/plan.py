@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from cupynn.fields.cuda.chunk import Chunk, ScratchLayout, addresses
+from cupynn.fields.cuda.chunk import Chunk, Gradient, ScratchLayout, addresses
 from cupynn.fields.cuda.encoding import EncodingKernels
 from cupynn.fields.cuda.fused import FusedNetwork
 from cupynn.fields.cuda.layered import LayeredNetwork
 from cupynn.fields.cuda.paths import Path, choose_path
+from cupynn.fields.cuda.plain_copy import PlainCopy
 from cupynn.fields.cuda.signature import Signature
-from cupynn.fields.cuda.weight_norm import WeightNorm
 from cupynn.runtime.kernel import ceil_div, round_up
 
 SCRATCH_BYTES = 512 * 2**20
@@ -19,16 +19,16 @@ class Plan:
     def __init__(self, signature: Signature, fastest: Path) -> None:
         self.signature = signature
         self.layout = ScratchLayout()
-        self.weight_norm: WeightNorm | None = None
+        self.plain_copy: PlainCopy | None = None
         self.network: FusedNetwork | LayeredNetwork | None = None
         network = signature.model.network
         if network:
             inner = signature
-            if any(layer.gain is not None for layer in network.layers):
-                self.weight_norm = WeightNorm(signature, network)
-                inner, network = self.weight_norm.signature, self.weight_norm.network
+            if signature.deterministic or any(layer.gain is not None for layer in network.layers):
+                self.plain_copy = PlainCopy(signature, network)
+                inner, network = self.plain_copy.signature, self.plain_copy.network
             if shape := choose_path(inner, network, fastest):
-                self.network = FusedNetwork(inner, network, shape, self.layout)
+                self.network = FusedNetwork(network, shape, self.layout)
             else:
                 self.network = LayeredNetwork(inner, network, self.layout)
         self.buffers = self.network.buffers if self.network else None
@@ -40,11 +40,13 @@ class Plan:
         return round_up(ceil_div(batch, ceil_div(batch, most)), self.network.row_multiple if self.network else 1)
 
     def run(self, chunk: Chunk, features_are_known: bool) -> None:
-        queue, params, dparams = chunk.queue, chunk.params, chunk.dparams
-        if self.weight_norm:
-            plain, plain_gradient = self.weight_norm.normalise(queue, params)
-            params, dparams = addresses(queue, plain), addresses(queue, plain_gradient)
-        run_network = self.network.start(queue, params, dparams, chunk.capacity) if self.network else None
+        queue, params, gradient = chunk.queue, chunk.params, Gradient(chunk.dparams)
+        if self.plain_copy and self.network:
+            copies = self.network.adders(chunk.capacity) if self.signature.deterministic else 1
+            plain, plain_gradient = self.plain_copy.make(queue, params, copies)
+            params = addresses(queue, plain)
+            gradient = Gradient(addresses(queue, plain_gradient), self.plain_copy.size * (copies > 1))
+        run_network = self.network.start(queue, params, gradient, chunk.capacity) if self.network else None
         for first_row in range(0, chunk.whole_batch, chunk.capacity):
             chunk.first_row, chunk.rows = first_row, min(chunk.capacity, chunk.whole_batch - first_row)
             if self.encoding and not features_are_known:
@@ -53,5 +55,5 @@ class Plan:
                 run_network(chunk)
             if self.encoding:
                 self.encoding.pull(chunk)
-        if self.weight_norm:
-            self.weight_norm.pull(queue, chunk.params, plain_gradient, chunk.dparams)
+        if self.plain_copy:
+            self.plain_copy.pull(chunk, plain_gradient, copies)

@@ -18,15 +18,18 @@ HIGHEST_HALF_ORDER = 2
 
 @dataclass(frozen=True)
 class Signature:
-    """`x`, `params` and `g` list the parts that are present."""
+    """`x`, `params` and `g` list the parts that are present, and `*_paired` those that load two columns at a time."""
 
     pass_: Pass
     limits: Limits
     x: tuple[int, ...]
     params: tuple[int, ...]
     g: tuple[int, ...]
-    loss: str | None = None
-    has_pdf: bool = False
+    x_paired: tuple[int, ...]
+    g_paired: tuple[int, ...]  # With a loss, of its target and pdf.
+    loss: str | None
+    has_pdf: bool
+    deterministic: bool
 
     @cached_property
     def model(self) -> Model:

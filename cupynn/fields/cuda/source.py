@@ -39,7 +39,7 @@ class Source:
         self.lines.append(f'#include "{header}"')
 
     def define(self, **values: bool | int | float) -> None:
-        self.lines.append(constants(**values).rstrip())
+        self.lines += constants(**values).splitlines()
 
     def alias(self, **types: str) -> None:
         self.lines += [f"using {name} = {meaning};" for name, meaning in types.items()]
@@ -75,4 +75,4 @@ class Source:
         loss = f"losses::{known(signature.loss, _LOSSES)}" if signature.loss else "void"
         self.alias(Output=c_type(signature.output), Loss=loss)
         self.define(N_OUTPUTS=signature.model.n_outputs, WANTED_Y=mask(signature.pass_.y))
-        self.define(G_PARTS=mask(signature.g), HAS_PDF=signature.has_pdf)
+        self.define(G_PARTS=mask(signature.g), G_PAIRED=mask(signature.g_paired), HAS_PDF=signature.has_pdf)

@@ -1,18 +1,20 @@
-"""Launches the product that turns stored deltas and inputs into a matrix's gradient."""
+"""Launches the product that turns stored deltas and inputs into matrices' gradients."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from cupynn.fields.cuda.chunk import Arguments, Chunk
+from cupynn.fields.cuda.chunk import Arguments, Chunk, Gradient
 from cupynn.fields.cuda.features import BLOCK, SCALE_BYTES
 from cupynn.fields.cuda.signature import Signature
 from cupynn.fields.cuda.source import Source
-from cupynn.fields.model import Activation
-from cupynn.runtime.kernel import Kernel, ceil_div
+from cupynn.fields.model import Activation, Layer
+from cupynn.runtime.kernel import ceil_div
 
-WARPS = 4
-BLOCKS_PER_MULTIPROCESSOR = 2
+WARPS_ON_A_MULTIPROCESSOR = 8
+MOST_JOBS = 8  # In one launch.
+JOB_ARGUMENTS = 9
 LEAST_TILES = 16  # For a block; fewer would spend more on the closing atomics than on the product.
 
 
@@ -27,60 +29,66 @@ class Blocks(NamedTuple):
         return [chunk.scratch(self.place), self.width]
 
 
+class Job(NamedTuple):
+    deltas: Blocks
+    inputs: Blocks
+    target: tuple[int, int, int, int]  # GradientTarget.
+
+    @classmethod
+    def of_weights(cls, layer: Layer, deltas: Blocks, inputs: Blocks) -> Job:
+        return cls(deltas, inputs, (layer.weights, -1 if layer.bias is None else layer.bias, layer.n_out, layer.n_in))
+
+
 def pipeline_stages(signature: Signature, stage_bytes: int, blocks: int) -> int:
     """Up to four, in the shared memory that each of `blocks` blocks has; but two matter more than a second block."""
     available = signature.limits.shared_bytes - 1024 * blocks
     return min(4, max(available // blocks // stage_bytes, min(2, available // stage_bytes)))
 
 
-class _Tiling(NamedTuple):
-    kernel: Kernel
-    height: int  # Of a block's region, in blocks.
-    width: int
-
-
 class WeightGradient:
-    def __init__(self, signature: Signature, term_scales: int) -> None:
+    def __init__(self, signature: Signature, term_scales: int, jobs: Sequence[Job]) -> None:
         self.signature, self.term_scales = signature, term_scales
-        self.tilings: dict[tuple[int, int], _Tiling] = {}
-
-    def _tiling(self, height: int, width: int) -> _Tiling:
-        signature = self.signature
+        height, width = max(job.deltas.width for job in jobs), max(job.inputs.width for job in jobs)
         side = 2 if signature.operand == "float64" else 4  # Fills 128 registers.
         own_height, own_width = (side if size > side else 2 if size > 2 else 1 for size in (height, width))
-        block_bytes = BLOCK * BLOCK * signature.operand_bytes
-        terms = 2 if signature.scaled else 1
-        stage_bytes = terms * (2 * (own_height + own_width) * block_bytes + BLOCK * SCALE_BYTES)
-        stages = pipeline_stages(signature, stage_bytes, BLOCKS_PER_MULTIPROCESSOR)
+        across = 4 if width > 2 * own_width and signature.scaled else 2  # A wider region reads the deltas less often.
+        self.region = 2 * own_height, across * own_width
+        blocks = WARPS_ON_A_MULTIPROCESSOR // (2 * across)
+        self.most_blocks = blocks * signature.limits.multiprocessors
+        self.batches = [jobs[first : first + MOST_JOBS] for first in range(0, len(jobs), MOST_JOBS)]
+
+        terms = 64 // sum(self.region) if signature.scaled and signature.limits.shared_bytes > 2**17 else 1
+        stage_bytes = terms * BLOCK * (sum(self.region) * BLOCK * signature.operand_bytes + SCALE_BYTES)
+        stages = pipeline_stages(signature, stage_bytes, blocks)
         source = Source(signature)
         source.activation("Activation", Activation("None"))
-        source.define(HEIGHT=own_height, WIDTH=own_width, WARPS_ACROSS=2, TERMS_PER_STEP=terms)
-        source.define(STAGES=stages, MIN_BLOCKS=BLOCKS_PER_MULTIPROCESSOR)
-        kernel = source.kernel("mlp/weight_gradient.cu", "weight_gradient", 32 * WARPS, stages * stage_bytes + 16)
-        return _Tiling(kernel, 2 * own_height, 2 * own_width)
+        source.define(HEIGHT=own_height, WIDTH=own_width, WARPS_ACROSS=across, TERMS_PER_STEP=terms)
+        source.define(STAGES=stages, MIN_BLOCKS=blocks, MOST_JOBS=MOST_JOBS)
+        self.kernel = source.kernel("mlp/weight_gradient.cu", "weight_gradient", 64 * across, stages * stage_bytes + 32)
 
-    def add(
-        self,
-        chunk: Chunk,
-        dparams: list[int],
-        deltas: Blocks,
-        inputs: Blocks,
-        rows: int,
-        columns: int,
-        weights: int,
-        bias: int | None,
-    ) -> None:
-        """Adds to the `rows` x `columns` matrix at the offset `weights`, in each part of `dparams` that is not null."""
-        signature, key = self.signature, (deltas.width, inputs.width)
-        tiling = self.tilings.get(key) or self.tilings.setdefault(key, self._tiling(*key))
-        regions = ceil_div(deltas.width, tiling.height) * ceil_div(inputs.width, tiling.width)
+    def _regions(self, job: Job) -> int:
+        return ceil_div(job.deltas.width, self.region[0]) * ceil_div(job.inputs.width, self.region[1])
+
+    def _most_shares(self, jobs: Sequence[Job], rows: int) -> int:
+        return max(1, min(self.most_blocks // sum(map(self._regions, jobs)), ceil_div(rows, LEAST_TILES * BLOCK)))
+
+    def adders(self, capacity: int) -> int:
+        return max(self._most_shares(jobs, capacity) for jobs in self.batches)
+
+    def add(self, chunk: Chunk, gradient: Gradient) -> None:
         tiles = ceil_div(chunk.rows, BLOCK)
-        shares = max(1, BLOCKS_PER_MULTIPROCESSOR * signature.limits.multiprocessors // regions)
-        tiles_per_share = max(LEAST_TILES, ceil_div(tiles, shares))
-        sources = deltas.arguments(chunk) + inputs.arguments(chunk) + chunk.row_values(self.term_scales)
-        for part, gradient in enumerate(dparams):
-            if gradient:
-                bias_address = 0 if bias is None else gradient + bias * signature.real_bytes
-                target = gradient + weights * signature.real_bytes, bias_address, rows, columns
-                blocks = regions, ceil_div(tiles, tiles_per_share)
-                chunk.queue.launch(tiling.kernel, blocks, *sources, tiles, tiles_per_share, part, *target)
+        for jobs in self.batches:
+            tiles_per_share = ceil_div(tiles, self._most_shares(jobs, chunk.rows))
+            arguments = [*chunk.row_values(self.term_scales), tiles, tiles_per_share]
+            for job in jobs:
+                arguments += (
+                    *job.deltas.arguments(chunk),
+                    *job.inputs.arguments(chunk),
+                    *job.target,
+                    self._regions(job),
+                )
+            arguments += [0] * (JOB_ARGUMENTS * (MOST_JOBS - len(jobs)))
+            blocks = sum(map(self._regions, jobs)), ceil_div(tiles, tiles_per_share)
+            for part, address in enumerate(gradient.parts):
+                if address:
+                    chunk.queue.launch(self.kernel, blocks, address, gradient.stride, part, *arguments)

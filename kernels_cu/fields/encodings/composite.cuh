@@ -48,10 +48,10 @@ struct Concatenation {
         });
     }
 
-    template <int COLUMN, class Cotangent>
-    static DEVICE void pull_parameters(const Sample& sample, const Cotangent& g) {
+    template <int COLUMN, class Cotangent, class Target>
+    static DEVICE void pull_parameters(const Sample& sample, const Cotangent& g, Target& target) {
         for_each_child<0, COLUMN, Children...>([&](auto child, auto, auto column) {
-            child.template pull_parameters<decltype(column)::VALUE>(sample, g);
+            child.template pull_parameters<decltype(column)::VALUE>(sample, g, target);
         });
     }
 };
@@ -74,9 +74,9 @@ struct Reduction {
         pull<COLUMN>(sample, g, [&](auto child, const Sample& whole, const auto& own) { child.template pull_input<0>(whole, own, dx); });
     }
 
-    template <int COLUMN, class Cotangent>
-    static DEVICE void pull_parameters(const Sample& sample, const Cotangent& g) {
-        pull<COLUMN>(sample, g, [&](auto child, const Sample& whole, const auto& own) { child.template pull_parameters<0>(whole, own); });
+    template <int COLUMN, class Cotangent, class Target>
+    static DEVICE void pull_parameters(const Sample& sample, const Cotangent& g, Target& target) {
+        pull<COLUMN>(sample, g, [&](auto child, const Sample& whole, const auto& own) { child.template pull_parameters<0>(whole, own, target); });
     }
 
 private:

@@ -9,20 +9,7 @@ struct Arguments {
     Choose<HAS_NETWORK, Features, OutputMatrix<Output, WANTED_Y, Encoding::WIDTH>> values;
 };
 
-struct RowSink {
-    const Arguments& args;
-    const Sample& sample;
-
-    DEVICE void put(int column, const Number& value) const {
-        if (sample.writes()) args.values.put(sample.row, column, value);
-    }
-
-    DEVICE void put_pair(int column, const NumberPair& values) const {
-        if (sample.writes()) args.values.put_pair(sample.row, column, values);
-    }
-};
-
 KERNEL(encode, Arguments, 1) {
     const Sample sample(args.encoding);
-    Encoding::encode<0>(sample, RowSink{args, sample});
+    Encoding::encode<0>(sample, RowOf<decltype(args.values)>{args.values, sample.row, sample.writes()});
 }

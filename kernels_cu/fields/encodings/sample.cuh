@@ -2,7 +2,7 @@
 //
 //   encode<COLUMN>(sample, sink)            gives each of its values to sink.put or sink.put_pair;
 //   pull_input<COLUMN>(sample, g, dx)       adds Jᵀg to dx, where g(column) is the cotangent;
-//   pull_parameters<COLUMN>(sample, g)      adds Jᵀg to sample.gradient.
+//   pull_parameters<COLUMN>(sample, g, to)  adds Jᵀg to a target of table_gradients.cuh.
 //
 // A row belongs to LANES adjacent lanes. They hold the same values throughout; only a grid divides work among them.
 //
@@ -10,39 +10,37 @@
 #pragma once
 #include "fields/buffers.cuh"
 
+constexpr int MOST_LEVELS = 1 << 16;
+
 struct EncodingArguments {
     InputMatrix<Real, X_PARTS> x;
     Parameters<PARAMETER_PARTS> parameters;
     const int* max_level;  // May be null.
     int64 rows, first_row, whole_batch;  // The launch covers `rows` rows of the batch, from `first_row`.
-    int64 levels_per_slice;
-};
+    int64 first_level, levels_per_slice;  // shared_tables.cu has the levels before the first.
 
-constexpr int MOST_LEVELS = 1 << 16;
+    DEVICE int active_levels() const { return max_level ? *max_level : MOST_LEVELS; }
+};
 
 // A launch is cut into slices along blockIdx.y. Each has a few levels of every grid, so that their tables fit in L2;
 // the first slice also has everything else.
 struct Sample {
     const EncodingArguments& arguments;
-    Real* const* gradient;  // One pointer for each part.
     int64 row;  // Lanes past the end repeat the last row, so that they can take part in shuffles.
     bool in_batch;
-    int side;
     int first_level, end_level, active_levels;
 
-    DEVICE explicit Sample(const EncodingArguments& arguments, Real* const* gradient = nullptr)
-        : arguments(arguments), gradient(gradient) {
+    DEVICE explicit Sample(const EncodingArguments& arguments) : arguments(arguments) {
         in_batch = global_thread_id() / LANES < arguments.rows;
         row = in_batch ? global_thread_id() / LANES : arguments.rows - 1;
-        side = threadIdx.x % LANES;
-        first_level = blockIdx.y * arguments.levels_per_slice;
+        first_level = arguments.first_level + blockIdx.y * arguments.levels_per_slice;
         end_level = first_level + arguments.levels_per_slice;
-        active_levels = arguments.max_level ? *arguments.max_level : MOST_LEVELS;
+        active_levels = arguments.active_levels();
     }
 
     DEVICE Number input(int index) const { return arguments.x.get(row, index); }
-    DEVICE bool in_first_slice() const { return first_level == 0; }
-    DEVICE bool writes() const { return in_batch && side == 0; }
+    DEVICE bool in_first_slice() const { return blockIdx.y == 0; }
+    DEVICE bool writes() const { return in_batch && threadIdx.x % LANES == 0; }
 
     DEVICE Sample with_all_levels() const {
         Sample whole = *this;
@@ -56,6 +54,22 @@ using InputGradient = Number[N_INPUTS];
 // Unrolling keeps indices constant and arrays in registers, but the work of compiling grows with the number type.
 constexpr int unroll_up_to(int budget, int count) { return count * PARTS <= budget ? larger(count, 1) : 1; }
 
+// The sink for one row of a buffer.
+template <class Buffer>
+struct RowOf {
+    const Buffer& buffer;
+    int64 row;
+    bool writes;
+
+    DEVICE void put(int column, const Number& value) const {
+        if (writes) buffer.put(row, column, value);
+    }
+
+    DEVICE void put_pair(int column, const NumberPair& values) const {
+        if (writes) buffer.put_pair(row, column, values);
+    }
+};
+
 // Gives consecutive values to the sink, in pairs where the first column is even.
 template <bool EVEN, int N, class Sink>
 DEVICE void put_all(const Sink& sink, int column, const Number (&values)[N]) {
@@ -67,6 +81,6 @@ DEVICE void put_all(const Sink& sink, int column, const Number (&values)[N]) {
 }
 
 struct WithoutParameters {
-    template <int COLUMN, class Cotangent>
-    static DEVICE void pull_parameters(const Sample&, const Cotangent&) {}
+    template <int COLUMN, class Cotangent, class Target>
+    static DEVICE void pull_parameters(const Sample&, const Cotangent&, Target&) {}
 };

@@ -4,6 +4,7 @@
 // the next layer's operands.
 #pragma once
 #include "fields/buffers.cuh"
+#include "fields/mlp/layer_shape.cuh"
 
 constexpr int BLOCK = 16, QUARTERS = 4;
 
@@ -102,19 +103,24 @@ struct BlockMatrixOf {
 
 using BlockMatrix = BlockMatrixOf<Operand>;
 
-// Rounds a row-major matrix into blocks, a row of blocks after another, with zeros past its edges. A warp does a block.
-DEVICE void pack_matrix(Block* blocks, const Real* matrix, int rows, int columns, int warp, int warps) {
-    const int width = larger(ceil_div(columns, BLOCK), 1), count = ceil_div(rows, BLOCK) * width;
-    #pragma unroll 4
-    for (int index = warp; index < count; index += warps) {
-        Sums values;
+// Rounds a matrix into blocks, with zeros past its edges. A warp does a block, and has several in flight.
+DEVICE void pack_matrix(Block* blocks, const Real* parameters, const StoredMatrix& matrix, int warp, int warps) {
+    constexpr int IN_FLIGHT = 4;
+    const int count = ceil_div(matrix.rows, BLOCK) * matrix.pitch;
+    for (int first = warp; first < count; first += IN_FLIGHT * warps) {
+        Sums values[IN_FLIGHT];
         #pragma unroll
-        for (int i = 0; i < 2 * QUARTERS; ++i) {
-            const int row = index / width * BLOCK + row_in_block(i / 2);
-            const int column = index % width * BLOCK + column_in_block(i / 2) + i % 2;
-            values.at(i / 2, i % 2) = row < rows && column < columns ? matrix[int64(row) * columns + column] : 0;
+        for (int i = 0; i < IN_FLIGHT * 2 * QUARTERS; ++i) {
+            const int index = first + i / (2 * QUARTERS) * warps, q = i / 2 % QUARTERS;
+            const int row = index / matrix.pitch * BLOCK + row_in_block(q);
+            const int column = index % matrix.pitch * BLOCK + column_in_block(q) + i % 2;
+            const Real* value = parameters + matrix.offset + (row * matrix.row_stride + column * matrix.column_stride);
+            values[i / (2 * QUARTERS)].at(q, i % 2) = row < matrix.rows && column < matrix.columns ? *value : 0;
         }
-        blocks[index].put(values.rounded());
+        #pragma unroll
+        for (int i = 0; i < IN_FLIGHT; ++i) {
+            if (first + i * warps < count) blocks[matrix.first_block + first + i * warps].put(values[i].rounded());
+        }
     }
 }
 

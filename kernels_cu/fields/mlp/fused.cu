@@ -1,63 +1,83 @@
 // A whole network, forward and backward, on tensor cores. A warp owns ROW_TILES tiles of 16 rows, and carries them through
-// every layer in registers. A block holds the weights in shared memory, and stays resident until the batch is done.
+// every layer in registers. Blocks stay resident until the batch is done.
 //
-// Generated: Inputs, Gradient, WANTS_INPUT_GRADIENT, KEEPS_IN_REGISTERS, MIN_BLOCKS.
+// Generated: Inputs, Weights, Gradient, KEEP, HANDS_OVER, WANTS_INPUT_GRADIENT, MIN_BLOCKS.
 #include "generated.cuh"
 #include "fields/mlp/fused_gradient.cuh"
 #include "fields/mlp/fused_inputs.cuh"
+#include "fields/mlp/fused_kept.cuh"
+#include "fields/mlp/fused_weights.cuh"
 
-constexpr bool RESIDENT = is_same<Gradient, ResidentGradient>, STREAMED = is_same<Gradient, StreamedGradient>;
+constexpr bool HAS_GRADIENT = !is_same<Gradient, NoGradient>;
 
-// Registers can only be indexed by constants. Otherwise a loop keeps the code small, and quick to compile.
-constexpr int LAYER_UNROLL = RESIDENT || (HAS_COTANGENT && KEEPS_IN_REGISTERS) ? larger(MIDDLE_LAYERS, 1) : 1;
+// Whether the weight gradient has room for every layer's input at once, so that the forward pass can write them.
+constexpr bool WRITES_EARLY = HAS_GRADIENT && KEEP != Keep::InScratch;
+
+// Registers can only be indexed by constants. Elsewhere a loop keeps the code small, and quick to compile.
+constexpr int LAYER_UNROLL = Gradient::INDEXES_REGISTERS ? larger(MIDDLE_LAYERS, 1) : 1;
+constexpr int COLUMN_UNROLL = HANDS_OVER ? 1 : HIDDEN_BLOCKS;
 
 struct Arguments {
     Inputs inputs;
     Outputs outputs;
-    const float* parameters;
     int64 rows;
-    Block* kept;
-    int64 kept_tiles;  // For each layer.
+    const float* parameters;
+    const Block* packed_weights;
+    Block* scratch;
     Gradient::Arguments gradient;
 };
 
+// A wide layer's input and its result do not both fit in registers, so the result waits in shared memory.
+struct Handover { Block blocks[WARPS][LAYER_BLOCKS]; };
+
 struct Shared {
-    Weights weights;
-    Gradient::Stage stage;
+    Weights::Storage weights;
+    Biases biases;
+    Gradient::Storage gradient;
+    KeptStorage<KEEP> kept;
+    Choose<HANDS_OVER, Handover, NoStorage> handover;
 };
 
-// One warp's trip through the network.
+// One warp's trip through the network. It is a template only so that `if constexpr` discards what does not apply.
+template <class Storage>
 class Trip {
 public:
-    DEVICE Trip(const Arguments& args, Weights& weights, Gradient& gradient, int64 tile)
-        : args(args), weights(weights), gradient(gradient), tile(tile) {}
+    DEVICE Trip(const Arguments& args, Storage& shared, Weights& weights, Gradient& gradient, int64 tile)
+        : args(args), shared(shared), weights(weights), gradient(gradient), tile(tile) {}
 
     // Returns this lane's share of a named loss.
     DEVICE float run() {
         #pragma unroll
         for (int r = 0; r < ROW_TILES; ++r) forward[r] = input_scales(args.inputs, args.rows, tile + r, INPUT_BLOCKS);
         const Rows<INPUT_BLOCKS> inputs = load_inputs();
+        if constexpr (HAS_COTANGENT) {  // Few warps fit beside the backward pass, too few to hide a trip to memory.
+            args.outputs.cotangents.prefetch_row(own_row(args.rows, tile));
+            args.inputs.prefetch_tiles(args.rows, tile + gridDim.x * WARPS * ROW_TILES);
+        }
+        gradient.begin_trip(tile);
+        if constexpr (WRITES_EARLY) inputs.write_to(gradient.inputs(0));
         Rows<HIDDEN_BLOCKS> values = forward_layer(0, inputs);
         #pragma unroll (LAYER_UNROLL)
         for (int layer = 1; layer < DEPTH; ++layer) values = forward_layer(layer, values);
         const Rows<OUTPUT_BLOCKS> output_deltas = output_layer(values);
         if constexpr (HAS_COTANGENT) {
-            gradient.begin_rows(tile, forward, backward);
+            gradient.begin_backward(forward, backward);
             Rows<HIDDEN_BLOCKS> deltas = backward_layer(DEPTH, output_deltas);
             #pragma unroll (LAYER_UNROLL)
             for (int layer = DEPTH - 1; layer > 0; --layer) deltas = backward_layer(layer, deltas);
-            backward_first_layer(deltas, KEEPS_IN_REGISTERS ? inputs : load_inputs());
+            backward_first_layer(deltas);
         }
+        weights.end_trip();
         return loss;
     }
 
 private:
     const Arguments& args;
+    Storage& shared;
     Weights& weights;
     Gradient& gradient;
     const int64 tile;
     RowScales forward, backward;
-    Rows<HIDDEN_BLOCKS> kept_in_registers[KEEPS_IN_REGISTERS ? DEPTH : 1];
     float loss = 0;
 
     DEVICE Rows<INPUT_BLOCKS> load_inputs() const {
@@ -70,43 +90,69 @@ private:
         return inputs;
     }
 
-    // Unless they are streamed, a warp reuses its own few tiles of scratch, which therefore stay in cache.
-    DEVICE int64 kept_tile(int layer, int r) const {
-        return layer * args.kept_tiles + (STREAMED ? tile : (blockIdx.x * WARPS + warp_id()) * ROW_TILES) + r;
+    DEVICE BlockMatrix gradient_inputs(int layer) const { return {gradient.inputs(layer), HIDDEN_BLOCKS}; }
+
+    DEVICE BlockMatrix kept(int layer) const {
+        if constexpr (KEEP == Keep::AsInputs) return gradient_inputs(layer + 1);
+        else if constexpr (KEEP == Keep::InShared) return {shared.kept.blocks[warp_id()] + layer * LAYER_BLOCKS, HIDDEN_BLOCKS};
+        else return {args.scratch + ((blockIdx.x * WARPS + warp_id()) * DEPTH + layer) * LAYER_BLOCKS, HIDDEN_BLOCKS};
     }
 
-    DEVICE void keep(int layer, int r, int column, const Parts<Fragment>& kept) {
-        if constexpr (KEEPS_IN_REGISTERS) kept_in_registers[layer].at[r][column] = kept;
-        else BlockMatrix{args.kept, HIDDEN_BLOCKS}.put(kept_tile(layer, r), column, kept);
+    DEVICE void keep(int layer, int r, int column, const Forward& result) {
+        if constexpr (KEEP == Keep::Signs) {
+            shared.kept.put(layer, r, column, result.values[0]);
+            if constexpr (HAS_GRADIENT) gradient_inputs(layer + 1).put(r, column, result.values);
+        } else if constexpr (KEEP != Keep::Nothing) {
+            kept(layer).put(r, column, result.kept);
+        }
     }
 
     DEVICE Parts<Fragment> recall(int layer, int r, int column) const {
-        if constexpr (KEEPS_IN_REGISTERS) return kept_in_registers[layer].at[r][column];
-        else return BlockMatrix{args.kept, HIDDEN_BLOCKS}.get(kept_tile(layer, r), column);
+        if constexpr (KEEP == Keep::Signs) return shared.kept.get(layer, r, column);
+        else return kept(layer).get(r, column);
+    }
+
+    // Gathers a hidden layer from the blocks that produce(column, put) gives to put(r, block).
+    template <class Produce>
+    DEVICE Rows<HIDDEN_BLOCKS> collect(const Produce& produce) {
+        Rows<HIDDEN_BLOCKS> rows;
+        #pragma unroll (COLUMN_UNROLL)
+        for (int column = 0; column < HIDDEN_BLOCKS; ++column) {
+            produce(column, [&](int r, const Parts<Fragment>& block) {
+                if constexpr (HANDS_OVER) BlockMatrix{shared.handover.blocks[warp_id()], HIDDEN_BLOCKS}.put(r, column, block);
+                else rows.at[r][column] = block;
+            });
+        }
+        if constexpr (HANDS_OVER) rows.read_from(shared.handover.blocks[warp_id()]);
+        return rows;
     }
 
     template <int WIDTH>
     DEVICE ColumnSums forward_sums(int layer, int column, const Rows<WIDTH>& inputs) const {
         ColumnSums sums;
-        sums.start_from(weights.bias(layer) + column * BLOCK);
-        sums.add_product<false>(inputs, weights.matrix(layer) + column * WIDTH, 1);
+        sums.start_from(shared.biases.of(layer) + column * BLOCK);
+        sums.add_product(inputs, weights.template forward<WIDTH>(layer, column));
+        return sums;
+    }
+
+    template <int WIDTH>
+    DEVICE ColumnSums backward_sums(int layer, int column, const Rows<WIDTH>& deltas) const {
+        ColumnSums sums;
+        sums.add_product(deltas, weights.template backward<WIDTH>(layer, column));
         return sums;
     }
 
     template <int WIDTH>
     DEVICE Rows<HIDDEN_BLOCKS> forward_layer(int layer, const Rows<WIDTH>& inputs) {
-        Rows<HIDDEN_BLOCKS> values;
-        #pragma unroll
-        for (int column = 0; column < HIDDEN_BLOCKS; ++column) {
+        return collect([&](int column, const auto& put) {
             const ColumnSums sums = forward_sums(layer, column, inputs);
             #pragma unroll
             for (int r = 0; r < ROW_TILES; ++r) {
                 const Forward result = activate(sums.at[r], forward[r]);
-                values.at[r][column] = result.values;
-                if constexpr (HAS_COTANGENT) keep(layer, r, column, result.kept);
+                put(r, result.values);
+                keep(layer, r, column, result);
             }
-        }
-        return values;
+        });
     }
 
     DEVICE Rows<OUTPUT_BLOCKS> output_layer(const Rows<HIDDEN_BLOCKS>& values) {
@@ -135,35 +181,31 @@ private:
     template <int WIDTH>
     DEVICE Rows<HIDDEN_BLOCKS> backward_layer(int layer, const Rows<WIDTH>& deltas) {
         gradient.begin_layer(layer, deltas);
-        Rows<HIDDEN_BLOCKS> earlier;
-        #pragma unroll
-        for (int column = 0; column < HIDDEN_BLOCKS; ++column) {
-            Parts<Fragment> kept[ROW_TILES];  // Asked for first, so that the product hides the wait.
+        const Rows<HIDDEN_BLOCKS> earlier = collect([&](int column, const auto& put) {
+            Parts<Fragment> recalled[ROW_TILES];  // Asked for first, so that the product hides the wait.
             #pragma unroll
-            for (int r = 0; r < ROW_TILES; ++r) kept[r] = recall(layer - 1, r, column);
-            ColumnSums sums;
-            sums.add_product<true>(deltas, weights.matrix(layer) + column, HIDDEN_BLOCKS);
+            for (int r = 0; r < ROW_TILES; ++r) recalled[r] = recall(layer - 1, r, column);
+            const ColumnSums sums = backward_sums(layer, column, deltas);
             #pragma unroll
             for (int r = 0; r < ROW_TILES; ++r) {
-                const Backward result = pull_activation(sums.at[r], kept[r], forward[r], backward[r]);
-                earlier.at[r][column] = result.deltas;
-                gradient.put_input(layer, r, column, result.values);
+                const Backward result = pull_activation(sums.at[r], recalled[r], forward[r], backward[r]);
+                put(r, result.deltas);
+                if (HAS_GRADIENT && !(KEEPS_OUTPUT && WRITES_EARLY)) gradient_inputs(layer).put(r, column, result.values);
             }
-        }
+        });
         gradient.end_layer(layer);
         return earlier;
     }
 
-    DEVICE void backward_first_layer(const Rows<HIDDEN_BLOCKS>& deltas, const Rows<INPUT_BLOCKS>& inputs) {
+    DEVICE void backward_first_layer(const Rows<HIDDEN_BLOCKS>& deltas) {
         gradient.begin_layer(0, deltas);
-        #pragma unroll
-        for (int column = 0; column < INPUT_BLOCKS; ++column) {
-            ColumnSums sums;
-            if constexpr (WANTS_INPUT_GRADIENT) sums.add_product<true>(deltas, weights.matrix(0) + column, INPUT_BLOCKS);
-            #pragma unroll
-            for (int r = 0; r < ROW_TILES; ++r) {
-                if constexpr (WANTS_INPUT_GRADIENT) args.inputs.put_gradient(args.rows, tile + r, column, sums.at[r], backward[r]);
-                gradient.put_input(0, r, column, inputs.at[r][column]);
+        if constexpr (HAS_GRADIENT && !WRITES_EARLY) load_inputs().write_to(gradient.inputs(0));
+        if constexpr (WANTS_INPUT_GRADIENT) {
+            #pragma unroll (HANDS_OVER ? 1 : INPUT_BLOCKS)
+            for (int column = 0; column < INPUT_BLOCKS; ++column) {
+                const ColumnSums sums = backward_sums(0, column, deltas);
+                #pragma unroll
+                for (int r = 0; r < ROW_TILES; ++r) args.inputs.put_gradient(args.rows, tile + r, column, sums.at[r], backward[r]);
             }
         }
         gradient.end_layer(0);
@@ -173,12 +215,15 @@ private:
 KERNEL(fused_network, Arguments, MIN_BLOCKS) {
     constexpr int BLOCK_TILES = WARPS * ROW_TILES;
     Shared& shared = shared_memory<Shared>();
-    shared.weights.fill(args.parameters);
-    Gradient gradient(args.gradient, shared.stage);
+    Weights weights(shared.weights, args.parameters, args.packed_weights);
+    shared.biases.fill(args.parameters);
+    sync_block();
+    Gradient gradient(args.gradient, shared.gradient);
     float loss = 0;
     for (int64 first = blockIdx.x * BLOCK_TILES; first * BLOCK < args.rows; first += gridDim.x * BLOCK_TILES) {
-        loss += Trip(args, shared.weights, gradient, first + warp_id() * ROW_TILES).run();
+        loss += Trip<Shared>(args, shared, weights, gradient, first + warp_id() * ROW_TILES).run();
     }
+    weights.finish();
     gradient.finish();
     args.outputs.cotangents.report(loss);
 }

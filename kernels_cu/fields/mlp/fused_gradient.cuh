@@ -1,54 +1,54 @@
-// The three things that the fused kernel can do about the weight gradient. For each layer, from the last to the first,
-// it calls begin_layer with the deltas, put_input with each block of the layer's input, and end_layer.
+// The three things that the fused kernel can do about the weight gradient. A warp writes each layer's input to
+// `inputs(layer)`. Going backward, it calls begin_layer with a layer's deltas, and end_layer once that input is written.
 #pragma once
 #include "fields/mlp/fused_shape.cuh"
 #include "fields/mlp/gradient_slice.cuh"
 
-struct NoGradient {
-    struct Arguments { int64 unused; };
-    struct Stage {};
+constexpr int input_blocks(int layer) { return layer ? HIDDEN_BLOCKS : INPUT_BLOCKS; }
 
-    DEVICE NoGradient(const Arguments&, Stage&) {}
-    DEVICE void begin_rows(int64, const RowScales&, const RowScales&) {}
+struct NoGradient {
+    static constexpr bool INDEXES_REGISTERS = false;
+    struct Arguments { int64 unused; };
+    struct Storage {};
+
+    DEVICE NoGradient(const Arguments&, Storage&) {}
+    DEVICE Block* inputs(int) const { return nullptr; }
+    DEVICE void begin_trip(int64) {}
+    DEVICE void begin_backward(const RowScales&, const RowScales&) {}
     template <int WIDTH> DEVICE void begin_layer(int, const Rows<WIDTH>&) {}
-    DEVICE void put_input(int, int, int, const Parts<Fragment>&) {}
     DEVICE void end_layer(int) {}
     DEVICE void finish() {}
 };
 
 // Writes inputs and deltas to global memory, for weight_gradient.cu.
 struct StreamedGradient {
+    static constexpr bool INDEXES_REGISTERS = false;
     struct Arguments {
-        Block *inputs, *values, *deltas, *output_deltas;  // The middle two have a layer's tiles after another's.
+        Block *inputs, *values, *deltas, *output_deltas;  // The middle two have one layer's tiles after another's.
         RowValues term_scales;
         int64 tiles;
     };
-    struct Stage {};
+    struct Storage {};
 
     const Arguments& args;
-    int64 first_tile;
+    int64 tile;
 
-    DEVICE StreamedGradient(const Arguments& args, Stage&) : args(args) {}
+    DEVICE StreamedGradient(const Arguments& args, Storage&) : args(args) {}
 
-    DEVICE void begin_rows(int64 tile, const RowScales& forward, const RowScales& backward) {
-        first_tile = tile;
+    DEVICE Block* inputs(int layer) const {
+        return layer ? args.values + ((layer - 1) * args.tiles + tile) * PARTS * HIDDEN_BLOCKS : args.inputs + tile * PARTS * INPUT_BLOCKS;
+    }
+
+    DEVICE void begin_trip(int64 first_tile) { tile = first_tile; }
+
+    DEVICE void begin_backward(const RowScales& forward, const RowScales& backward) {
         #pragma unroll
         for (int r = 0; r < ROW_TILES; ++r) term_scales(forward[r], backward[r]).save(args.term_scales, tile + r);
     }
 
     template <int WIDTH>
     DEVICE void begin_layer(int layer, const Rows<WIDTH>& deltas) {
-        const BlockMatrix matrix{layer == DEPTH ? args.output_deltas : args.deltas, WIDTH};
-        #pragma unroll
-        for (int i = 0; i < ROW_TILES * WIDTH; ++i) {
-            matrix.put(layer % DEPTH * args.tiles + first_tile + i / WIDTH, i % WIDTH, deltas.at[i / WIDTH][i % WIDTH]);
-        }
-    }
-
-    // `values` is also where the forward pass kept each layer, so a ReLU's are there already.
-    DEVICE void put_input(int layer, int r, int column, const Parts<Fragment>& input) {
-        if (layer == 0) BlockMatrix{args.inputs, INPUT_BLOCKS}.put(first_tile + r, column, input);
-        else if (!KEEPS_OUTPUT) BlockMatrix{args.values, HIDDEN_BLOCKS}.put((layer - 1) * args.tiles + first_tile + r, column, input);
+        deltas.write_to((layer == DEPTH ? args.output_deltas : args.deltas + layer * args.tiles * PARTS * WIDTH) + tile * PARTS * WIDTH);
     }
 
     DEVICE void end_layer(int) {}
@@ -68,16 +68,21 @@ struct Split {
 };
 
 // The warps stage their inputs and deltas in shared memory, and each sums one slice of every layer's gradient in
-// registers, over all the rows that the block ever sees.
+// registers. With EVERY_LAYER, each layer's input has a stage of its own. With HOLDS_SUMS, the sums stay in registers over
+// all the rows that the block ever sees; without, they go to global memory after each layer of each trip.
+template <bool EVERY_LAYER, bool HOLDS_SUMS>
 struct ResidentGradient {
-    static constexpr int TERMS = WARPS * ROW_TILES * PARTS;
+    static constexpr bool INDEXES_REGISTERS = HOLDS_SUMS;
+    static constexpr int TERMS = WARPS * SLABS;
 
-    struct Arguments { float* gradient; };
+    struct Arguments { GradientCopies gradient; };
 
-    struct Stage {
-        Block deltas[TERMS][larger(HIDDEN_BLOCKS, OUTPUT_BLOCKS)];
-        Block inputs[TERMS][larger(HIDDEN_BLOCKS, INPUT_BLOCKS)];
+    struct Storage {
+        Block deltas[TERMS * larger(HIDDEN_BLOCKS, OUTPUT_BLOCKS)];
+        Block inputs[TERMS * (EVERY_LAYER ? INPUT_BLOCKS + DEPTH * HIDDEN_BLOCKS : larger(HIDDEN_BLOCKS, INPUT_BLOCKS))];
         float largest[WARPS];
+
+        DEVICE Block* inputs_of(int layer) { return inputs + (EVERY_LAYER && layer ? TERMS * (INPUT_BLOCKS + (layer - 1) * HIDDEN_BLOCKS) : 0); }
     };
 
     template <int M, int N>
@@ -88,38 +93,47 @@ struct ResidentGradient {
 
         static DEVICE int first_m() { return warp_id() % DOWN * HEIGHT; }
         static DEVICE int first_n() { return warp_id() / DOWN % ACROSS * WIDTH; }
+        static DEVICE int turn() { return warp_id() / (DOWN * ACROSS); }
 
-        DEVICE void add(const Stage& stage) {
+        // Blocks past the matrix's edge repeat the last one, and are dropped in the end.
+        DEVICE void add(Block* deltas, Block* inputs) {
             constexpr int TILES = TERMS / PARTS / TURNS;
             #pragma unroll (PARTS > 2 ? 1 : 4 / PARTS)
-            for (int tile = 0; tile < TILES; ++tile) {
+            for (int i = 0; i < TILES; ++i) {
                 #pragma unroll
                 for (int part = 0; part < PARTS; ++part) {
-                    const int term = (warp_id() / (DOWN * ACROSS) * TILES + tile) * PARTS + part;
-                    slice.add([&](int m) -> const Block& { return stage.deltas[term][M % DOWN ? smaller(first_m() + m, M - 1) : first_m() + m]; },
-                              [&](int n) -> const Block& { return stage.inputs[term][N % ACROSS ? smaller(first_n() + n, N - 1) : first_n() + n]; },
+                    const Block* left = deltas + ((turn() * TILES + i) * PARTS + part) * M;
+                    const Block* right = inputs + ((turn() * TILES + i) * PARTS + quotient(TOP, part)) * N;
+                    slice.add([&](int m) -> const Block& { return left[M % DOWN ? smaller(first_m() + m, M - 1) : first_m() + m]; },
+                              [&](int n) -> const Block& { return right[N % ACROSS ? smaller(first_n() + n, N - 1) : first_n() + n]; },
                               HAS_BIAS && part == TOP, [](const Fragment& fragment) { return fragment; });
                 }
             }
         }
 
-        DEVICE void add_to(float* gradient, const Layer& layer, float scale) const {
-            float* bias = HAS_BIAS && layer.bias >= 0 ? gradient + layer.bias : nullptr;
-            slice.add_to({gradient + layer.weights, bias, layer.n_out, layer.n_in}, first_m(), first_n(), scale);
+        DEVICE void add_to(const GradientCopies& gradient, const Layer& layer, float scale) const {
+            const GradientTarget target = {layer.weights, HAS_BIAS ? layer.bias : -1, layer.n_out, layer.n_in};
+            slice.add_to(gradient.copy(turn() * gridDim.x + blockIdx.x), target, first_m(), first_n(), scale);
         }
     };
 
     const Arguments& args;
-    Stage& stage;
+    Storage& stage;
     LayerGradient<HIDDEN_BLOCKS, INPUT_BLOCKS> first;
-    LayerGradient<HIDDEN_BLOCKS, HIDDEN_BLOCKS> middle[larger(MIDDLE_LAYERS, 1)];
+    LayerGradient<HIDDEN_BLOCKS, HIDDEN_BLOCKS> middle[HOLDS_SUMS ? larger(MIDDLE_LAYERS, 1) : 1];
     LayerGradient<OUTPUT_BLOCKS, HIDDEN_BLOCKS> last;
     float scale = SMALLEST_TERM_SCALE;  // Of the sums: the largest of any term so far.
     Pair<Operand> factors[ROW_TILES][PARTS][2];  // From each row's scale to that one.
 
-    DEVICE ResidentGradient(const Arguments& args, Stage& stage) : args(args), stage(stage) {}
+    DEVICE ResidentGradient(const Arguments& args, Storage& stage) : args(args), stage(stage) {}
 
-    DEVICE void begin_rows(int64, const RowScales& forward, const RowScales& backward) {
+    DEVICE Block* inputs(int layer) const { return stage.inputs_of(layer) + warp_id() * SLABS * input_blocks(layer); }
+
+    DEVICE void begin_trip(int64) {
+        if (EVERY_LAYER) sync_block();  // The last trip's first layer has been summed.
+    }
+
+    DEVICE void begin_backward(const RowScales& forward, const RowScales& backward) {
         RowScales terms;
         float largest = scale;
         #pragma unroll
@@ -130,7 +144,7 @@ struct ResidentGradient {
         }
         raise_scale(largest_in_block(largest));
         #pragma unroll
-        for (int i = 0; i < ROW_TILES * PARTS * 2; ++i) {
+        for (int i = 0; i < SLABS * 2; ++i) {
             const int r = i / (2 * PARTS), part = i / 2 % PARTS;
             const float factor = terms[r].rows[i % 2][part] * inverse_of_scale(scale);
             factors[r][part][i % 2] = to_pair<Operand>(factor, factor);
@@ -139,38 +153,39 @@ struct ResidentGradient {
 
     template <int WIDTH>
     DEVICE void begin_layer(int layer, const Rows<WIDTH>& deltas) {
-        if (layer < DEPTH) sync_block();  // The stage is free again. For the last layer, begin_rows has waited.
+        if (layer < DEPTH) sync_block();  // The stage is free again. For the last layer, begin_backward has waited.
         #pragma unroll
-        for (int i = 0; i < ROW_TILES * PARTS * WIDTH; ++i) {
+        for (int i = 0; i < SLABS * WIDTH; ++i) {
             const int r = i / (PARTS * WIDTH), part = i / WIDTH % PARTS;
             Fragment fragment = deltas.at[r][i % WIDTH][part];
             #pragma unroll
             for (int q = 0; q < QUARTERS; ++q) fragment.quarters[q] = fragment.quarters[q] * factors[r][part][q % 2];
-            stage.deltas[term(r, part)][i % WIDTH].put(fragment);
+            stage.deltas[warp_id() * SLABS * WIDTH + i].put(fragment);
         }
-    }
-
-    DEVICE void put_input(int, int r, int column, const Parts<Fragment>& input) {
-        #pragma unroll
-        for (int part = 0; part < PARTS; ++part) stage.inputs[term(r, quotient(TOP, part))][column].put(input[part]);
     }
 
     DEVICE void end_layer(int layer) {
         sync_block();
-        if (layer == 0) first.add(stage);
-        else if (layer == DEPTH) last.add(stage);
-        else middle[layer - 1].add(stage);
+        if (layer == 0) add_to(first, layer);
+        else if (layer == DEPTH) add_to(last, layer);
+        else add_to(middle[HOLDS_SUMS ? layer - 1 : 0], layer);
     }
 
     DEVICE void finish() {
-        for_each_layer([&](auto& gradient, int layer) { gradient.add_to(args.gradient, LAYERS[layer], scale); });
+        for_each_held([&](auto& gradient, int layer) { gradient.add_to(args.gradient, LAYERS[layer], scale); });
     }
 
 private:
-    static DEVICE int term(int r, int part) { return (warp_id() * ROW_TILES + r) * PARTS + part; }
+    template <class Sums>
+    DEVICE void add_to(Sums& sums, int layer) {
+        if (!HOLDS_SUMS) sums = {};
+        sums.add(stage.deltas, stage.inputs_of(layer));
+        if (!HOLDS_SUMS) sums.add_to(args.gradient, LAYERS[layer], scale);
+    }
 
     template <class Visit>
-    DEVICE void for_each_layer(const Visit& visit) {
+    DEVICE void for_each_held(const Visit& visit) {
+        if (!HOLDS_SUMS) return;
         visit(first, 0);
         #pragma unroll
         for (int l = 0; l < MIDDLE_LAYERS; ++l) visit(middle[l], l + 1);
@@ -188,7 +203,7 @@ private:
 
     DEVICE void raise_scale(float raised) {
         if (raised == scale) return;
-        for_each_layer([&](auto& gradient, int) { gradient.slice.scale_by(scale * inverse_of_scale(raised)); });
+        for_each_held([&](auto& gradient, int) { gradient.slice.scale_by(scale * inverse_of_scale(raised)); });
         scale = raised;
     }
 };

@@ -1,8 +1,9 @@
 // Where the fused kernel's inputs come from, and where their gradient goes.
 //
-// Generated: N_INPUTS, X_PARTS, WANTED_DX.
+// Generated: N_INPUTS, X_PARTS, X_PAIRED, WANTED_DX.
 #pragma once
-#include "fields/mlp/inputs.cuh"
+#include "fields/encodings/bases.cuh"
+#include "fields/mlp/fused_shape.cuh"
 
 // From an encoding's own kernels.
 struct EncodedInputs {
@@ -11,34 +12,63 @@ struct EncodedInputs {
 
     DEVICE NumberPair get_pair(int64 row, int column) const { return features.get_pair(row, column); }
 
+    // A tile of a plane is one line or half of one, so a lane takes a plane.
+    DEVICE void prefetch_tiles(int64 rows, int64 tile) const {
+        #pragma unroll
+        for (int r = 0; r < ROW_TILES; ++r) {
+            const int64 row = smaller((tile + r) * BLOCK, rows - 1);
+            for (int column = 2 * lane_id(); column < INPUT_BLOCKS * BLOCK; column += 2 * WARP_SIZE) {
+                prefetch(&features.real.pair(row, column));
+                #pragma unroll
+                for (int i = 2; i < 2 * PARTS; ++i) prefetch(&features.rest[i / 2].pair(smaller(row + i % 2 * 8, rows - 1), column));
+            }
+        }
+    }
+
     DEVICE void put_gradient(int64, int64 tile, int column, const Parts<Sums>& sums, const Scales& scales) const {
         if (column == 0) scales.save(gradients.scales, tile);
         put_feature_gradients(gradients, tile, column, sums, false);
     }
 };
 
-// Straight from x: an Identity encoding, and its padding.
-template <class Scale, class Offset, class Padding>
+// Straight from x, for an encoding that is one basis on every input, and padding. Only a basis of one column can give
+// its gradient here, because other columns of the same input are in other lanes.
+template <class Basis, class Padding>
 struct DirectInputs {
-    InputMatrix<Real, X_PARTS> x;
+    static constexpr uint32 COUNT = Basis::COUNT, WIDTH = N_INPUTS * COUNT;
+    static_assert(COUNT == 1 || !WANTED_DX);
+
+    InputMatrix<Real, X_PARTS, X_PAIRED> x;
     OutputMatrix<Real, WANTED_DX, N_INPUTS> dx;
 
-    DEVICE NumberPair get_pair(int64 row, int column) const { return {get(row, column), get(row, column + 1)}; }
+    DEVICE NumberPair get_pair(int64 row, uint32 column) const {
+        const NumberPair inputs = inputs_of(row, column);
+        NumberPair values;
+        #pragma unroll
+        for (int i = 0; i < 2; ++i) {
+            const Number value = basis_function<Basis>((column | i) % COUNT, inputs[i]);
+            values[i] = select((column | i) < WIDTH, value, Number::constant(Padding::VALUE));
+        }
+        return values;
+    }
 
-    DEVICE void put_gradient(int64 rows, int64 tile, int column, const Parts<Sums>& sums, const Scales& scales) const {
+    DEVICE void prefetch_tiles(int64 rows, int64 tile) const { x.prefetch_row<N_INPUTS>(own_row(rows, tile)); }
+
+    DEVICE void put_gradient(int64 rows, int64 tile, int block, const Parts<Sums>& sums, const Scales& scales) const {
         #pragma unroll
         for (int q = 0; q < QUARTERS; ++q) {
-            const NumberPair pair = scales.true_values(get_numbers(sums, q), q);
             const int64 row = tile * BLOCK + row_in_block(q);
-            if (row < rows) dx.put_pair(row, column * BLOCK + column_in_block(q), {pair[0] * SCALE, pair[1] * SCALE});
+            const int column = block * BLOCK + column_in_block(q);
+            if (row >= rows) continue;
+            const NumberPair g = scales.true_values(get_numbers(sums, q), q), inputs = inputs_of(row, column);
+            dx.put_pair(row, column, {g[0] * basis_function<Basis, 1>(0, inputs[0]), g[1] * basis_function<Basis, 1>(0, inputs[1])});
         }
     }
 
 private:
-    static constexpr Real SCALE = Scale::VALUE, OFFSET = Offset::VALUE;
-
-    DEVICE Number get(int64 row, int column) const {
-        if (column >= N_INPUTS) return Number::constant(Padding::VALUE);
-        return OFFSET ? x.get(row, column) * SCALE + OFFSET : x.get(row, column) * SCALE;
+    DEVICE NumberPair inputs_of(int64 row, uint32 column) const {
+        const auto input_of = [&](uint32 c) { return x.get(row, smaller(c / COUNT, N_INPUTS - 1u)); };
+        if constexpr (COUNT == 1) return x.get_pair<N_INPUTS>(row, column);
+        else return {input_of(column), input_of(column | 1)};
     }
 };

@@ -8,11 +8,36 @@
 
 constexpr int MIDDLE_LAYERS = DEPTH - 1;
 
-// A warp's rows of one layer, in registers. Each weight fragment that it loads serves ROW_TILES * PARTS products.
+// A slab is one part of one tile. Each weight fragment that a warp loads serves all of its slabs.
+constexpr int SLABS = ROW_TILES * PARTS;
+
+// A warp's rows of one layer, in registers.
 template <int WIDTH>
-struct Rows { Parts<Fragment> at[ROW_TILES][WIDTH]; };
+struct Rows {
+    Parts<Fragment> at[ROW_TILES][WIDTH];
+
+    DEVICE void write_to(Block* blocks) const {
+        #pragma unroll
+        for (int i = 0; i < ROW_TILES * WIDTH; ++i) BlockMatrix{blocks, WIDTH}.put(i / WIDTH, i % WIDTH, at[i / WIDTH][i % WIDTH]);
+    }
+
+    DEVICE void read_from(Block* blocks) {
+        #pragma unroll
+        for (int i = 0; i < ROW_TILES * WIDTH; ++i) at[i / WIDTH][i % WIDTH] = BlockMatrix{blocks, WIDTH}.get(i / WIDTH, i % WIDTH);
+    }
+};
+
+// One of a warp's rows for each lane.
+DEVICE int64 own_row(int64 rows, int64 tile) { return smaller(tile * BLOCK + lane_id() % (ROW_TILES * BLOCK), rows - 1); }
 
 using RowScales = Scales[ROW_TILES];
+
+// The weights behind one block of a layer's results: blocks in shared memory, `step` apart.
+template <bool TRANSPOSED>
+struct WeightColumn {
+    const Block* blocks;
+    int step;
+};
 
 // One block of columns of a layer's sums. Going a block at a time keeps few accumulators alive.
 struct ColumnSums {
@@ -27,36 +52,13 @@ struct ColumnSums {
         }
     }
 
-    // `weights` is a row of blocks going forward, and a column of them, `step` apart, going backward.
-    template <bool BACKWARD, int WIDTH>
-    DEVICE void add_product(const Rows<WIDTH>& rows, const Block* weights, int step) {
+    template <int WIDTH, bool TRANSPOSED>
+    DEVICE void add_product(const Rows<WIDTH>& rows, const WeightColumn<TRANSPOSED>& weights) {
         #pragma unroll
         for (int k = 0; k < WIDTH; ++k) {
-            const Fragment right = load_right<BACKWARD>(weights[k * step]);
+            const Fragment right = load_right<TRANSPOSED>(weights.blocks[k * weights.step]);
             #pragma unroll
-            for (int i = 0; i < ROW_TILES * PARTS; ++i) multiply(at[i / PARTS][i % PARTS], rows.at[i / PARTS][k][i % PARTS], right);
+            for (int i = 0; i < SLABS; ++i) multiply(at[i / PARTS][i % PARTS], rows.at[i / PARTS][k][i % PARTS], right);
         }
-    }
-};
-
-// The whole network, in shared memory.
-struct Weights {
-    Block blocks[HIDDEN_BLOCKS * (INPUT_BLOCKS + MIDDLE_LAYERS * HIDDEN_BLOCKS + OUTPUT_BLOCKS)];
-    float biases[(DEPTH * HIDDEN_BLOCKS + OUTPUT_BLOCKS) * BLOCK];
-
-    DEVICE Block* matrix(int layer) { return blocks + (layer ? HIDDEN_BLOCKS * (INPUT_BLOCKS + (layer - 1) * HIDDEN_BLOCKS) : 0); }
-    DEVICE float* bias(int layer) { return biases + layer * HIDDEN_BLOCKS * BLOCK; }
-
-    // Every launch rounds the float32 parameters anew, so there is no 16-bit copy that could be stale.
-    DEVICE void fill(const float* parameters) {
-        #pragma unroll 1
-        for (int l = 0; l <= DEPTH; ++l) {
-            const Layer layer = LAYERS[l];
-            pack_matrix(matrix(l), parameters + layer.weights, layer.n_out, layer.n_in, warp_id(), WARPS);
-            for (int i = threadIdx.x; HAS_BIAS && i < round_up(layer.n_out, BLOCK); i += THREADS) {
-                bias(l)[i] = i < layer.n_out && layer.bias >= 0 ? parameters[layer.bias + i] : 0;
-            }
-        }
-        sync_block();
     }
 };

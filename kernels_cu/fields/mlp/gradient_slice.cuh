@@ -2,10 +2,17 @@
 #pragma once
 #include "fields/mlp/scales.cuh"
 
-// Where a slice is added.
+// The gradient of all parameters. For results that do not depend on the order of atomics, each adder has its own copy.
+struct GradientCopies {
+    Real* first;
+    int64 stride;  // 0 if all share one.
+
+    DEVICE Real* copy(int64 adder) const { return first + adder * stride; }
+};
+
+// Where in it a slice is added.
 struct GradientTarget {
-    Real* weights;
-    Real* bias;  // May be null.
+    int64 weights, bias;  // The bias is -1 if there is none.
     int64 rows, columns;
 };
 
@@ -53,15 +60,15 @@ struct GradientSlice {
     }
 
     // The slice starts at block (first_m, first_n) of the target, and may reach past its edges.
-    DEVICE void add_to(const GradientTarget& target, int first_m, int first_n, Real scale) const {
-        const bool paired = target.columns % 2 == 0 && reinterpret_cast<uint64>(target.weights) % (2 * sizeof(Real)) == 0;
+    DEVICE void add_to(Real* gradient, const GradientTarget& target, int first_m, int first_n, Real scale) const {
+        const bool paired = target.columns % 2 == 0 && reinterpret_cast<uint64>(gradient + target.weights) % (2 * sizeof(Real)) == 0;
         #pragma unroll
         for (int i = 0; i < M * N * QUARTERS; ++i) {
             const int m = i / (N * QUARTERS), n = i / QUARTERS % N, q = i % QUARTERS;
             const int row = (first_m + m) * BLOCK + row_in_block(q), column = (first_n + n) * BLOCK + column_in_block(q);
-            if (row < target.rows && column == 0 && target.bias) atomic_add(target.bias + row, bias[m][q % 2 * 2] * scale);
+            if (row < target.rows && column == 0 && target.bias >= 0) atomic_add(gradient + target.bias + row, bias[m][q % 2 * 2] * scale);
             if (row >= target.rows || column >= target.columns) continue;
-            Real* address = target.weights + row * target.columns + column;
+            Real* address = gradient + target.weights + row * target.columns + column;
             const Vector<Real, 2> pair = {{weights[m][n].at(q, 0) * scale, weights[m][n].at(q, 1) * scale}};
             if (paired) {
                 atomic_add(address, pair);

@@ -1,7 +1,7 @@
 // One layer of a network of any size, in any precision, in either direction: a tiled product with a fused ending.
 // A warp owns ROW_TILES tiles (every part of them) by COLUMNS blocks; a block's warps form a grid WARPS_ACROSS wide.
 //
-// Generated: Ending, ROW_TILES, COLUMNS, WARPS_ACROSS, DEPTH_PER_STEP, PARAMETER_PARTS, MIN_BLOCKS.
+// Generated: Ending, ROW_TILES, COLUMNS, WARPS_ACROSS, DEPTH_PER_STEP, STAGES, PARAMETER_PARTS, MIN_BLOCKS.
 #include "generated.cuh"
 #include "fields/mlp/layer_endings.cuh"
 #include "fields/mlp/pipeline.cuh"
@@ -88,11 +88,14 @@ KERNEL(layer, Arguments, MIN_BLOCKS) {
     #pragma unroll
     for (int r = 0; r < ROW_TILES; ++r) {
         const int64 tile = first_tile + warp_id() / WARPS_ACROSS * ROW_TILES + r;
+        const int column = first_column + warp_id() % WARPS_ACROSS * COLUMNS;
         const auto scales = args.ending.scales(tile);
+        decltype(args.ending.recall(0, 0)) recalled[COLUMNS];
+        #pragma unroll
+        for (int n = 0; n < COLUMNS; ++n) recalled[n] = args.ending.recall(tile, smaller(column + n, int(args.width) - 1));
         #pragma unroll
         for (int n = 0; n < COLUMNS; ++n) {
-            const int column = first_column + warp_id() % WARPS_ACROSS * COLUMNS + n;
-            if (column < args.width) args.ending.finish(tile, column, sums[r][n], scales);
+            if (column + n < args.width) args.ending.finish(tile, column + n, sums[r][n], scales, recalled[n]);
         }
     }
 }

@@ -1,4 +1,5 @@
-// What layer.cu does with a finished block of sums.
+// What layer.cu does with a finished block of sums. `recall` is apart from `finish` so that all of a tile's loads
+// are in flight together, rather than each waiting behind a store.
 #pragma once
 #include "fields/mlp/inputs.cuh"
 #include "fields/mlp/neurons.cuh"
@@ -22,7 +23,11 @@ struct Bias {
     }
 };
 
-struct ToHiddenValues {
+struct NothingKept {
+    DEVICE int recall(int64, int) const { return 0; }
+};
+
+struct ToHiddenValues : NothingKept {
     static constexpr bool BACKWARD = false;
     Bias bias;
     RowValues forward;
@@ -30,7 +35,7 @@ struct ToHiddenValues {
 
     DEVICE Scales scales(int64 tile) const { return Scales::load<true>(forward, tile); }
 
-    DEVICE void finish(int64 tile, int column, Parts<Sums>& sums, const Scales& scales) const {
+    DEVICE void finish(int64 tile, int column, Parts<Sums>& sums, const Scales& scales, int) const {
         bias.add_to(sums, column);
         const Forward result = activate(sums, scales);
         values.put(tile, column, result.values);
@@ -38,14 +43,14 @@ struct ToHiddenValues {
     }
 };
 
-struct ToOutputSums {
+struct ToOutputSums : NothingKept {
     static constexpr bool BACKWARD = false;
     Bias bias;
     BlockMatrixOf<Real> result;
 
     DEVICE int scales(int64) const { return 0; }
 
-    DEVICE void finish(int64 tile, int column, Parts<Sums>& sums, int) const {
+    DEVICE void finish(int64 tile, int column, Parts<Sums>& sums, int, int) const {
         bias.add_to(sums, column);
         result.put(tile, column, rounded<Real>(sums));
     }
@@ -60,19 +65,21 @@ struct ToHiddenDeltas {
 
     DEVICE BothScales scales(int64 tile) const { return {Scales::load<true>(forward, tile), Scales::load<false>(backward, tile)}; }
 
-    DEVICE void finish(int64 tile, int column, const Parts<Sums>& sums, const BothScales& scales) const {
-        deltas.put(tile, column, pull_activation(sums, kept.get(tile, column), scales.forward, scales.backward).deltas);
+    DEVICE Parts<Fragment> recall(int64 tile, int column) const { return kept.get(tile, column); }
+
+    DEVICE void finish(int64 tile, int column, const Parts<Sums>& sums, const BothScales& scales, const Parts<Fragment>& recalled) const {
+        deltas.put(tile, column, pull_activation(sums, recalled, scales.forward, scales.backward).deltas);
     }
 };
 
-struct ToFeatureGradients {
+struct ToFeatureGradients : NothingKept {
     static constexpr bool BACKWARD = true;
     FeatureGradients gradients;
     int64 add;
 
     DEVICE int scales(int64) const { return 0; }
 
-    DEVICE void finish(int64 tile, int column, const Parts<Sums>& sums, int) const {
+    DEVICE void finish(int64 tile, int column, const Parts<Sums>& sums, int, int) const {
         put_feature_gradients(gradients, tile, column, sums, add);
     }
 };

@@ -7,8 +7,8 @@ struct Layer {
     int64 weights, bias, skip, gain;
 };
 
-// A matrix among the parameters, and where its blocks go.
+// A matrix among the parameters, and where its blocks go: each row of them `pitch` blocks after the last.
 struct StoredMatrix {
-    int rows, columns;
+    int rows, columns, row_stride, column_stride, pitch;
     int64 offset, first_block;
 };

@@ -26,25 +26,8 @@ struct TileFinisher {
         Parts<FragmentOf<Real>> deltas;
         #pragma unroll
         for (int q = 0; q < QUARTERS; ++q) {
-            const int first_column = column * BLOCK + column_in_block(q);
-            const NumberPair z = forward.true_values(get_numbers(sums, q), q);
-            const Activated<OutputActivation, ExactMath> y[2] = {Activated<OutputActivation, ExactMath>(z[0]), Activated<OutputActivation, ExactMath>(z[1])};
-            const int64 row = tile * BLOCK + row_in_block(q);
-            if (WANTED_Y && row < rows) outputs.y.put_pair(row, first_column, {y[0].value, y[1].value});
-            if (USES_LUMINANCE && column == 0 && q < 2) {
-                luminance[q] = sum_across<4>(share_of_luminance(first_column, y[0].value[0]) + share_of_luminance(first_column + 1, y[1].value[0]));
-            }
-            NumberPair pair{};
-            #pragma unroll
-            for (int i = 0; i < 2; ++i) {
-                // The first test is known at compile time, and spares the quarters that are all padding.
-                if (column * BLOCK + q / 2 * 8 >= N_OUTPUTS || !HAS_COTANGENT) continue;
-                const int output = smaller(first_column + i, N_OUTPUTS - 1);
-                const Seed seed = outputs.cotangents.get(clamped_row(tile, q, rows), output, y[i].value, luminance[q % 2]);
-                const bool real = row < rows && first_column + i < N_OUTPUTS;
-                pair[i] = select(real, y[i].pull(seed.g), Number{});
-                loss += real ? seed.loss : 0;
-            }
+            const bool all_padding = column * BLOCK + q / 2 * 8 >= N_OUTPUTS;
+            const NumberPair pair = all_padding ? NumberPair{} : finish_pair(column, q, forward.true_values(get_numbers(sums, q), q));
             backward.observe(pair, q);
             put_numbers(deltas, q, pair);
         }
@@ -57,5 +40,27 @@ struct TileFinisher {
         #pragma unroll
         for (int q = 0; q < QUARTERS; ++q) put_numbers(fragments, q, backward.stored_values(get_numbers(deltas, q), q));
         return fragments;
+    }
+
+    DEVICE NumberPair finish_pair(int block, int quarter, const NumberPair& z) {
+        using Neuron = Activated<OutputActivation, ExactMath>;
+        const Neuron neurons[2] = {Neuron(z[0]), Neuron(z[1])};
+        const NumberPair y = {neurons[0].value, neurons[1].value};
+        const int64 row = tile * BLOCK + row_in_block(quarter);
+        const int column = block * BLOCK + column_in_block(quarter);
+        if (WANTED_Y && row < rows) outputs.y.put_pair(row, column, y);
+        if (!HAS_COTANGENT) return {};
+        if (USES_LUMINANCE && block == 0 && quarter < 2) {
+            luminance[quarter] = sum_across<4>(share_of_luminance(column, y[0][0]) + share_of_luminance(column + 1, y[1][0]));
+        }
+        const Seeds seeds = outputs.cotangents.get(clamped_row(tile, quarter, rows), column, y, luminance[quarter % 2]);
+        NumberPair deltas;
+        #pragma unroll
+        for (int i = 0; i < 2; ++i) {
+            const bool counts = row < rows && column + i < N_OUTPUTS;
+            deltas[i] = select(counts, neurons[i].pull(seeds.g[i]), Number{});
+            loss += counts ? seeds.losses[i] : 0;
+        }
+        return deltas;
     }
 };

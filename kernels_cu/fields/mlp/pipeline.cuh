@@ -1,6 +1,4 @@
 // Brings blocks from global to shared memory some steps before they are multiplied.
-//
-// Generated: STAGES.
 #pragma once
 #include "fields/mlp/blocks.cuh"
 
@@ -22,7 +20,7 @@ DEVICE void copy_blocks(Block* shared, const Source& source, const void* anywher
 
 // Calls fetch(step, stage), and later use(step, stage), for each step. One barrier a step does two things: it shows that
 // this step's copies have landed, and that the stage about to be refilled has been used.
-template <class Stage, class Fetch, class Use>
+template <class Stage, int STAGES, class Fetch, class Use>
 DEVICE void run_pipeline(Stage (&stages)[STAGES], int steps, const Fetch& fetch, const Use& use) {
     #pragma unroll 1
     for (int step = 1 - STAGES; step < steps; ++step) {

@@ -1,19 +1,26 @@
-// One part of one matrix's gradient, Σ deltasᵀ · inputs, from blocks in global memory. blockIdx.x picks a region of the
+// One part of several matrices' gradients, Σ deltasᵀ · inputs, from blocks in global memory. blockIdx.x picks a region of a
 // matrix and blockIdx.y a share of the batch. A warp owns HEIGHT x WIDTH blocks; the warps form a grid WARPS_ACROSS wide.
+// The more matrices a launch has, the longer each share is, and the fewer atomics there are at the end.
 //
-// Generated: HEIGHT, WIDTH, WARPS_ACROSS, TERMS_PER_STEP, MIN_BLOCKS.
+// Generated: HEIGHT, WIDTH, WARPS_ACROSS, TERMS_PER_STEP, STAGES, MOST_JOBS, MIN_BLOCKS.
 #include "generated.cuh"
 #include "fields/mlp/gradient_slice.cuh"
 #include "fields/mlp/pipeline.cuh"
 
 constexpr int REGION_HEIGHT = WARPS / WARPS_ACROSS * HEIGHT, REGION_WIDTH = WARPS_ACROSS * WIDTH;
 
-struct Arguments {
+struct Job {
     BlockMatrix deltas, inputs;
+    GradientTarget target;
+    int64 regions;
+};
+
+struct Arguments {
+    GradientCopies gradient;
+    int64 part;  // The top one, where there are scales.
     RowValues term_scales;
     int64 tiles, tiles_per_share;
-    int64 part;  // The top one, where there are scales.
-    GradientTarget target;
+    Job jobs[MOST_JOBS];
 };
 
 // A term is one part of one tile of the deltas, with the part of the inputs that completes it.
@@ -63,8 +70,11 @@ struct Rescale {
 
 KERNEL(weight_gradient, Arguments, MIN_BLOCKS) {
     Shared& shared = shared_memory<Shared>();
-    const int across = ceil_div(int(args.inputs.width), REGION_WIDTH);
-    const int region_m = blockIdx.x / across * REGION_HEIGHT, region_n = blockIdx.x % across * REGION_WIDTH;
+    int index = 0, region = blockIdx.x;
+    while (region >= args.jobs[index].regions) region -= args.jobs[index++].regions;
+    const Job job = args.jobs[index];
+    const int across = ceil_div(int(job.inputs.width), REGION_WIDTH);
+    const int region_m = region / across * REGION_HEIGHT, region_n = region % across * REGION_WIDTH;
     const int own_m = warp_id() / WARPS_ACROSS * HEIGHT, own_n = warp_id() % WARPS_ACROSS * WIDTH;
     const int64 first_tile = blockIdx.y * args.tiles_per_share;
     const int tiles = smaller(args.tiles_per_share, args.tiles - first_tile), terms = tiles * PARTS;
@@ -74,13 +84,13 @@ KERNEL(weight_gradient, Arguments, MIN_BLOCKS) {
     const auto fetch = [&](int step, Stage& stage) {
         copy_blocks<TERMS_PER_STEP * REGION_HEIGHT>(stage.deltas, [&](int i) {
             const int term = step * TERMS_PER_STEP + i / REGION_HEIGHT, m = region_m + i % REGION_HEIGHT;
-            return term < terms && m < args.deltas.width ? &args.deltas.block(first_tile, term, m) : nullptr;
-        }, args.deltas.blocks);
+            return term < terms && m < job.deltas.width ? &job.deltas.block(first_tile, term, m) : nullptr;
+        }, job.deltas.blocks);
         copy_blocks<TERMS_PER_STEP * REGION_WIDTH>(stage.inputs, [&](int i) {
             const int term = step * TERMS_PER_STEP + i / REGION_WIDTH, n = region_n + i % REGION_WIDTH;
             const int partner = quotient(part, term % PARTS);
-            return term < terms && n < args.inputs.width && partner >= 0 ? &args.inputs.block(first_tile + term / PARTS, partner, n) : nullptr;
-        }, args.deltas.blocks);
+            return term < terms && n < job.inputs.width && partner >= 0 ? &job.inputs.block(first_tile + term / PARTS, partner, n) : nullptr;
+        }, job.deltas.blocks);
         if (SCALED && threadIdx.x < TERMS_PER_STEP * 4) {
             const int term = step * TERMS_PER_STEP + threadIdx.x / 4, row = threadIdx.x % 4 * 4;
             const int64 tile = first_tile + smaller(term, terms - 1) / PARTS;
@@ -89,12 +99,13 @@ KERNEL(weight_gradient, Arguments, MIN_BLOCKS) {
     };
 
     GradientSlice<HEIGHT, WIDTH> slice = {};
-    const bool has_bias = args.target.bias && region_n + own_n == 0;
+    const bool has_bias = job.target.bias >= 0 && region_n + own_n == 0;
+    const bool has_work = region_m + own_m < job.deltas.width && region_n + own_n < job.inputs.width;
     const auto use = [&](int step, const Stage& stage) {
         #pragma unroll
         for (int i = 0; i < TERMS_PER_STEP; ++i) {
             const int delta_part = (step * TERMS_PER_STEP + i) % PARTS;
-            if (!SCALED && quotient(part, delta_part) < 0) continue;
+            if (!has_work || (!SCALED && quotient(part, delta_part) < 0)) continue;
             slice.add([&](int m) -> const Block& { return stage.deltas[i * REGION_HEIGHT + own_m + m]; },
                       [&](int n) -> const Block& { return stage.inputs[i * REGION_WIDTH + own_n + n]; },
                       has_bias && delta_part == part, Rescale{stage.scales[i], inverse_of_scale(scale)});
@@ -102,5 +113,5 @@ KERNEL(weight_gradient, Arguments, MIN_BLOCKS) {
     };
 
     run_pipeline(shared.stages, ceil_div(terms, TERMS_PER_STEP), fetch, use);
-    slice.add_to(args.target, region_m + own_m, region_n + own_n, scale);
+    slice.add_to(args.gradient.copy(blockIdx.y), job.target, region_m + own_m, region_n + own_n, scale);
 }

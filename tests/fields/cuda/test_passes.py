@@ -8,7 +8,7 @@ import pytest
 import cupynn as cn
 from cupynn.fields import cuda, reference
 from cupynn.fields.call import FusedLoss, Operands, Pass
-from cupynn.fields.cuda import plan
+from cupynn.fields.cuda import plan, shared_tables
 from cupynn.fields.cuda.paths import PATHS
 from cupynn.fields.layout import build_model
 from cupynn.fields.numbers import REAL, Algebra
@@ -119,6 +119,83 @@ def test_small_cards_get_a_path_that_fits(gpu, shared_kib):
     model = build_model(3, 1, None, cn.MLP(128, 3, "Tanh"), "float16")
     queue = Limited(gpu, shared_bytes=shared_kib * 1024)
     assert_matches_numpy(queue, training_pass(model, REAL), operands_for(model, REAL, 33))
+
+
+@pytest.mark.parametrize("algebra", [REAL, DUAL], ids=str)
+@pytest.mark.parametrize("width, activation", [(256, "ReLU"), (200, "Tanh")])
+def test_weights_too_large_to_hold_pass_through_shared_memory(gpu, width, activation, algebra):
+    model = build_model(3, 3, GRID, cn.MLP(width, 4, activation, bias=True), "float16")
+    operands, queue = operands_for(model, algebra, 300), Limited(gpu, multiprocessors=1)
+    pass_ = training_pass(model, algebra)
+    fused, layered = (on_kernels(queue, pass_, operands, path) for path in ("streamed", "layered"))
+    assert_close(fused, layered, 3e-2 if activation == "ReLU" else 2e-3)
+    assert_close(fused, flat(reference.run(pass_, operands)), 0.1 if activation == "ReLU" else 1e-2)
+    assert gpu.limits.shared_bytes < 200_000 or any("PassingWeights<" in kernel.generated for kernel in queue.launched)
+
+
+def test_a_laplacian_too_large_for_its_sums_to_stay_in_registers(gpu):
+    model, algebra = build_model(3, 1, None, cn.MLP(64, 3, "Tanh", bias=True), "float16"), Algebra(3, 0)
+    queue = Limited(gpu, multiprocessors=1)
+    assert_matches_numpy(queue, training_pass(model, algebra), operands_for(model, algebra, 200))
+    assert gpu.limits.shared_bytes < 200_000 or "ResidentGradient<false, false>" in queue.launched[0].generated
+
+
+@pytest.mark.parametrize("activation", ["ReLU", "Tanh"])
+def test_an_input_gradient_alone_is_the_same(gpu, activation):
+    model = build_model(3, 3, GRID, cn.MLP(48, 2, activation, bias=True), "float16")
+    operands = operands_for(model, REAL, 99)
+    alone = on_kernels(gpu, Pass(model, REAL, dx=(0,)), operands)
+    assert_close(on_kernels(gpu, training_pass(model, REAL), operands), alone, 1e-6)
+
+
+@pytest.mark.parametrize(
+    "encoding", [cn.OneBlob(64, formulas="tcnn"), cn.OneBlob(4), cn.Frequency(3), cn.TriangleWave(5)]
+)
+def test_encodings_computed_inside_the_network(gpu, encoding):
+    model, queue = build_model(2, 2, encoding, cn.MLP(16, 1, "Tanh"), "float16"), Limited(gpu)
+    operands = operands_for(model, REAL, 301)
+    operands.x[0][:] = np.random.default_rng(4).uniform(-1.5, 2.5, (301, 2))
+    assert_matches_numpy(queue, Pass(model, REAL, y=(0,), dparams=(0,)), operands)
+    assert [kernel.entry for kernel in queue.launched] == ["fused_network"]
+
+
+@pytest.mark.parametrize("algebra", [REAL, DUAL], ids=str)
+@pytest.mark.parametrize("shared_kib, launches", [(64, 2), (30, 2), (15, 1)])
+def test_tables_in_shared_memory(gpu, monkeypatch, shared_kib, launches, algebra):
+    monkeypatch.setattr(shared_tables, "LEAST_ROWS", 1)
+    monkeypatch.setattr(shared_tables, "ROWS_FOR_AN_ENTRY", 0)
+    grid = replace(GRID, log2_hashmap_size=12, n_features_per_level=4, include_input=True)
+    model = build_model(3, 2, grid, cn.MLP(16, 1, "Tanh"), "float16")
+    operands = replace(operands_for(model, algebra, 2100), max_level=np.array([5], np.int32))
+    queue = Limited(gpu, multiprocessors=12, shared_bytes=shared_kib * 1024)
+    assert_matches_numpy(queue, training_pass(model, algebra), operands)
+    assert [kernel.entry for kernel in queue.launched].count("shared_tables") == launches
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("batch", [1201, pytest.param(100_003, marks=pytest.mark.gpu)])
+def test_a_deterministic_gradient_has_the_same_bits_every_time(gpu, batch, path):
+    operands, pass_ = replace(operands_for(SMOOTH, DUAL, batch), deterministic=True), training_pass(SMOOTH, DUAL)
+    first = on_kernels(gpu, pass_, operands, path)
+    assert_close(first, flat(reference.run(pass_, operands)), 1e-2)
+    for _ in range(2):
+        np.testing.assert_array_equal(on_kernels(gpu, pass_, operands, path)["dparams[0]"], first["dparams[0]"])
+        cn.ones(1, device=gpu) + 1  # On the host, one more launch reverses the order of all that follow.
+
+
+@pytest.mark.parametrize("factor", [0, 1e-200, 1e200, np.nan, np.inf])
+def test_fixed_point_sums_at_any_scale_and_order(gpu, factor):
+    model, algebra = build_model(3, 2, GRID, cn.MLP(5, 1, "Tanh", weight_norm=True), "float64"), Algebra(0, 2)
+    operands = random_operands(model, algebra, np.random.default_rng(5), 70, real_params=False)
+    pass_ = Pass(model, algebra, dparams=(1, 3))
+    expected = flat(reference.run(pass_, operands))
+    actual = on_kernels(gpu, pass_, replace(operands, g=[part * factor for part in operands.g], deterministic=True))
+    if factor == 0:
+        assert not any(part.any() for part in actual.values())
+    elif np.isfinite(factor):
+        assert_close({name: part / factor for name, part in actual.items()}, expected, 1e-10)
+    else:
+        assert all(np.isnan(part[model.encoding.children[0].levels[0].offset]) for part in actual.values())
 
 
 def test_the_largest_number_type_on_the_smallest_card(gpu):

@@ -1,10 +1,10 @@
-"""Runs a weight-normalised network as a plain one, on a copy of its parameters."""
+"""Runs a network on a compact copy of its parameters: to normalise its weights, or for a deterministic gradient."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
-from cupynn.fields.cuda.chunk import addresses, spread
+from cupynn.fields.cuda.chunk import Chunk, addresses, spread
 from cupynn.fields.cuda.signature import Signature, mask
 from cupynn.fields.cuda.source import Source
 from cupynn.fields.model import Layer, Network
@@ -14,7 +14,7 @@ from cupynn.runtime.kernel import Kernel, ceil_div
 THREADS = 128
 
 
-class WeightNorm:
+class PlainCopy:
     """`signature` and `network` describe the pass over the plain copy."""
 
     def __init__(self, signature: Signature, network: Network) -> None:
@@ -46,16 +46,17 @@ class WeightNorm:
         source.define(WANTED_DPARAMS=mask(self.original.pass_.dparams) * backward)
         source.layers("LAYERS", self.original_layers)
         source.layers("PLAIN_LAYERS", self.network.layers)
-        return source.kernel("mlp/weight_norm.cu", "weight_norm", THREADS)
+        return source.kernel("mlp/plain_copy.cu", "plain_copy", THREADS)
 
-    def normalise(self, queue: Queue, params: list[int]) -> tuple[list[Memory | None], list[Memory | None]]:
-        """The plain parameters, and zeros for their gradient."""
-        signature, shape, dtype = self.signature, (self.size,), self.signature.model.dtype
-        plain = spread(signature.parts, signature.params, [queue.empty(shape, dtype) for _ in signature.params])
+    def make(self, queue: Queue, params: list[int], copies: int) -> tuple[list[Memory | None], list[Memory | None]]:
+        """The plain parameters, and zeros for `copies` copies of their gradient."""
+        signature, dtype = self.signature, self.signature.model.dtype
+        plain = spread(signature.parts, signature.params, [queue.empty((self.size,), dtype) for _ in signature.params])
         wanted = signature.pass_.dparams
-        queue.launch(self.forward, self.blocks, *params, *addresses(queue, plain), *[0] * signature.parts)
-        return plain, spread(signature.parts, wanted, [queue.zeros(shape, dtype) for _ in wanted])
+        queue.launch(self.forward, self.blocks, *params, *addresses(queue, plain), *[0] * (signature.parts + 2))
+        return plain, spread(signature.parts, wanted, [queue.zeros((copies, self.size), dtype) for _ in wanted])
 
-    def pull(self, queue: Queue, params: list[int], plain_gradient: list[Memory | None], dparams: list[int]) -> None:
+    def pull(self, chunk: Chunk, gradient: list[Memory | None], copies: int) -> None:
         if self.original.pass_.dparams:
-            queue.launch(self.backward, self.blocks, *params, *addresses(queue, plain_gradient), *dparams)
+            arguments = *chunk.params, *addresses(chunk.queue, gradient), *chunk.dparams, copies, self.size
+            chunk.queue.launch(self.backward, self.blocks, *arguments)

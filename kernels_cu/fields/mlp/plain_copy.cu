@@ -1,4 +1,5 @@
-// Weight normalisation, as a change of parameters: the network runs on a plain copy whose rows are gain · v / |v|.
+// A change of parameters: the network runs on a compact, plain copy of its own. Under weight normalisation the copy's
+// rows are gain · v / |v|. Going back, this also sums a deterministic gradient's many copies.
 // A warp owns one neuron's row of weights, its skip weights and its bias; blockIdx.y is the layer.
 //
 // Generated: LAYERS, PLAIN_LAYERS, PARAMETER_PARTS, PLAIN_PARTS, WANTED_DPARAMS, BACKWARD.
@@ -10,6 +11,7 @@ struct Arguments {
     Parameters<PARAMETER_PARTS> parameters;
     Parts<Real*> plain;     // Forward, the plain parameters to write; backward, their gradient.
     Parts<Real*> gradient;  // Backward only.
+    int64 copies, stride;   // The plain gradient is the sum, in order, of so many copies.
 };
 
 struct InverseRoot {
@@ -55,7 +57,12 @@ struct Neuron {
     }
 
     DEVICE Number plain_gradient(int64 at) const {
-        return Number::from_parts([&](int i) { return has_part(PLAIN_PARTS, i) ? args.plain[i][at] : Real(0); });
+        Number sum{};
+        #pragma unroll (PARTS > 2 ? 1 : 16)
+        for (int64 copy = 0; copy < args.copies; ++copy) {
+            sum += Number::from_parts([&](int i) { return has_part(PLAIN_PARTS, i) ? args.plain[i][copy * args.stride + at] : Real(0); });
+        }
+        return sum;
     }
 
     DEVICE void add_gradient(int64 at, const Number& value) const {
@@ -86,7 +93,7 @@ struct Neuron {
     }
 };
 
-KERNEL(weight_norm, Arguments, 1) {
+KERNEL(plain_copy, Arguments, 1) {
     const Neuron neuron{args, LAYERS[blockIdx.y], PLAIN_LAYERS[blockIdx.y], int(global_thread_id() / WARP_SIZE)};
     if (neuron.index >= neuron.layer.n_out) return;
     if constexpr (BACKWARD) neuron.backward();

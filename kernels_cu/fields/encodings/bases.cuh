@@ -1,0 +1,104 @@
+// Families of functions of one input. A basis fills d[n] with the n-th derivative at x of its column k, of COUNT.
+#pragma once
+#include "fields/activations.cuh"
+
+// The N-th derivative of column k, in the number type.
+template <class Basis, int N = 0>
+DEVICE Number basis_function(uint32 k, const Number& x) {
+    Real d[N + ORDER + 1];
+    Basis::derivatives(k, x[0], d);
+    return compose(d + N, x);
+}
+
+DEVICE Real power_of_two(int exponent) { return bit_cast<float>((127 + exponent) << 23); }
+
+template <class Scale, class Offset>
+struct Identity {
+    static constexpr int COUNT = 1;
+    template <int N>
+    static DEVICE void derivatives(int, Real x, Real (&d)[N]) {
+        constexpr Real SCALE = Scale::VALUE, OFFSET = Offset::VALUE;
+        activations::straight_line(OFFSET ? x * SCALE + OFFSET : x * SCALE, SCALE, d);
+    }
+};
+
+template <int OCTAVES>
+struct Frequency {
+    static constexpr int COUNT = 2 * OCTAVES;
+    template <int N>
+    static DEVICE void derivatives(int k, Real x, Real (&d)[N]) {
+        const Real rate = power_of_two(k / 2), sine = sinpi(rate * x), cosine = cospi(rate * x);  // rate x is exact.
+        activations::sine_wave(k % 2 ? cosine : sine, k % 2 ? -sine : cosine, rate * Real(3.141592653589793), d);
+    }
+};
+
+template <int OCTAVES>
+struct TriangleWave {
+    static constexpr int COUNT = OCTAVES;
+    template <int N>
+    static DEVICE void derivatives(int k, Real x, Real (&d)[N]) {
+        // Whole turns go first, exactly, so that adding the phase loses nothing at high octaves.
+        const Real rate = power_of_two(k - 1), turns = (rate * x - floor(rate * x)) + Real(0.25) * (k % 4);
+        const Real from_middle = turns - floor(turns) - Real(0.5);
+        activations::straight_line(4 * fabs(from_middle) - 1, from_middle < 0 ? -4 * rate : 4 * rate, d);
+    }
+};
+
+// The mass that a quartic blob at x, and its copies at x ± 1, have in bin k. cupynn/fields/model.py defines WRAP.
+template <int BINS, int WRAP>
+struct OneBlob {
+    static constexpr int COUNT = BINS;
+    template <int N>
+    static DEVICE void derivatives(uint32 k, Real x, Real (&d)[N]) {
+        constexpr uint32 GROUP = WRAP ? WRAP : BINS;
+        if (WRAP && k % GROUP == GROUP - 1) {
+            between_edges(k, k + 1 - GROUP, x, d);
+            d[0] += k == BINS - 1;
+        } else if constexpr (BINS < 4) {
+            between_edges(k, k + 1, x, d);
+        } else {
+            one_of_three(k, x, d);
+        }
+        activations::speed_up(-BINS, d);
+    }
+
+private:
+    template <int N>
+    static DEVICE void between_edges(int left, int right, Real x, Real (&d)[N]) {
+        activations::straight_line(0, 0, d);
+        #pragma unroll
+        for (int copy = -1; copy <= 1; ++copy) {
+            Real lower[N], upper[N];
+            mass_before(left + copy * BINS - x * BINS, lower);
+            mass_before(right + copy * BINS - x * BINS, upper);
+            #pragma unroll
+            for (int n = 0; n < N; ++n) d[n] += upper[n] - lower[n];
+        }
+    }
+
+    // The blob covers its own bin and the two beside it. Only the choice among those depends on k, so the compiler
+    // shares the rest between all of a point's columns.
+    template <int N>
+    static DEVICE void one_of_three(uint32 k, Real x, Real (&d)[N]) {
+        const Real bin = floor(x * BINS);
+        Real left[N], right[N];
+        mass_before(bin - x * BINS, left);
+        mass_before(bin + 1 - x * BINS, right);
+        const auto reached = [&](int offset, Real mass) { return bin + offset < -BINS || bin + offset >= 2 * BINS ? 0 : mass; };
+        const uint32 before = (floor_to_int(bin) - 1u) % BINS, own = (before + 1) % BINS, after = (before + 2) % BINS;
+        #pragma unroll
+        for (int n = 0; n < N; ++n) {
+            const Real masses[3] = {reached(-1, left[n]), reached(0, right[n] - left[n]), reached(1, (n == 0) - right[n])};
+            d[n] = k == before ? masses[0] : k == own ? masses[1] : k == after ? masses[2] : 0;
+        }
+    }
+
+    // ½ + (15 u - 10 u³ + 3 u⁵) / 16 between -1 and 1, and level outside.
+    template <int N>
+    static DEVICE void mass_before(Real unclamped, Real (&d)[N]) {
+        const Real u = unclamped < -1 ? -1 : unclamped > 1 ? 1 : unclamped, s = u * u;
+        const Real terms[6] = {8 + u * (15 + s * (3 * s - 10)), 15 * (1 - s) * (1 - s), 60 * u * (s - 1), 180 * s - 60, 360 * u, 360};
+        #pragma unroll
+        for (int n = 0; n < N; ++n) d[n] = n < 3 || (n < 6 && s < 1) ? terms[n % 6] * Real(0.0625) : 0;
+    }
+};

@@ -1,0 +1,111 @@
+// Small levels of a grid under a large batch. Shared memory serves scattered accesses several times faster than the
+// caches do, and has none of L2's queues at popular addresses. A block holds GROUP features of one level (blockIdx.x) for
+// a share of the batch (blockIdx.y), and a thread owns a row at a time.
+//
+// Generated: Settings, COLUMN (the grid's first), GROUP, CAPACITY (in entries), SCATTERS, Cotangent.
+#include "generated.cuh"
+#include "fields/encodings/cell.cuh"
+#include "fields/encodings/table_gradients.cuh"
+
+constexpr int GROUPS = Settings::FEATURES / GROUP, ALIGNMENT = smaller(Settings::ALIGNMENT, GROUP);
+
+// Each feature is apart, so that neighbouring entries are in different banks.
+using Table = Real[GROUP][CAPACITY];
+
+struct Scatter {
+    Cotangent g;
+    FloatSums::Arguments gradient;
+};
+
+struct Arguments {
+    EncodingArguments encoding;
+    Choose<SCATTERS, Scatter, Features> work;
+};
+
+struct Job {
+    const EncodingArguments& encoding;
+    Table& table = shared_memory<Table>();
+    const int l = blockIdx.x / GROUPS, first_feature = blockIdx.x % GROUPS * GROUP;
+    const int column = COLUMN + l * Settings::FEATURES + first_feature;
+    const Level level = Settings::level(l);
+    const bool active = l < encoding.active_levels();
+
+    DEVICE int64 index(int entry) const { return level.offset + entry * Settings::FEATURES + first_feature; }
+
+    // Calls visit(row, in_batch, what fetch(row) gave) in whole warps. Each row is fetched a round early.
+    template <class Fetch, class Visit>
+    DEVICE void for_each_row(const Fetch& fetch, const Visit& visit) const {
+        const int rows = encoding.rows, step = gridDim.y * THREADS;
+        int row = blockIdx.y * THREADS + threadIdx.x;
+        for (auto fetched = fetch(smaller(row, rows - 1)); row - lane_id() < rows; row += step) {
+            const auto current = fetched;
+            fetched = fetch(smaller(row + step, rows - 1));
+            visit(row, row < rows, current);
+        }
+    }
+
+    DEVICE void run(const Features& features) const {
+        #pragma unroll 8
+        for (int entry = threadIdx.x; entry < level.size; entry += THREADS) {
+            Real values[GROUP];
+            encoding.parameters.get<ALIGNMENT>(index(entry), values);
+            #pragma unroll
+            for (int f = 0; f < GROUP; ++f) table[f][entry] = values[f];
+        }
+        sync_block();
+        for_each_row([&](int row) { return Point<Settings>(encoding, row); }, [&](int row, bool in_batch, const Point<Settings>& x) {
+            Number values[GROUP] = {};
+            if (active) gather(Cell<Settings>(x, level), values);
+            if (in_batch) put_all<COLUMN % 2 == 0 && GROUP % 2 == 0>(RowOf<Features>{features, row, true}, column, values);
+        });
+    }
+
+    DEVICE void gather(const Cell<Settings>& cell, Number (&values)[GROUP]) const {
+        #pragma unroll (Cell<Settings>::UNROLL)
+        for (int number = 0; number < Cell<Settings>::CORNERS; ++number) {
+            const auto corner = cell.corner(number);
+            const Number weight = cell.weight(corner);
+            #pragma unroll
+            for (int f = 0; f < GROUP; ++f) values[f] += weight * table[f][corner.entry];
+        }
+    }
+
+    struct Inputs {
+        Point<Settings> x;
+        Number g[GROUP];
+    };
+
+    DEVICE void run(const Scatter& work) const {
+        if (!active) return;
+        for (int i = threadIdx.x; i < GROUP * level.size; i += THREADS) table[i % GROUP][i / GROUP] = 0;
+        sync_block();
+        const auto fetch = [&](int row) {
+            Inputs inputs{Point<Settings>(encoding, row)};
+            #pragma unroll
+            for (int f = 0; f < GROUP; ++f) inputs.g[f] = work.g.get(row, column + f);
+            return inputs;
+        };
+        for_each_row(fetch, [&](int row, bool in_batch, const Inputs& inputs) {
+            Cell<Settings> cell(inputs.x, level);
+            cell.snap_if_stochastic(encoding, smaller<int64>(row, encoding.rows - 1), l);
+            scatter(cell, inputs.g, in_batch, [&](int, const auto& corner, const auto& shares) {
+                #pragma unroll
+                for (int f = 0; f < GROUP; ++f) atomic_add(&table[f][corner.entry], shares[f]);
+            });
+        });
+        sync_block();
+        add_table_to(FloatSums(work.gradient));
+    }
+
+    DEVICE void add_table_to(const FloatSums& target) const {
+        for (int entry = threadIdx.x; entry < level.size; entry += THREADS) {
+            Real sums[GROUP];
+            bool touched = false;
+            #pragma unroll
+            for (int f = 0; f < GROUP; ++f) touched |= (sums[f] = table[f][entry]) != 0;
+            if (touched) target.add<ALIGNMENT>(TOP, index(entry), sums);
+        }
+    }
+};
+
+KERNEL(shared_tables, Arguments, 1) { Job{args.encoding}.run(args.work); }

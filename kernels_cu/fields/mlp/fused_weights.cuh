@@ -1,0 +1,94 @@
+// How the weights reach shared memory. Every launch rounds the float32 parameters anew, so no 16-bit copy can be stale.
+#pragma once
+#include "fields/mlp/fused_shape.cuh"
+#include "fields/mlp/pipeline.cuh"
+
+struct Biases {
+    float values[(DEPTH * HIDDEN_BLOCKS + OUTPUT_BLOCKS) * BLOCK];
+
+    DEVICE float* of(int layer) { return values + layer * HIDDEN_BLOCKS * BLOCK; }
+
+    DEVICE void fill(const float* parameters) {
+        for (int i = threadIdx.x; HAS_BIAS && i < int(sizeof(values) / sizeof(float)); i += THREADS) {
+            const int l = smaller(i / (HIDDEN_BLOCKS * BLOCK), DEPTH), neuron = i - l * HIDDEN_BLOCKS * BLOCK;
+            values[i] = neuron < LAYERS[l].n_out && LAYERS[l].bias >= 0 ? parameters[LAYERS[l].bias + neuron] : 0;
+        }
+    }
+};
+
+// The whole network, loaded once.
+struct HeldWeights {
+    struct Storage { Block blocks[HIDDEN_BLOCKS * (INPUT_BLOCKS + MIDDLE_LAYERS * HIDDEN_BLOCKS + OUTPUT_BLOCKS)]; };
+    Storage& storage;
+
+    DEVICE HeldWeights(Storage& storage, const float* parameters, const Block*) : storage(storage) {
+        #pragma unroll 1
+        for (int l = 0; l <= DEPTH; ++l) {
+            const Layer layer = LAYERS[l];
+            const StoredMatrix stored = {layer.n_out, layer.n_in, layer.n_in, 1, l ? HIDDEN_BLOCKS : INPUT_BLOCKS, layer.weights, 0};
+            pack_matrix(matrix(l), parameters, stored, warp_id(), WARPS);
+        }
+    }
+
+    template <int WIDTH>
+    DEVICE WeightColumn<false> forward(int layer, int column) const { return {matrix(layer) + column * WIDTH, 1}; }
+
+    template <int WIDTH>
+    DEVICE WeightColumn<true> backward(int layer, int column) const {
+        return {matrix(layer) + column, layer ? HIDDEN_BLOCKS : INPUT_BLOCKS};
+    }
+
+    DEVICE void end_trip() {}
+    DEVICE void finish() {}
+
+private:
+    DEVICE Block* matrix(int layer) const {
+        return storage.blocks + (layer ? HIDDEN_BLOCKS * (INPUT_BLOCKS + (layer - 1) * HIDDEN_BLOCKS) : 0);
+    }
+};
+
+// For a network too large to hold, the weights pass through a ring of stages, again on each trip. pack_weights.cu has
+// laid them out in STEPS steps, in the order of their use, with each column at a multiple of its power-of-two pitch.
+template <int STEPS, int STEP_BLOCKS, int RING>
+struct PassingWeights {
+    struct Storage { Block stages[RING][STEP_BLOCKS]; };
+    Storage& storage;
+    const Block* packed;
+    int next_step = 0, stage = RING - 1, used = STEP_BLOCKS;
+
+    DEVICE PassingWeights(Storage& storage, const float*, const Block* packed) : storage(storage), packed(packed) {
+        for (int ahead = 0; ahead < RING - 1; ++ahead) fetch_into(ahead);
+    }
+
+    template <int WIDTH>
+    DEVICE WeightColumn<false> forward(int, int) {
+        constexpr int PITCH = power_of_two_from(WIDTH);
+        used = round_up(used, PITCH);
+        if (used == STEP_BLOCKS) advance();
+        used += PITCH;
+        return {storage.stages[stage] + used - PITCH, 1};
+    }
+
+    template <int WIDTH>
+    DEVICE WeightColumn<false> backward(int layer, int column) { return forward<WIDTH>(layer, column); }
+
+    DEVICE void end_trip() { used = STEP_BLOCKS; }
+    DEVICE void finish() { wait_for_copies<0>(); }
+
+private:
+    static constexpr int power_of_two_from(int least) { return least > 1 ? 2 * power_of_two_from((least + 1) / 2) : 1; }
+
+    DEVICE void fetch_into(int target) {
+        copy_blocks<STEP_BLOCKS>(storage.stages[target], [&](int i) { return packed + next_step * STEP_BLOCKS + i; }, packed);
+        commit_copies();
+        next_step = next_step + 1 == STEPS ? 0 : next_step + 1;
+    }
+
+    DEVICE void advance() {
+        wait_for_copies<RING - 2>();
+        sync_block();
+        fetch_into(stage);
+        stage = (stage + 1) % RING;
+        used = 0;
+    }
+};

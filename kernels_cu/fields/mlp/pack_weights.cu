@@ -1,0 +1,16 @@
+// Rounds every matrix of a network into blocks. blockIdx.y is the matrix and blockIdx.z the part.
+//
+// Generated: MATRICES.
+#include "generated.cuh"
+#include "fields/mlp/blocks.cuh"
+
+struct Arguments {
+    Parts<const Real*> parameters;  // Null for a part that is zero.
+    Parts<Block*> blocks;
+};
+
+KERNEL(pack_weights, Arguments, 1) {
+    if (!args.parameters[blockIdx.z]) return;
+    const int warp = blockIdx.x * WARPS + warp_id();
+    pack_matrix(args.blocks[blockIdx.z], args.parameters[blockIdx.z], MATRICES[blockIdx.y], warp, gridDim.x * WARPS);
+}
