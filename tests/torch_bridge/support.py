@@ -80,7 +80,7 @@ def points(batch, n_inputs=3, *, device, dtype=torch.float32, seed=0):
 
 
 def away_from_kinks(module, rows, inputs, margin=5e-3):
-    """The `rows` for which no ReLU of the module, at `inputs`, is near enough to zero for half rounding to switch it."""
+    """The `rows` for which no ReLU of the module, at `inputs`, is so near zero that half rounding could switch it."""
     return rows[oracle.kink_distance(model_of(module), inputs, module.params) > margin]
 
 
