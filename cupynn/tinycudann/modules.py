@@ -84,9 +84,14 @@ class Module(torch.nn.Module):
             if not (x.is_floating_point() or x.is_complex()):
                 x = x.float()
         try:
-            return query("value", self._specs[self._jit_fusion], x, params, None)
+            return query("value", self._spec, x, params, None)
         except (TypeError, ValueError) as error:
             raise RuntimeError(str(error)) from error
+
+    @property
+    def _spec(self) -> str:
+        plain, fused = self._specs
+        return fused if self._jit_fusion else plain
 
     @property
     def jit_fusion(self) -> bool:
@@ -99,7 +104,7 @@ class Module(torch.nn.Module):
 
     @property
     def native_tcnn_module(self) -> NativeModule:
-        return NativeModule(read(self._specs[self._jit_fusion]), self.params.device, self._jit_fusion)
+        return NativeModule(read(self._spec), self.params.device, self._jit_fusion)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

@@ -133,7 +133,9 @@ def _from_text(spec_text: str, call_text: str) -> tuple[Spec, Call]:
     return spec, Call(Pass(spec.model, Algebra(*algebra), y, dx, dparams, spec.narrow_output), x, params, g)
 
 
-@torch.library.custom_op("cupynn::call", mutates_args=())
+@torch.library.custom_op(
+    "cupynn::call", mutates_args=(), schema="(Tensor[] inputs, Tensor? max_level, str spec, str call) -> Tensor[]"
+)
 def _operator(inputs: list[Tensor], max_level: Tensor | None, spec: str, call: str) -> list[Tensor]:
     """A call as a node of a traced graph. It needs no derivative: tracers see through the autograd function."""
     return _run(*_from_text(spec, call), inputs, max_level, None, False)[0]

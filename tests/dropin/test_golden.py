@@ -13,7 +13,13 @@ from tests.golden import CASES, RELU_FLIPS, relative_error
 # The host build takes seconds for each kernel, so only a real GPU runs every case.
 ON_THE_HOST = ("grid_half", "field_one_blob_64_jit")
 RUNS = [
-    pytest.param(name, place, marks=[pytest.mark.gpu] * (place == "kernels" and name not in ON_THE_HOST))
+    pytest.param(
+        name,
+        place,
+        place,
+        id=f"{name}-{place}",
+        marks=[pytest.mark.gpu] * (place == "kernels" and name not in ON_THE_HOST),
+    )
     for name in CASES
     for place in ("numpy", "kernels")
 ]
@@ -34,8 +40,8 @@ def as_numpy(tensors):
     return [tensor.detach().float().cpu().numpy() for tensor in tensors]
 
 
-@pytest.mark.parametrize(("name", "place"), RUNS, indirect=["place"])
-def test_recording(name, place):
+@pytest.mark.parametrize(("name", "place", "back_end"), RUNS, indirect=["place"])
+def test_recording(name, place, back_end, gpu):
     case, recorded = CASES[name], CASES[name].arrays()
     module = build(case).to(place)
     assert (module.params.numel(), module.n_output_dims) == (case.n_params, case.n_output_dims)
@@ -59,7 +65,7 @@ def test_recording(name, place):
         flipped = np.flatnonzero(errors > 1e-2)
         assert len(flipped) <= 1 + (name in RELU_FLIPS)
         for row in flipped:
-            field = cn.Field(*case.field_arguments(), device=str(place))
+            field = cn.Field(*case.field_arguments(), device=gpu if back_end == "kernels" else "cpu")
             field.params = case.params()
             x[row] = across_the_kink(field, x[row], dy[row], recorded["dx"][row])
         _, dx, dparams = gradients(x, dy)

@@ -46,7 +46,7 @@ def cuda():
 
 
 def model_of(module):
-    return read(module._spec).model if isinstance(module, Field) else module.native_tcnn_module._spec.model
+    return read(module._spec).model
 
 
 def trained(module, device, seed=0):

@@ -12,16 +12,6 @@ from tests.torch_bridge.support import Twin, assert_close, assert_matches_twin, 
 
 
 @pytest.fixture
-def field(place):
-    return smooth_field(place)
-
-
-@pytest.fixture
-def x(place):
-    return points(7, device=place, dtype=torch.float64).requires_grad_()
-
-
-@pytest.fixture
 def passes(monkeypatch):
     """For each pass that runs: its number of ε's, the names of what it computes, and whether it had a residual."""
     seen, run = [], backend.run

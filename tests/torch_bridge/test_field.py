@@ -31,16 +31,6 @@ from tests.torch_bridge.support import (
 GRID = {"otype": "HashGrid", "n_levels": 4, "log2_hashmap_size": 12, "base_resolution": 4}
 
 
-@pytest.fixture
-def field(place):
-    return smooth_field(place)
-
-
-@pytest.fixture
-def x(place):
-    return points(7, device=place, dtype=torch.float64).requires_grad_()
-
-
 def test_it_starts_as_the_field_of_arrays_does():
     arguments = (
         3,
