@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from cupynn.autodiff import creation, dtypes, fusion, inplace, shapes, views
+from cupynn.autodiff import creation, determinism, dtypes, fusion, inplace, shapes, views
 from cupynn.autodiff.array import Array, ArrayLike
 from cupynn.autodiff.tape import Arrays, Derivatives, Operation, bind, outline
 from cupynn.runtime.device import CPU, Gpu, Shape
@@ -36,7 +36,7 @@ class _Gather(_Indexed):
     ) -> Derivatives:
         if sinks[0].dtype == dtypes.FLOAT16:
             return self.reverse(inputs, outputs, cotangents, wanted)
-        fusion.scatter_add(sinks[0].memory, cotangents[0], inputs[1:])
+        determinism.scatter_add(sinks[0].memory, cotangents[0], inputs[1:])
         return [None] * len(inputs)
 
 
@@ -47,7 +47,7 @@ class _ScatterAdd(_Indexed):
     def apply(self, *inputs: Array) -> tuple[Array, ...]:
         values, *indices = inputs
         total = values.device.zeros(self.shape, dtypes.widened(values.dtype))
-        fusion.scatter_add(total, values, indices)
+        determinism.scatter_add(total, values, indices)
         return (Array(total, values.device).astype(values.dtype),)
 
     def reverse(self, inputs: Arrays, outputs: Arrays, cotangents: Any, wanted: Sequence[bool]) -> Derivatives:

@@ -34,7 +34,8 @@ class Field:
 
     `encoding` and `network` are config classes or tiny-cuda-nn's dicts. Without a network, `n_output_dims` is None.
     `precision` is the type of the matrix operands on a GPU; inputs, outputs and parameters are float32 unless it is
-    float64. Without `device`, the field is on the GPU if there is one.
+    float64. Without `device`, the field is on the GPU if there is one. `deterministic` gives its gradients, and every
+    step of a `Trainer` that trains it, the same bits on every run.
 
     Every method is differentiable in `x` and `params`. `x` has shape (..., n_input_dims), and is any array or list.
     """
@@ -65,8 +66,6 @@ class Field:
         self.metadata: dict[str, Any] = {}
 
     def _place(self, device: Device, deterministic: bool, max_level: int | None = None) -> None:
-        if deterministic and isinstance(device, Gpu):
-            raise ValueError("deterministic=True is not available on a GPU yet; leave it out, or pass device='cpu'")
         self._device, self._deterministic = device, deterministic
         self._levels = MaxLevel(self._checked_max_level(max_level), device) if grids(self._model) else None
 
@@ -98,7 +97,7 @@ class Field:
 
     def _at(self, x: ArrayLike, params: ArrayLike | None) -> ArrayQueries:
         levels = self._levels.setting if self._levels else None
-        return ArrayQueries(self._model, self._converted(x), self._checked_params(params), levels)
+        return ArrayQueries(self._model, self._converted(x), self._checked_params(params), levels, self._deterministic)
 
     def _converted(self, values: ArrayLike) -> Array:
         if isinstance(values, Array) and values.device is self._device and values.dtype == self._dtype:
@@ -196,10 +195,12 @@ class Field:
         return dict(zip(_CONFIG_KEYS, values, strict=True))
 
     @classmethod
-    def _from_config(cls, config: Mapping[str, Any], device: DeviceLike, params: ArrayLike) -> Field:
+    def _from_config(
+        cls, config: Mapping[str, Any], device: DeviceLike, params: ArrayLike, deterministic: bool = False
+    ) -> Field:
         """It takes `params` over, without a copy where it can."""
         field = cls._unplaced(config)
-        field._adopt(resolve(device), params)
+        field._adopt(resolve(device), params, deterministic=deterministic)
         return field
 
     @classmethod
@@ -222,7 +223,12 @@ class Field:
         metadata = self.metadata if metadata is None else metadata
         if not isinstance(metadata, Mapping):
             raise checks.refusal("metadata", "a dict", metadata)
-        header = {"config": self._config(), "max_level": self.max_level, "metadata": dict(metadata)}
+        header = {
+            "config": self._config(),
+            "max_level": self.max_level,
+            "deterministic": self._deterministic,
+            "metadata": dict(metadata),
+        }
         files.write(path, _FORMAT, _VERSION, header, {"params": np.asarray(self._params)})
 
     def __getstate__(self) -> dict[str, Any]:
@@ -261,7 +267,8 @@ def load(path: files.PathLike, device: DeviceLike = None) -> Field:
         field = Field._unplaced(contents.entry("config"))
         field.metadata = contents.entry("metadata", dict)
         params = contents.tensor("params", (field.n_params,), field._dtype)
-        field._adopt(device, params, contents.entry("max_level"))
+        deterministic = checks.boolean("deterministic", contents.header.get("deterministic", False))
+        field._adopt(device, params, contents.entry("max_level"), deterministic)
     return field
 
 

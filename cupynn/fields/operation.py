@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from cupynn.autodiff import creation, inplace, shapes
+from cupynn.autodiff import creation, determinism, inplace, shapes
 from cupynn.autodiff.array import Array
 from cupynn.autodiff.tape import Arrays, Derivatives, Operation, bind
 from cupynn.autodiff.views import is_contiguous
@@ -45,8 +45,10 @@ class MaxLevel:
 class FieldOperation(Operation):
     """One run of a call. It hands what that run left to the calls that compute its derivatives."""
 
-    def __init__(self, call: Call, levels: LevelSetting | None, inputs: Arrays, residual: Any = None) -> None:
-        self.call, self.levels, self.residual = call, levels, residual
+    def __init__(
+        self, call: Call, levels: LevelSetting | None, deterministic: bool, inputs: Arrays, residual: Any = None
+    ) -> None:
+        self.call, self.levels, self.deterministic, self.residual = call, levels, deterministic, residual
         self.traced = any([array.traced for array in inputs])
 
     def apply(self, *inputs: Array) -> tuple[Array, ...]:
@@ -61,6 +63,7 @@ class FieldOperation(Operation):
         operands = call.operands(memories)
         operands.max_level = None if self.levels is None else self.levels.array.memory
         operands.sink, operands.residual, operands.keep_residual = sink, self.residual, self.traced
+        operands.deterministic = self.deterministic or determinism.requested()
         results = dispatch.run(device if isinstance(device, Gpu) else None, call.pass_, operands)
         if results.residual is not None:
             self.residual = results.residual
@@ -98,7 +101,7 @@ class FieldOperation(Operation):
     def _derived(self, derivative: Derivative, inputs: Arrays, seeds: Derivatives) -> tuple[FieldOperation, Arrays]:
         dtype = inputs[0].dtype  # A kernel reads raw memory, and a user's own rule may hand back another dtype.
         operands = [a if a.dtype == dtype else a.astype(dtype) for a in derivative.gather(inputs, seeds)]
-        return FieldOperation(derivative.call, self.levels, operands, self.residual), operands
+        return FieldOperation(derivative.call, self.levels, self.deterministic, operands, self.residual), operands
 
 
 def _can_add_to(sink: Array, params: Array) -> bool:
@@ -112,12 +115,12 @@ def _present(derivatives: Derivatives) -> tuple[bool, ...]:
 
 
 class ArrayQueries(Queries[Array]):
-    def __init__(self, model: Model, x: Array, params: Array, levels: LevelSetting | None) -> None:
+    def __init__(self, model: Model, x: Array, params: Array, levels: LevelSetting | None, deterministic: bool) -> None:
         super().__init__(model, x, params)
-        self.levels = levels
+        self.levels, self.deterministic = levels, deterministic
 
     def apply(self, call: Call, *inputs: Array) -> Sequence[Array]:
-        return bind(FieldOperation(call, self.levels, inputs), *inputs)
+        return bind(FieldOperation(call, self.levels, self.deterministic, inputs), *inputs)
 
     def one_hot(self, index: int, width: int) -> Array:
         return _repeated(self.x.device, self.model.dtype, index, width, self.x.shape[0])

@@ -72,13 +72,15 @@ def from_config(
     *,
     seed: int = 1337,
     precision: str = "float16",
+    deterministic: bool = False,
     device: DeviceLike = None,
 ) -> tuple[Field, Loss, Optimizer]:
     """The field starts with the parameters that tiny-cuda-nn's own trainer gives it for `seed`."""
+    options: dict[str, Any] = {"precision": precision, "deterministic": deterministic, "device": device}
     if not isinstance(config, Mapping):
         values = read_config(config)
         try:
-            return from_config(values, n_input_dims, n_output_dims, seed=seed, precision=precision, device=device)
+            return from_config(values, n_input_dims, n_output_dims, seed=seed, **options)
         except ValueError as error:
             raise ValueError(f"{config}: {error}") from None
     for key in config:
@@ -91,7 +93,7 @@ def from_config(
         raise checks.refusal("a config's loss", "a dict or a name", loss)
     optimizer = as_optimizer("optimizer", optimizer)
     seed = _mixed_seed(checks.integer(0, 2**32 - 1)("seed", seed))
-    field = Field(n_input_dims, n_output_dims, encoding, network, precision=precision, seed=seed, device=device)
+    field = Field(n_input_dims, n_output_dims, encoding, network, seed=seed, **options)
     check_shares(optimizer, field.n_params)
     return field, named, optimizer
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import cupynn.autodiff as ad
-from cupynn.autodiff import Array, fusion
+from cupynn.autodiff import Array, determinism, fusion
 from cupynn.autodiff.transforms import accumulate_gradients
 from cupynn.fields import dispatch
 from cupynn.fields.call import FusedLoss, Operands, Pass
@@ -34,7 +34,7 @@ class FunctionObjective:
         def of_parameters(*arrays: Array) -> Array:
             return _checked_loss(self.function(self.parts.bound(arrays), *args, **kwargs))
 
-        with fusion.deferred():
+        with determinism.request(self.parts.deterministic), fusion.deferred():
             value = accumulate_gradients(of_parameters, self.parts.arrays, self.sinks)
             return value.astype(self.dtype).memory
 
@@ -92,7 +92,7 @@ def named_objective(loss: Loss, model: Any, parts: Parts, nest: Nest) -> Functio
             f"the loss {type(loss).__name__} compares one field's output with a target; for another model, pass a "
             "function of the model, which may call those of cupynn.losses"
         )
-    if isinstance(parts.device, Gpu):
+    if isinstance(parts.device, Gpu) and not parts.deterministic:  # The kernel adds up the loss in no fixed order.
         return FusedObjective(loss, model, nest, parts.device)
 
     def function(field: Field, *args: Any, **kwargs: Any) -> Array:

@@ -39,6 +39,7 @@ class Parts:
         for name, array in zip(self.named, self.arrays, strict=True):
             self._check(name, array)
         self._check_apart()
+        self.deterministic = any(isinstance(part, Field) and part.deterministic for part in self.named.values())
 
     def _note(self, name: str, part: Any) -> None:
         if not isinstance(part, Field | Array):

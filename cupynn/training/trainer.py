@@ -21,6 +21,7 @@ from cupynn.training.objectives import FunctionObjective, named_objective
 from cupynn.training.optimizers import Adam, Optimizer, as_optimizer
 from cupynn.training.parts import Parts
 from cupynn.training.progress import Batches, History, progress_bar, supply
+from cupynn.training.ranks import Reducer, SharedUpdate
 from cupynn.training.replay import Replayer, run_eagerly
 from cupynn.training.schedules import LearningRate
 from cupynn.training.state import inference_parameters
@@ -35,7 +36,7 @@ class Trainer:
     one of `cupynn.losses`, or its name; then the model is one field, and `step` takes `x`, `target` and `pdf=None`.
 
     On a GPU, a step whose shapes recur is recorded as a CUDA graph and replayed, without running `loss` again.
-    `capture=False` turns that off.
+    `capture=False` turns that off. With a `reducer`, several processes train one model on their mean gradient.
     """
 
     def __init__(
@@ -44,11 +45,17 @@ class Trainer:
         loss: Callable[..., Any] | str | Mapping[str, Any],
         optimizer: Optimizer | Mapping[str, Any] = _DEFAULT_OPTIMIZER,
         capture: bool = True,
+        *,
+        reducer: Reducer | None = None,
     ) -> None:
+        if not isinstance(reducer, Reducer | None) or isinstance(reducer, type):
+            raise TypeError(f"expected a reducer such as cupynn.torch.GradientReducer(), got {reducer!r}")
         self.capture = capture
         self._model, self._parts = model, Parts(model)
         self._device = device = self._parts.device
         named = named_loss(loss)
+        if reducer is not None:  # First, since some optimizers keep a copy of the initial weights.
+            reducer.broadcast(self._parts.arrays)
         self._nest = Nest(as_optimizer("optimizer", optimizer), device, self._parts.flat())
         self._clock = self._nest.clock
         function: Any = None if named else loss
@@ -57,6 +64,7 @@ class Trainer:
             if named
             else FunctionObjective(function, self._parts, self._nest)
         )
+        self._shared = None if reducer is None else SharedUpdate(reducer, self._nest, self._objective.total)
         # Numbers among the arguments take the narrowest type, so that they widen nothing that they meet.
         self._float_type = min((array.dtype for array in self._parts.arrays), key=lambda dtype: dtype.itemsize)
         self._replayer = Replayer(device, self._float_type, function) if isinstance(device, Gpu) else None
@@ -73,11 +81,20 @@ class Trainer:
         *,
         seed: int = 1337,
         precision: str = "float16",
+        deterministic: bool = False,
         device: DeviceLike = None,
         capture: bool = True,
     ) -> Trainer:
         """From a tiny-cuda-nn config: the path of a JSON file, or a dict. The new field is `trainer.model`."""
-        parts = config.from_config(source, n_input_dims, n_output_dims, seed=seed, precision=precision, device=device)
+        parts = config.from_config(
+            source,
+            n_input_dims,
+            n_output_dims,
+            seed=seed,
+            precision=precision,
+            deterministic=deterministic,
+            device=device,
+        )
         return cls(*parts, capture=capture)
 
     def __repr__(self) -> str:
@@ -138,6 +155,8 @@ class Trainer:
             self._replayer.run(self._work, arguments)
         else:
             run_eagerly(self._work, arguments, self._device, self._float_type)
+        if self._shared:
+            self._shared.finish()
         self._clock.steps += 1
         self._unfinished = False
         return Array(loss, self._device)
@@ -148,7 +167,10 @@ class Trainer:
             loss = self._objective.backward(args, kwargs)
         finally:
             self._in_loss = False
-        self._nest.step(loss, clear_loss=loss is self._objective.total)
+        if self._shared:
+            self._shared.keep(loss)
+        else:
+            self._nest.step(loss, clear_loss=loss is self._objective.total)
 
     def _recover(self) -> None:
         """After a step that ended early: drops its gradient, and asks the device whether it counted."""

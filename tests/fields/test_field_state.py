@@ -93,12 +93,12 @@ def test_max_level_is_checked():
         bare.max_level = 2
 
 
-def test_deterministic_is_kept_on_the_cpu_and_refused_on_a_gpu(gpu):
-    field = small(deterministic=True)
-    assert pickle.loads(pickle.dumps(field)).deterministic
-    for attempt in (lambda: small(gpu, deterministic=True), lambda: field.to(gpu)):
-        with pytest.raises(ValueError, match="deterministic=True is not available on a GPU"):
-            attempt()
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_deterministic_survives_copies_and_files(gpu, tmp_path, deterministic):
+    field, path = small(deterministic=deterministic), tmp_path / "field.safetensors"
+    field.save(path)
+    for duplicate in pickle.loads(pickle.dumps(field)), copy.copy(field), field.to(gpu), cn.load(path, gpu):
+        assert duplicate.deterministic is deterministic
 
 
 @pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda field: pickle.loads(pickle.dumps(field))])
@@ -271,6 +271,7 @@ def test_importing_cupynn_does_not_import_safetensors():
 
 
 @pytest.mark.gpu
+@pytest.mark.large
 def test_the_last_level_of_more_than_2_to_the_31_parameters_gets_its_gradient(gpu):
     """It takes 18 GB."""
     grid = cn.HashGrid(
