@@ -13,7 +13,7 @@ ONE_THREAD := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 MKL_NUM_THREADS=1
 CUDA = $(shell $(BIN)/python -c 'from cupynn.runtime.discovery import driver_version; \
 	major = driver_version() or 0; print(f"cuda{min(major, 13)}" if major >= 12 else "")')
 
-.PHONY: demo test lint sanitize bench
+.PHONY: demo test lint sanitize bench notebooks
 
 demo: $(VENV)/.cupy
 	$(BIN)/cupynn fit sdf --out out/demo $(ARGS)
@@ -34,6 +34,9 @@ sanitize: $(VENV)/.test
 
 bench: $(VENV)/.cupy
 	$(BIN)/python -m benchmarks $(ARGS)
+
+notebooks: $(VENV)/.test
+	$(BIN)/python notebooks/execute.py $(ARGS)
 
 $(VENV)/.package: setup.cfg pyproject.toml
 	$(PYTHON) -m venv $(VENV)
