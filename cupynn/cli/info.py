@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import click
 
 from cupynn._version import __version__
+from cupynn.runtime import disk_cache
 from cupynn.runtime.discovery import driver_version, gpu, gpu_problem
 
 
@@ -51,4 +52,4 @@ def _devices() -> Iterator[tuple[str, str]]:
         else:
             assert isinstance(device, cuda.Cuda)
             yield "Device", f"{device} ({device.model}, sm_{device.limits.capability})"
-    yield "Kernel cache", cuda.cache_folder()
+    yield "Kernel cache", disk_cache.folder() or "none (kernels are kept in memory)"

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import os
 import threading
 import weakref
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
@@ -14,13 +13,16 @@ from typing import Any
 import cupy
 import numpy as np
 
+from cupynn.runtime import disk_cache
 from cupynn.runtime.device import Blocks, CaptureError, Gpu, Graph, Limits, Memory, Shape, T
 from cupynn.runtime.kernel import Kernel, pack
 
 OLDEST_CAPABILITY = 75
+OLDEST_CUPY = 14
 _DEFAULT_SHARED_BYTES = 48 * 1024  # A kernel must ask for more than this.
 _ALREADY_CURRENT = nullcontext()
 _compile_lock = threading.Lock()
+_capture_lock = threading.RLock()  # Freeing memory waits for the whole device, which could spoil a capture.
 
 
 @dataclass(eq=False)
@@ -131,18 +133,22 @@ class Cuda(Gpu):
         return self._thread.capture is not None
 
     def capture(self, work: Callable[[], T]) -> Graph[T]:
-        self.release_unused()  # The graph's pool cannot reuse the blocks that uncaptured runs of this work left cached.
         capture = _Capture()
-        self._graph_pools.append((weakref.ref(capture), capture.pool))
-        with self.current():
+        with _capture_lock, self.current():
+            self.release_unused()  # The graph's pool cannot reuse the blocks that uncaptured runs left cached.
+            self._graph_pools.append((weakref.ref(capture), capture.pool))
             with cupy.cuda.Stream(non_blocking=True) as stream, cupy.cuda.using_allocator(capture.allocate):
-                stream.begin_capture()
-                self._thread.capture = capture
                 try:
+                    self._thread.capture = capture
+                    stream.begin_capture()
                     result = work()
+                except BaseException:
+                    with suppress(RuntimeError):  # That the capture is spoiled must not hide the cause.
+                        stream.end_capture()
+                    raise
                 finally:
                     self._thread.capture = None
-                    graph = stream.end_capture()
+                graph = stream.end_capture()
 
         def replay() -> None:
             with self.current():
@@ -152,7 +158,7 @@ class Cuda(Gpu):
 
     def release_unused(self) -> None:
         """Returns to the driver the memory that no array and no graph needs."""
-        with self.current():
+        with _capture_lock, self.current():
             cupy.get_default_memory_pool().free_all_blocks()
             for capture, pool in self._graph_pools:
                 if capture() is None:
@@ -205,13 +211,22 @@ def _compile(kernel: Kernel, capability: int) -> Any:
 
     try:
         return build()
-    except OSError:  # The cache cannot be read or written, so this process goes on without it.
-        os.environ["CUPY_CACHE_IN_MEMORY"] = "1"
+    except OSError as error:
+        disk_cache.forgo(error)
         return build()
 
 
-def cache_folder() -> str:
-    return os.environ.get("CUPY_CACHE_DIR", os.path.expanduser(os.path.join("~", ".cupy", "kernel_cache")))
+def check_installation(driver_version: int) -> None:
+    """Raises unless CuPy can reach the GPU, and compile for its driver. It makes no CUDA context."""
+    if int(cupy.__version__.split(".")[0]) < OLDEST_CUPY:
+        raise RuntimeError(f"its version is {cupy.__version__}, and cupynn needs {OLDEST_CUPY} or newer")
+    device_count()
+    try:
+        compiler_version = cupy.cuda.nvrtc.getVersion()[0]
+    except (ImportError, OSError, RuntimeError) as error:
+        raise RuntimeError(f"it cannot load NVRTC, the CUDA compiler: {error}") from error
+    if compiler_version > driver_version:
+        raise RuntimeError(f"it compiles for CUDA {compiler_version}")
 
 
 def device_count() -> int:

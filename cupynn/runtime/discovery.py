@@ -7,6 +7,7 @@ import re
 import warnings
 from functools import cache
 
+from cupynn.runtime import disk_cache
 from cupynn.runtime.device import CPU, Device, Gpu
 
 DeviceLike = Device | str | None
@@ -66,13 +67,14 @@ def gpu_problem() -> str | None:
     if version < 12:
         return f"the NVIDIA driver supports CUDA {version}, and cupynn needs 12 or newer; update the driver"
     install = f'pip install "cupy-cuda{min(version, 13)}x[ctk]"'
+    disk_cache.prepare()
     try:
         from cupynn.runtime import cuda
 
-        cuda.device_count()
+        cuda.check_installation(version)
     except ModuleNotFoundError:
         return f"this machine has a GPU, but CuPy is not installed; run: {install}"
-    except (ImportError, RuntimeError) as error:
+    except (ImportError, OSError, RuntimeError) as error:
         reason = " ".join(str(error).split())[:200]
         return f"CuPy does not work with this CUDA {version} driver ({reason}); uninstall it and run: {install}"
     return None
@@ -81,6 +83,11 @@ def gpu_problem() -> str | None:
 @cache  # So that the warning appears once.
 def _gpu_by_default() -> bool:
     problem = gpu_problem()
+    if problem is None:
+        try:
+            resolve("cuda")
+        except RuntimeError as error:  # This one GPU is too old, though another may serve.
+            problem = str(error)
     if problem and driver_version() is not None:
         warnings.warn(f"cupynn is running on the CPU: {problem}", stacklevel=2)
     return problem is None

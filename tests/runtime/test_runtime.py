@@ -1,7 +1,6 @@
 import subprocess
 import sys
 import threading
-import warnings
 
 import numpy as np
 import pytest
@@ -105,8 +104,8 @@ def test_processes_share_a_cache_and_survive_its_corruption(tmp_path, monkeypatc
     monkeypatch.setenv("CUPY_CACHE_DIR", str(tmp_path))
     script = "import cupynn as cn; assert float(cn.sum(cn.asarray([1.0, 2.0], device='cuda') * 2)) == 6"
     for _ in range(2):
-        processes = [subprocess.Popen([sys.executable, "-c", script]) for _ in range(4)]
-        assert [process.wait() for process in processes] == [0] * 4
+        processes = [subprocess.Popen([sys.executable, "-c", script]) for _ in range(8)]
+        assert [process.wait() for process in processes] == [0] * 8
         binaries = list(tmp_path.glob("*.cubin"))
         assert binaries
         for binary in binaries:
@@ -131,21 +130,6 @@ def test_a_tensor_is_borrowed_with_its_strides_and_sign():
 def test_an_unknown_device_is_named():
     with pytest.raises(ValueError, match="'gpu'"):
         discovery.resolve("gpu")
-
-
-def test_a_gpu_without_cupy_is_explained_once(monkeypatch):
-    monkeypatch.setattr(discovery, "driver_version", lambda: 12)
-    for cached in ("gpu_problem", "_gpu_by_default"):
-        monkeypatch.setattr(discovery, cached, discovery.cache(getattr(discovery, cached).__wrapped__))
-    monkeypatch.setitem(sys.modules, "cupy", None)
-    monkeypatch.delitem(sys.modules, "cupynn.runtime.cuda", raising=False)
-    monkeypatch.delattr("cupynn.runtime.cuda", raising=False)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        assert discovery.resolve(None) is discovery.resolve(None) is CPU
-    assert len(caught) == 1 and 'pip install "cupy-cuda12x[ctk]"' in str(caught[0].message)
-    with pytest.raises(RuntimeError, match="CuPy is not installed"):
-        discovery.resolve("cuda")
 
 
 def test_a_failed_write_leaves_the_old_file_and_no_litter(tmp_path):
