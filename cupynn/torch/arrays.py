@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cupynn.autodiff import creation, transforms, trees
+from cupynn.autodiff import creation, determinism, transforms, trees
 from cupynn.autodiff.array import Array
 from cupynn.torch import backend, batching, internals, queue
 from cupynn.torch.batching import Tensors
@@ -106,7 +106,7 @@ class WrappedCall(torch.autograd.Function):
     def forward(job: _Job, *inputs: Tensor) -> Tensors:
         if backend.is_intercepted(inputs):
             raise RuntimeError("a wrapped function needs plain tensors, and cannot be traced or exported")
-        with _on_current_stream(inputs[0]):
+        with _on_current_stream(inputs[0]), determinism.request(torch.are_deterministic_algorithms_enabled()):
             arrays = [creation.from_dlpack(backend.with_memory(tensor).detach()) for tensor in inputs]
             if job.traced:
                 of_traced = _partial(job.function, arrays, job.traced)

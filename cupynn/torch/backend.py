@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -53,10 +52,9 @@ def _run(
     inputs, target = _readable(spec, call, inputs), queue.current(inputs[0])
     if target is None:
         return _run_numpy(spec, call, inputs, max_level), None
-    if call.pass_.dparams and spec.model.n_params:
-        _alert_not_deterministic(spec)
     operands = call.operands(inputs)
     operands.max_level, operands.residual, operands.keep_residual = max_level, residual, keep_residual
+    operands.deterministic = spec.deterministic or torch.are_deterministic_algorithms_enabled()
     results = cuda.run(target, call.pass_, operands)
     return results.y + results.dx + results.dparams, results.residual
 
@@ -92,22 +90,6 @@ def _run_numpy(spec: Spec, call: Call, inputs: Sequence[Tensor], max_level: Tens
     results = reference.run(replace(call.pass_, output_dtype=None), operands)
     y = [torch.from_numpy(part).to(spec.output_dtype) for part in results.y]
     return y + [torch.from_numpy(part) for part in results.dx + results.dparams]
-
-
-def _alert_not_deterministic(spec: Spec) -> None:
-    if spec.deterministic:
-        request, remedy, warn_only = "deterministic=True", "leave that out", False
-    elif torch.are_deterministic_algorithms_enabled():
-        request, remedy = "torch.use_deterministic_algorithms(True)", "pass warn_only=True there"
-        warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
-    else:
-        return
-    message = (
-        f"cupynn's parameter gradient does not have a deterministic implementation on a GPU, but you set {request}"
-    )
-    if not warn_only:
-        raise RuntimeError(f"{message}; {remedy}, or run on the CPU")
-    warnings.warn(message, stacklevel=2)
 
 
 def new_outputs(spec: Spec, call: Call, like: Tensor, batch: int, leading: tuple[int, ...] = ()) -> list[Tensor]:

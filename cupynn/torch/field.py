@@ -134,7 +134,7 @@ class Field(torch.nn.Module):
     def save(self, path: PathLike, metadata: Mapping[str, Any] | None = None) -> None:
         """Writes a file for `cupynn.torch.load` or `cupynn.load`. `metadata` is by default `self.metadata`."""
         values = self.params.detach().to("cpu", read(self._spec).dtype).numpy()
-        field = array_field.Field._from_config(self._config(), "cpu", values)
+        field = array_field.Field._from_config(self._config(), "cpu", values, self.deterministic)
         field.max_level = self._max_level
         field.save(path, self.metadata if metadata is None else metadata)
 
@@ -153,7 +153,8 @@ def load(path: PathLike, device: DeviceLike = None) -> Field:
     """The field that `Field.save` wrote, with or without PyTorch. It runs no code from the file."""
     target, saved = _resolve(device), array_field.load(path, "cpu")
     field = Field.__new__(Field)
-    field._adopt(describe(**saved._config()), torch.from_numpy(saved.params.numpy()).to(target))
+    spec = describe(**saved._config(), deterministic=saved.deterministic)
+    field._adopt(spec, torch.from_numpy(saved.params.numpy()).to(target))
     field.max_level, field.metadata = saved.max_level, saved.metadata
     return field
 

@@ -18,7 +18,9 @@ from cupynn.fields.model import Model
 _VERSION = 1
 _check_seed = checks.integer(0, 2**64 - 1)
 
-DTYPES = {name: getattr(torch, name) for name in ("uint8", "float16", "bfloat16", "float32", "float64")}
+DTYPES = {
+    name: getattr(torch, name) for name in ("uint8", "int32", "int64", "float16", "bfloat16", "float32", "float64")
+}
 
 
 @dataclass(frozen=True, eq=False)

@@ -147,6 +147,7 @@ def large_gpu(cuda):
 
 
 @pytest.mark.gpu
+@pytest.mark.large
 @pytest.mark.parametrize(
     ("build", "batch"), [(nerfacto_base, 12_582_912), (lambda: tcnn.Encoding(3, grid(16, 19, 16, 1.38)), 2**26 + 1)]
 )
@@ -161,6 +162,7 @@ def test_the_last_rows_of_a_huge_batch(large_gpu, build, batch):
 
 
 @pytest.mark.gpu
+@pytest.mark.large
 def test_more_parameters_than_31_bits_count(large_gpu):
     encoding = tcnn.Encoding(3, grid(17, 24, 256, 1.2, n_features_per_level=8))
     assert encoding.params.numel() == 2_281_701_376

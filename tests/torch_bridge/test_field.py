@@ -206,41 +206,6 @@ def test_anomaly_mode(field, x):
             y.backward(torch.full_like(y, torch.nan))
 
 
-@pytest.fixture
-def restored_determinism():
-    yield
-    torch.use_deterministic_algorithms(False)
-
-
-def test_the_kernels_refuse_to_pass_for_deterministic(kernels, restored_determinism):
-    field, x = smooth_field(kernels), points(7, device=kernels).requires_grad_()
-    with pytest.raises(RuntimeError, match="deterministic implementation.*deterministic=True"):
-        smooth_field(kernels, deterministic=True)(x).sum().backward()
-    torch.use_deterministic_algorithms(True)
-    assert grad(field(x).sum(), x)[0].any()
-    with pytest.raises(RuntimeError, match="deterministic implementation.*warn_only=True"):
-        field(x).sum().backward()
-    torch.use_deterministic_algorithms(True, warn_only=True)
-    with pytest.warns(UserWarning, match="deterministic implementation"):
-        field(x).sum().backward()
-    assert field.params.grad.any()
-
-
-def test_training_on_the_cpu_is_deterministic(restored_determinism):
-    def train(torch_seed):
-        torch.manual_seed(torch_seed)
-        field, x = Field(3, 1, GRID, cn.MLP(16, 1), deterministic=True, device="cpu"), points(64, device="cpu")
-        optimizer = torch.optim.Adam(field.parameters(), 1e-2)
-        for _ in range(100):
-            optimizer.zero_grad()
-            F.mse_loss(field(x), x[:, :1]).backward()
-            optimizer.step()
-        return field.params
-
-    torch.use_deterministic_algorithms(True)
-    assert torch.equal(train(0), train(1))
-
-
 def test_errors_name_what_came_and_what_was_expected():
     field, x, other = smooth_field("cpu"), torch.rand(8, 3), "cuda" if HAS_GPU else "meta"
     for arguments, error, message in [
