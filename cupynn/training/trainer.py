@@ -44,8 +44,8 @@ class Trainer:
         model: Any,
         loss: Callable[..., Any] | str | Mapping[str, Any],
         optimizer: Optimizer | Mapping[str, Any] = _DEFAULT_OPTIMIZER,
-        capture: bool = True,
         *,
+        capture: bool = True,
         reducer: Reducer | None = None,
     ) -> None:
         if not isinstance(reducer, Reducer | None) or isinstance(reducer, type):
