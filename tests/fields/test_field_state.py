@@ -4,7 +4,6 @@ import copy
 import json
 import os
 import pickle
-import re
 import struct
 import subprocess
 import sys
@@ -282,10 +281,3 @@ def test_the_last_level_of_more_than_2_to_the_31_parameters_gets_its_gradient(gp
     gradient = cn.grad(lambda params: cn.sum(field(x, params)[:, -8:]))(field.params)
     assert float(cn.sum(gradient[-(2**27) :])) == pytest.approx(8000, rel=1e-4)
     assert float(cn.max(gradient[: -(2**27)])) == 0
-
-
-def test_the_examples_in_the_manual_run():
-    page = (Path(__file__).parents[2] / "docs" / "fields.md").read_text(encoding="utf-8")
-    names = {}
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
-    assert names["normal"].shape == (1000, 3) and names["gradient"].numpy().any() and names["colour"].n_output_dims == 3

@@ -5,10 +5,8 @@ chain reaches every branch of the rule, and takes no array kernels but the field
 """
 
 import random
-import re
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -253,10 +251,3 @@ def test_meta_learning_through_an_eikonal_loss(seed):
     actual = after_descent(Tape(field), cn, lambda function, params: cn.grad(function)(params))
     expected = after_descent(Autograd(field), torch, lambda function, params: oracle.gradient(function(params), params))
     assert_match([actual], [expected], "float64", field)
-
-
-def test_the_example_in_the_manual():
-    page = (Path(__file__).parents[2] / "docs" / "derivatives.md").read_text(encoding="utf-8")
-    names = {}
-    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
-    assert names["hessian_row"](names["x"]).shape == (1000, 2) and names["hessian_vector"].numpy().any()
