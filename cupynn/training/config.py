@@ -20,7 +20,7 @@ ConfigLike = str | os.PathLike[str] | Mapping[str, Any]
 
 MAX_CONFIG_BYTES = 2**20
 _SECTIONS = "encoding", "network", "loss", "optimizer"
-_STRING = r'"(?:[^"\\\n]|\\.)*"'
+_STRING = r'"(?:[^"\\\n]|\\.)*"?'  # An unclosed one matches too, or each quote inside it would start a new search.
 _COMMENT = re.compile(rf"{_STRING}|(//[^\n]*|/\*.*?(?:\*/|\Z))", re.DOTALL)
 _TRAILING_COMMA = re.compile(rf"{_STRING}|(,)(?=\s*[\]}}])")
 

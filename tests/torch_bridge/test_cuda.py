@@ -1,6 +1,9 @@
 """Streams, graphs, memory and devices: what only a real GPU shows."""
 
 import gc
+import os
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -137,6 +140,19 @@ def test_a_new_thread(field, cuda):
     thread.start()
     thread.join()
     assert_close(results, expected, 1e-4)
+
+
+def test_a_module_saved_on_a_gpu_runs_in_a_process_without_one(field, cuda, tmp_path):
+    x, path = points(100, device=cuda), tmp_path / "saved.pt"
+    torch.save((field, x), path)
+    script = """
+import sys, torch
+assert not torch.cuda.is_available()
+field, x = torch.load(sys.argv[1], map_location="cpu", weights_only=False)
+torch.save(field(x).detach(), sys.argv[1])
+"""
+    subprocess.run([sys.executable, "-c", script, path], env={**os.environ, "CUDA_VISIBLE_DEVICES": ""}, check=True)
+    assert_close(torch.load(path), field(x), 1e-2)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

@@ -137,3 +137,24 @@ def test_threads_share_a_field(device):
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(gradient, batches))
     np.testing.assert_allclose(results, list(map(gradient, batches)), rtol=1e-4, atol=1e-6)
+
+
+def test_wild_coordinates_in_every_kind_of_addressing_spoil_no_other_row(device):
+    sizes = {"n_levels": 2, "base_resolution": 3, "n_dims_to_encode": 2, "dims_to_encode_begin": 0}
+    encodings = [
+        cn.DenseGrid(per_level_scale=2, interpolation="Cubic", **sizes),
+        cn.TiledGrid(interpolation="Nearest", **sizes),
+        cn.HashGrid(log2_hashmap_size=4, stochastic_interpolation=True, **sizes),
+        cn.OneBlob(4, n_dims_to_encode=2, dims_to_encode_begin=0),
+    ]
+    field = cn.Field(2, None, cn.Composite(encodings), precision="float32", device=device)
+    wild = list(itertools.product([np.nan, np.inf, -np.inf, 1e30, -1e30, 2.0**31, -1e9, 0.5], repeat=2))
+    x = np.random.default_rng(0).random((2 * len(wild), 2), np.float32)
+
+    def even_rows():
+        y, pull = cn.vjp(field, cn.asarray(x, device=device), field.params)
+        return np.hstack([y.numpy(), pull(cn.ones_like(y))[0].numpy()])[::2]
+
+    expected = even_rows()
+    x[1::2] = wild
+    np.testing.assert_array_equal(even_rows(), expected)
