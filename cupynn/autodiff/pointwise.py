@@ -24,13 +24,8 @@ class Pointwise(Operation):
     def __init__(
         self, name: str, function: Function, partials: Sequence[Partial | None], takes: str, gives_bool: bool = False
     ) -> None:
-        self.name, self.function, self.partials, self.takes, self.gives_bool = (
-            name,
-            function,
-            partials,
-            takes,
-            gives_bool,
-        )
+        self.name, self.function, self.partials = name, function, partials
+        self.takes, self.gives_bool = takes, gives_bool
         self.reads = [_reads(partial) for partial in partials]
 
     def __call__(self, *values: ArrayLike) -> Array:

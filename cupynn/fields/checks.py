@@ -107,3 +107,7 @@ def one_of(*names: str) -> Check:
 
 def optional(check: Check) -> Check:
     return lambda key, value: None if value is None else check(key, value)
+
+
+seed = integer(0, 2**64 - 1)
+max_level = integer(0, MAX_LEVELS)

@@ -9,7 +9,8 @@ from typing import Any
 
 from cupynn.fields import checks, config, model
 from cupynn.fields.config import Composite, EncodingConfig, GridConfig
-from cupynn.fields.levels import grid_levels, round_up, to_float32
+from cupynn.fields.levels import grid_levels, to_float32
+from cupynn.runtime.kernel import round_up
 
 
 @dataclass(frozen=True)

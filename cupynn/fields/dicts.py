@@ -13,8 +13,10 @@ from typing import Any
 
 from cupynn.fields import checks, config
 from cupynn.fields.config import MLP, Composite, Config, EncodingConfig, EncodingLike, NetworkLike
+from cupynn.fields.model import Model
 
 EXTENSIONS = "cupynn"
+FIELD_KEYS = ("n_input_dims", "n_output_dims", "encoding", "network", "precision")
 
 _GRIDS = {"Hash": config.HashGrid, "Dense": config.DenseGrid, "Tiled": config.TiledGrid, "Tile": config.TiledGrid}
 _ENCODINGS: dict[str, type[EncodingConfig]] = {
@@ -72,6 +74,13 @@ def parse_network(network: NetworkLike, *, lenient: bool = False) -> MLP | None:
     if config.check_activation("MLP's activation", values.get("activation")) == config.Sine():
         values.setdefault("init", "tcnn")
     return _build(MLP, values)
+
+
+def field_dict(model: Model, encoding: EncodingConfig | None, network: MLP | None) -> dict[str, Any]:
+    """A field's arguments, as its file holds them."""
+    n_outputs = model.n_outputs if network else None
+    values = model.n_inputs, n_outputs, to_dict(encoding), to_dict(network), model.precision
+    return dict(zip(FIELD_KEYS, values, strict=True))
 
 
 def to_dict(source: EncodingConfig | MLP | None) -> dict[str, Any] | None:

@@ -12,7 +12,7 @@ from cupynn.autodiff import creation, inplace
 from cupynn.autodiff.array import Array, ArrayLike
 from cupynn.fields import checks, files, initial
 from cupynn.fields.config import EncodingLike, NetworkLike
-from cupynn.fields.dicts import parse_encoding, parse_network, to_dict
+from cupynn.fields.dicts import FIELD_KEYS, field_dict, parse_encoding, parse_network
 from cupynn.fields.layout import build_model
 from cupynn.fields.model import Model
 from cupynn.fields.operation import ArrayQueries, MaxLevel
@@ -20,13 +20,10 @@ from cupynn.fields.summary import html_table
 from cupynn.fields.views import blocks, grids
 from cupynn.runtime.device import Device, Gpu
 from cupynn.runtime.discovery import DeviceLike, resolve
+from cupynn.runtime.files import PathLike
 
 _FORMAT, _VERSION = "field", 1
-_CONFIG_KEYS = ("n_input_dims", "n_output_dims", "encoding", "network", "precision")
 _ONE_UPLOAD = 2**26  # Parameters. More are made and sent in pieces.
-
-_check_seed = checks.integer(0, 2**64 - 1)
-_check_max_level = checks.integer(0, checks.MAX_LEVELS)
 
 
 class Field:
@@ -53,7 +50,7 @@ class Field:
         device: DeviceLike = None,
     ) -> None:
         self._configure(n_input_dims, n_output_dims, encoding, network, precision)
-        seed, init = _check_seed("seed", seed), self._network.init if self._network else "xavier"
+        seed, init = checks.seed("seed", seed), self._network.init if self._network else "xavier"
         self._place(resolve(device), checks.boolean("deterministic", deterministic))
         self._params = _initial_params(self._model, seed, init, self._device)
 
@@ -140,7 +137,7 @@ class Field:
     def _checked_max_level(self, value: int | None) -> int:
         if value is None:
             return max(len(grid.levels) for grid in grids(self._model))
-        return _check_max_level("max_level", value)
+        return checks.max_level("max_level", value)
 
     @property
     def _max_level(self) -> Array | None:
@@ -190,9 +187,7 @@ class Field:
 
     def _config(self) -> dict[str, Any]:
         """All that decides the function of the parameters, apart from `max_level`, as JSON."""
-        n_outputs = self.n_output_dims if self._network else None
-        values = (self.n_input_dims, n_outputs, to_dict(self._encoding), to_dict(self._network), self.precision)
-        return dict(zip(_CONFIG_KEYS, values, strict=True))
+        return field_dict(self._model, self._encoding, self._network)
 
     @classmethod
     def _from_config(
@@ -206,10 +201,10 @@ class Field:
     @classmethod
     def _unplaced(cls, config: Mapping[str, Any]) -> Field:
         """Checks `config`, and allocates nothing."""
-        if not isinstance(config, Mapping) or set(config) != set(_CONFIG_KEYS):
-            raise checks.refusal("a field's config", f"a dict with the keys {', '.join(_CONFIG_KEYS)}", config)
+        if not isinstance(config, Mapping) or set(config) != set(FIELD_KEYS):
+            raise checks.refusal("a field's config", f"a dict with the keys {', '.join(FIELD_KEYS)}", config)
         field = object.__new__(cls)
-        field._configure(*(config[key] for key in _CONFIG_KEYS))
+        field._configure(*(config[key] for key in FIELD_KEYS))
         return field
 
     def _adopt(
@@ -218,7 +213,7 @@ class Field:
         self._place(device, deterministic, max_level)
         self._params = inplace.contiguous(self._checked_params(params))
 
-    def save(self, path: files.PathLike, metadata: Mapping[str, Any] | None = None) -> None:
+    def save(self, path: PathLike, metadata: Mapping[str, Any] | None = None) -> None:
         """Writes a safetensors file for `cupynn.load`. `metadata` is JSON-able, and by default `self.metadata`."""
         metadata = self.metadata if metadata is None else metadata
         if not isinstance(metadata, Mapping):
@@ -241,7 +236,7 @@ class Field:
         }
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
-        self._configure(*(state["config"][key] for key in _CONFIG_KEYS))
+        self._configure(*(state["config"][key] for key in FIELD_KEYS))
         self._adopt(state["params"].device, state["params"], state["max_level"], state["deterministic"])
         self.metadata = state["metadata"]
 
@@ -260,7 +255,7 @@ class Field:
         return html_table(repr(self), self._model)
 
 
-def load(path: files.PathLike, device: DeviceLike = None) -> Field:
+def load(path: PathLike, device: DeviceLike = None) -> Field:
     """The field that `Field.save` wrote. It runs no code from the file, and a damaged one raises `ValueError`."""
     device = resolve(device)
     with files.reading(path, _FORMAT, _VERSION) as contents:

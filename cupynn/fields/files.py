@@ -13,9 +13,8 @@ from typing import Any
 import numpy as np
 
 from cupynn.fields import checks
-from cupynn.runtime.files import replacing
+from cupynn.runtime.files import PathLike, replacing
 
-PathLike = str | os.PathLike[str]
 _HEADER_KEY = "cupynn"
 _MAX_HEADER_BYTES = 2**24
 _KINDS = {"b": "BOOL", "f": "F{bits}", "i": "I{bits}", "u": "U{bits}"}

@@ -11,10 +11,10 @@ import numpy as np
 from cupynn.fields import pcg
 from cupynn.fields.checks import MAX_PARAMS
 from cupynn.fields.columns import find_coordinates
-from cupynn.fields.levels import round_up
 from cupynn.fields.model import Activation, Concatenation, Constant, Encoding, Grid, Layer, Model, Network, Reduction
 from cupynn.fields.reference.activations import ACTIVATIONS
 from cupynn.fields.views import grids
+from cupynn.runtime.kernel import ceil_div, round_up
 
 SPHERE_CENTRE, SPHERE_RADIUS = 0.5, 0.3
 _TABLE_BOUND = np.float32(1e-4)
@@ -44,7 +44,7 @@ def initial_pieces(model: Model, seed: int, init: str) -> Iterator[Piece]:
 def _table(grid: Grid, seed: int) -> Iterator[Piece]:
     """tiny-cuda-nn's threads take four draws each, and write one to each quarter of the table."""
     first, count = grid.levels[0].offset, grid.n_features * sum(level.size for level in grid.levels)
-    quarter = round_up(-(-count // 4), 128)
+    quarter = round_up(ceil_div(count, 4), 128)
     for draw in range(4):
         length = min(quarter, count - draw * quarter)
         for start in range(0, length, _PIECE):

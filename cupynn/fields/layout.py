@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 from cupynn.fields import checks, columns, config
 from cupynn.fields.config import MLP, EncodingConfig, EncodingLike, NetworkLike
 from cupynn.fields.dicts import parse_encoding, parse_network
-from cupynn.fields.levels import round_up
 from cupynn.fields.model import Activation, Layer, Model, Network, Precision
+from cupynn.runtime.kernel import round_up
 
 TILE = 16  # A network's input and its stored output rows are padded to a multiple of this.
 

@@ -14,10 +14,7 @@ import numpy as np
 from cupynn.fields import checks
 from cupynn.fields.config import GridConfig, HashGrid, TiledGrid
 from cupynn.fields.model import Level
-
-
-def round_up(value: int, multiple: int) -> int:
-    return -(-value // multiple) * multiple
+from cupynn.runtime.kernel import round_up
 
 
 def to_float32(value: float) -> float:

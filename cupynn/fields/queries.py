@@ -13,6 +13,7 @@ from cupynn.fields.call import MAX_SLOPES, Pass
 from cupynn.fields.model import Model
 from cupynn.fields.numbers import REAL, Algebra
 from cupynn.fields.rule import Call
+from cupynn.runtime.kernel import ceil_div
 
 A = TypeVar("A", bound=Any)
 
@@ -48,7 +49,7 @@ class Queries(ABC, Generic[A]):
     def value_grad_laplacian(self, output: int | None, axes: Iterable[int] | None) -> tuple[A, A, A]:
         output, axes = self._checked_output(output), self._checked_axes(axes)
         covers_all = len(axes) == self.model.n_inputs
-        n_groups = -(-len(axes) // MAX_SLOPES)
+        n_groups = ceil_div(len(axes), MAX_SLOPES)
         values, halves = [], []
         slopes: list[A] = []
         for group in range(n_groups):

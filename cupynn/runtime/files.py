@@ -8,9 +8,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+PathLike = str | os.PathLike[str]
+
 
 @contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
+def replacing(path: PathLike) -> Iterator[Path]:
     """Yields a path beside `path`, with the same suffix, to write to. It replaces `path` if the block succeeds."""
     target = Path(os.path.realpath(path))  # A symbolic link keeps pointing at the file.
     if not target.parent.is_dir():

@@ -12,14 +12,12 @@ from cupynn.fields import checks, views
 from cupynn.fields import field as array_field
 from cupynn.fields.config import EncodingLike, NetworkLike
 from cupynn.fields.dicts import parse_encoding, parse_network
-from cupynn.fields.files import PathLike
+from cupynn.runtime.files import PathLike
 from cupynn.torch.queries import check_params, query
 from cupynn.torch.queue import default_device
 from cupynn.torch.spec import Spec, describe, read
 
 DeviceLike = torch.device | str | int | None
-
-_check_max_level = checks.integer(0, checks.MAX_LEVELS)
 
 
 class Field(torch.nn.Module):
@@ -101,7 +99,7 @@ class Field(torch.nn.Module):
             if value is not None:
                 raise ValueError("this field has no grid, so it has no max_level to set")
             return
-        value = _check_max_level("max_level", self._n_levels if value is None else value)
+        value = checks.max_level("max_level", self._n_levels if value is None else value)
         if value != self._max_level:
             self._device_max_level.fill_(value)  # In place, so that captured and compiled graphs see it.
             self._max_level = value

@@ -11,12 +11,11 @@ import torch
 
 from cupynn.fields import checks, initial
 from cupynn.fields.config import EncodingLike, NetworkLike
-from cupynn.fields.dicts import parse_encoding, parse_network, to_dict
+from cupynn.fields.dicts import field_dict, parse_encoding, parse_network
 from cupynn.fields.layout import build_model
 from cupynn.fields.model import Model
 
 _VERSION = 1
-_check_seed = checks.integer(0, 2**64 - 1)
 
 DTYPES = {
     name: getattr(torch, name) for name in ("uint8", "int32", "int64", "float16", "bfloat16", "float32", "float64")
@@ -34,7 +33,7 @@ class Spec:
     output_dtype: torch.dtype
 
     def initial_params(self, seed: int, device: torch.device) -> torch.Tensor:
-        seed, network = _check_seed("seed", seed), parse_network(self.config["network"])
+        seed, network = checks.seed("seed", seed), parse_network(self.config["network"])
         params = torch.empty(self.model.n_params, dtype=self.dtype, device=device)
         for offset, values in initial.initial_pieces(self.model, seed, network.init if network else "xavier"):
             params[offset : offset + len(values)] = torch.from_numpy(values)
@@ -54,16 +53,9 @@ def describe(
     """Checks a field's arguments. With `narrow_output`, a half precision is the type of the outputs too."""
     encoding, network = parse_encoding(encoding), parse_network(network)
     model = build_model(n_input_dims, n_output_dims, encoding, network, precision)
-    config = {
-        "n_input_dims": model.n_inputs,
-        "n_output_dims": model.n_outputs if network else None,
-        "encoding": to_dict(encoding),
-        "network": to_dict(network),
-        "precision": model.precision,
-    }
     entries = {
         "version": _VERSION,
-        "config": config,
+        "config": field_dict(model, encoding, network),
         "narrow_output": model.precision if narrow_output and model.precision != model.dtype else None,
         "deterministic": checks.boolean("deterministic", deterministic),
     }

@@ -11,8 +11,8 @@ from cupynn.autodiff.inplace import writable
 from cupynn.autodiff.random import default_generator
 from cupynn.fields import checks, files
 from cupynn.fields.field import Field
-from cupynn.fields.files import PathLike
 from cupynn.runtime.device import Memory
+from cupynn.runtime.files import PathLike
 from cupynn.training import schedules, settings
 from cupynn.training.nest import Nest
 from cupynn.training.parts import Part, Parts
@@ -57,7 +57,7 @@ def load(path: PathLike, parts: Parts, nest: Nest) -> dict[str, Any]:
         steps = settings.count("its steps", contents.entry("steps"))
         skipped = checks.integer(0, steps)("its skipped_steps", contents.entry("skipped_steps"))
         rate = _parse_rate(contents.entry("learning_rate"))
-        check_level = checks.optional(checks.integer(0, checks.MAX_LEVELS))
+        check_level = checks.optional(checks.max_level)
         levels = {
             name: check_level("max_level", contents.entry("max_levels", dict).get(name)) for name in _grids(parts)
         }

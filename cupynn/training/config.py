@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,11 +11,12 @@ from typing import Any
 from cupynn.fields import checks
 from cupynn.fields.field import Field
 from cupynn.runtime.discovery import DeviceLike
+from cupynn.runtime.files import PathLike
 from cupynn.training.losses import Loss, named_loss
 from cupynn.training.nest import check_shares
 from cupynn.training.optimizers import Optimizer, as_optimizer
 
-ConfigLike = str | os.PathLike[str] | Mapping[str, Any]
+ConfigLike = PathLike | Mapping[str, Any]
 
 MAX_CONFIG_BYTES = 2**20
 _SECTIONS = "encoding", "network", "loss", "optimizer"
@@ -25,7 +25,7 @@ _COMMENT = re.compile(rf"{_STRING}|(//[^\n]*|/\*.*?(?:\*/|\Z))", re.DOTALL)
 _TRAILING_COMMA = re.compile(rf"{_STRING}|(,)(?=\s*[\]}}])")
 
 
-def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:
+def read_config(path: PathLike) -> dict[str, Any]:
     """JSON with comments and trailing commas, in UTF-8, -16 or -32, with any line ends."""
     with Path(path).open("rb") as file:
         data = file.read(MAX_CONFIG_BYTES + 1)

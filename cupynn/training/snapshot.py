@@ -12,9 +12,8 @@ import numpy as np
 from cupynn.autodiff.inplace import assign
 from cupynn.fields import checks
 from cupynn.fields.field import Field
-from cupynn.fields.files import PathLike
 from cupynn.runtime.device import Memory
-from cupynn.runtime.files import replacing
+from cupynn.runtime.files import PathLike, replacing
 from cupynn.training import settings
 from cupynn.training.nest import Nest
 from cupynn.training.optimizers import SGD, Adam, Average, Batched, Composite, ExponentialDecay, Novograd, Shampoo

@@ -10,9 +10,9 @@ import numpy as np
 
 from cupynn.autodiff import Array
 from cupynn.autodiff.inplace import assign, writable
-from cupynn.fields.files import PathLike
 from cupynn.runtime.device import Gpu, Memory
 from cupynn.runtime.discovery import DeviceLike
+from cupynn.runtime.files import PathLike
 from cupynn.training import checkpoint, config, schedules, settings, snapshot
 from cupynn.training.arguments import Arguments
 from cupynn.training.losses import named_loss

@@ -8,13 +8,14 @@ from dataclasses import replace
 import numpy as np
 
 import cupynn as cn
-from cupynn.apps.files import PathLike, blaming
+from cupynn.apps.files import blaming
 from cupynn.apps.image.picture import Picture, julia, read_picture, write_png
 from cupynn.apps.image.preview import write_preview
 from cupynn.apps.image.training import CPU_RECIPE, GPU_RECIPE, ImageLoss, Model, default_model
 from cupynn.apps.lattice import evaluate
 from cupynn.apps.run import CHECKPOINT, PREVIEW, FitResult, Run
 from cupynn.runtime.discovery import DeviceLike
+from cupynn.runtime.files import PathLike
 from cupynn.training.config import from_config, read_config
 
 RECONSTRUCTION = "reconstruction.png"

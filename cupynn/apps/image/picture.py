@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from cupynn.apps.files import PathLike, parsing, read_bytes
-from cupynn.runtime.files import replacing
+from cupynn.apps.files import parsing, read_bytes
+from cupynn.runtime.files import PathLike, replacing
 
 if TYPE_CHECKING:
     from PIL.Image import Image

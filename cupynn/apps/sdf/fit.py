@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 import numpy as np
 
 import cupynn as cn
-from cupynn.apps.files import PathLike, blaming
+from cupynn.apps.files import blaming
 from cupynn.apps.lattice import evaluate
 from cupynn.apps.run import PREVIEW, FitResult, Run
 from cupynn.apps.sdf.geometry import Mesh, gear
@@ -18,6 +18,7 @@ from cupynn.apps.sdf.surface import extract, topology, write_ply
 from cupynn.apps.sdf.training import CPU_RECIPE, GPU_RECIPE, build_trainer
 from cupynn.runtime.device import Gpu
 from cupynn.runtime.discovery import DeviceLike
+from cupynn.runtime.files import PathLike
 
 SURFACE = "surface.ply"
 

@@ -13,6 +13,7 @@ from cupynn.fields.reference.addressing import SEED, parameter_indices
 from cupynn.fields.reference.chunk import Chunk, Pullback
 from cupynn.fields.reference.jets import Jet, Series, concatenate, polynomial
 from cupynn.fields.reference.positions import locate
+from cupynn.runtime.kernel import round_up
 
 # Each row is the weight of one vertex along an axis, as coefficients of 1, t, t², t³.
 WEIGHTS = {
@@ -99,7 +100,7 @@ class Cells:
     def _draw_corners(self) -> np.ndarray:
         """As in tiny-cuda-nn, one draw serves every axis, and its place depends on the batch padded to 256 rows."""
         chunk = self._chunk
-        stride = -(-chunk.batch // 256) * 256
+        stride = round_up(chunk.batch, 256)
         starts = [chunk.first_row + stride * level for level in range(len(self._levels))]
         draws = np.array([pcg.uniform(SEED, start, chunk.rows) for start in starts])
         return reduce(lambda corner, weights: 2 * corner + (draws < weights.real[1]), self._axis_weights, np.array(0))

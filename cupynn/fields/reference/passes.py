@@ -8,13 +8,14 @@ from functools import cache
 import numpy as np
 
 from cupynn.fields.call import Operands, Pass, Results
-from cupynn.fields.model import Grid, Model, leaves
+from cupynn.fields.model import Model
 from cupynn.fields.numbers import REAL
 from cupynn.fields.reference.chunk import Chunk, Memo
 from cupynn.fields.reference.encodings import encode
 from cupynn.fields.reference.grid import n_corners
 from cupynn.fields.reference.jets import Jet, ring_for
 from cupynn.fields.reference.network import Mlp
+from cupynn.fields.views import grids
 
 CHUNK_ELEMENTS = 2**17  # In a chunk's widest array: enough to hide Python's overhead, and still in cache.
 RESIDUAL_BYTES = 40 * 2**20  # Chunks past this much are recomputed.
@@ -94,7 +95,7 @@ def _run(pass_: Pass, operands: Operands) -> Results:
 def _run_chunk(pass_: Pass, mlp: Mlp | None, chunk: Chunk, g: Jet) -> Jet:
     """Adds to the chunk's gradients, and returns the wanted components of y."""
     y, pull_encoding = encode(pass_.model.encoding, chunk)
-    needs_encoding = bool(pass_.dx) or (bool(pass_.dparams) and bool(_grids(pass_.model)))
+    needs_encoding = bool(pass_.dx) or (bool(pass_.dparams) and bool(grids(pass_.model)))
     if mlp:
         y, g = mlp.run(y, g, chunk, wants_y=bool(pass_.y), wants_input_gradient=needs_encoding)
     if g.parts and needs_encoding:
@@ -107,14 +108,10 @@ def _columns(number: Jet, model: Model) -> Jet:
     return number.map(lambda part: np.array(part.T, model.dtype, order="C"))
 
 
-def _grids(model: Model) -> list[Grid]:
-    return [leaf for leaf in leaves(model.encoding) if isinstance(leaf, Grid)]
-
-
 def _chunk_rows(model: Model) -> int:
     """The same for every pass over a model, so that they can share a residual."""
     widths = [layer.n_out for layer in model.network.layers] if model.network else []
-    corners = [n_corners(grid) * len(grid.levels) for grid in _grids(model)]
+    corners = [n_corners(grid) * len(grid.levels) for grid in grids(model)]
     widest = max(16, model.encoding.width, *widths, *corners)
     fewest = min(256, 8 * CHUNK_ELEMENTS // widest)  # A wide model leaves the cache before it takes short loops.
     return max(CHUNK_ELEMENTS // widest, fewest, 1)
