@@ -18,11 +18,14 @@ def borrow(producer: Any) -> tuple[Memory, Device]:
         return producer, CPU
     if not hasattr(producer, "__dlpack_device__"):
         raise TypeError(f"expected an array that supports DLPack, got {type(producer).__name__}")
-    if hasattr(producer, "resolve_neg"):
+    is_tensor = hasattr(producer, "resolve_neg")
+    if is_tensor:
         producer = producer.resolve_neg()  # DLPack has no flag for PyTorch's lazy negation, and would drop the sign.
     kind, index = producer.__dlpack_device__()
     if kind in (_CPU, _PINNED_HOST):
-        return np.from_dlpack(producer), CPU
+        view = np.from_dlpack(producer)
+        # With an older PyTorch or NumPy, DLPack cannot say that a tensor is writable.
+        return producer.numpy() if is_tensor and not view.flags.writeable else view, CPU
     if kind not in (_CUDA, _MANAGED):
         raise ValueError(f"expected an array on the CPU or a CUDA device, got DLPack device type {int(kind)}")
     device = gpu(index)
