@@ -27,13 +27,13 @@ def run_examples(text, name):
     names = {}
     for block in BLOCK.finditer(text):
         directive, indent, code = block.groups("")
-        for change in directive.split(";"):
+        for change in [] if directive.startswith("skip, because ") else directive.split(";"):
             if "->" in change:
                 old, new = (side.strip() for side in change.split("->"))
                 assert old in code, f"{name} scales down {old!r}, which is not in the example"
                 code = code.replace(old, new)
             else:
-                assert re.fullmatch(r"|gpu|skip, because .+", change), f"{name} has the unknown directive {change!r}"
+                assert change in ("", "gpu"), f"{name} has the unknown directive {change!r}"
         # The blank lines give a traceback the page's own line numbers.
         code = "\n" * text.count("\n", 0, block.start(3)) + re.sub(f"(?m)^{indent}", "", code)
         program = compile(code, name, "exec")
