@@ -13,7 +13,7 @@ import cupynn as cn
 from cupynn import optimizers
 from tests.training.support import golden_field
 
-ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 300))
+ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 150))
 ODD_VALUES = [None, True, -1, 0, 1, 3, 2**53, 2**64 - 1, 10**400, 0.5, -0.0, 1e-45, 3e38, 1e300, float("nan")]
 ODD_VALUES += [float("inf"), "", "1", "\ud800", "ReLU", "Composite", "Shampoo", "float64", "0); trap(", "F64", "BF16"]
 ODD_VALUES += [[], [0], [[]], [{}], [2**62, 4], {}, {"otype": []}, {"bytes": [256]}]

@@ -62,6 +62,8 @@ def _as_tensors(arrays: Sequence[Array]) -> Iterator[list[Tensor]]:
     for array in arrays:
         inplace.writable(array)
     tensors = [torch.from_dlpack(array) for array in arrays if array.size]
+    if not tensors:
+        raise ValueError("there are no parameters to share among the ranks")
     with torch.cuda.device(tensors[0].device) if tensors[0].is_cuda else nullcontext():
         yield tensors
         creation.from_dlpack(tensors[0])

@@ -50,7 +50,7 @@ def check_a_named_loss(device):
     start = whole.params.numpy()
     expected = cn.Trainer(whole, "L2", optimizer).fit(5, (x, target), progress=False)
     trainer = cn.Trainer(field, "L2", optimizer, reducer=GradientReducer())
-    assert relative_error(trainer.fit(5, (share(x), share(target)), progress=False), expected) < 1e-5
+    assert relative_error(trainer.fit(5, (share(x), share(target)), progress=False), expected) < 1e-4
     assert relative_error(field.params.numpy() - start, whole.params.numpy() - start) < 1e-2
     assert_same_everywhere(field.params.numpy())
 

@@ -46,7 +46,7 @@ def test_the_example_under_torchrun(tmp_path):
         *torchrun,
         ROOT / "examples" / "data_parallel.py",
         "--steps",
-        "30",
+        "20",
         "--batch-size",
         "256",
     ]

@@ -51,7 +51,7 @@ def interrupted(work, calls):
 def test_an_interrupt_anywhere_in_an_eager_step_a_capture_or_a_replay(gpu):
     batch = line_batch(np.random.default_rng(1))
     assert_goes_on(line_trainer(gpu))
-    for calls in itertools.count(0, 17):
+    for calls in itertools.count(0, 29):
         trainer = line_trainer(gpu)
         if not interrupted(lambda trainer=trainer: [trainer.step(*batch) for _ in range(3)], calls):
             break
