@@ -35,11 +35,13 @@ class Surroundings:
 
         self._cells: tuple[CellType, ...] = getattr(function, "__closure__", None) or ()
         self._globals = [(function.__globals__, name) for name in names("LOAD_GLOBAL")]
-        self._attributes, self._keys = names("LOAD_ATTR"), names("LOAD_CONST")
+        self._attributes = names("LOAD_ATTR") | names("LOAD_METHOD")  # Before Python 3.12, calling one is apart.
+        self._keys = names("LOAD_CONST")
         self._instance = getattr(function, "__self__", None)
-        self._survey()
+        self.survey()
 
-    def _survey(self) -> None:
+    def survey(self) -> None:
+        """Notes what there is now. An attribute or entry that appears later is not watched until the next survey."""
         self._entries: list[tuple[Mapping[str, Any], str]] = list(self._globals)
         for value in [self._instance, *self._read()]:
             if isinstance(value, dict):
@@ -58,7 +60,7 @@ class Surroundings:
         values = self._read()
         if all(map(operator.is_, self._values, values)) or all(map(_same, self._values, values)):
             return False
-        self._survey()
+        self.survey()
         return True
 
     def host_random_state(self) -> object:

@@ -150,6 +150,8 @@ class Replayer:
 
     def _record(self, signature: _Signature, steady: list[bool], work: Work, arguments: Arguments) -> None:
         signature.recording = None  # Its memory goes first.
+        if self.surroundings:
+            self.surroundings.survey()
         before = self._host_random_state()
         recording = _Recording(work, arguments, steady, self.gpu, self.float_type)
         drew = self._host_random_state() != before

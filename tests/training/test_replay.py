@@ -1,6 +1,7 @@
 """When steps are recorded, and that a replay never differs from running the loss again."""
 
 import dataclasses
+import functools
 import gc
 import weakref
 from collections import namedtuple
@@ -198,7 +199,7 @@ class Scaled:
         return value * self.scale
 
 
-@pytest.mark.parametrize("kind", ["closure", "global", "attribute", "object", "dict"])
+@pytest.mark.parametrize("kind", ["closure", "global", "attribute", "object", "called", "dict"])
 def test_rebinding_what_the_loss_reads_takes_effect(gpu, kind, monkeypatch):
     scale, scaled, options = 1.0, Scaled(), {"scale": 1.0}
     loss = {
@@ -206,6 +207,7 @@ def test_rebinding_what_the_loss_reads_takes_effect(gpu, kind, monkeypatch):
         "global": lambda value: value * SCALE,
         "attribute": scaled,
         "object": lambda value: value * scaled.scale,
+        "called": lambda value: scaled.apply(value),
         "dict": lambda value: value * options["scale"],
     }[kind]
     value = cn.zeros((), device=gpu)
@@ -213,6 +215,8 @@ def test_rebinding_what_the_loss_reads_takes_effect(gpu, kind, monkeypatch):
     for step in range(8):
         scale = scaled.scale = options["scale"] = float(1 + 9 * (step >= 3))
         monkeypatch.setitem(globals(), "SCALE", scale)
+        if step in (0, 3):  # It does not exist yet when the trainer is made.
+            scaled.apply = functools.partial(cn.multiply, scale)
         scaled.calls += 1
         trainer.step()
     assert float(value) == -53
