@@ -73,17 +73,17 @@ class FieldOperation(Operation):
         return inputs, ()
 
     def forward(self, inputs: Arrays, outputs: Arrays, tangents: Derivatives) -> Derivatives:
-        derivative = rule.forward(self.call, _present(tangents))
+        derivative = rule.forward(self.call, rule.not_zero(tangents))
         return self._derive(derivative, inputs, tangents) if derivative else [None] * len(outputs)
 
     def reverse(self, inputs: Arrays, outputs: Arrays, cotangents: Derivatives, wanted: Sequence[bool]) -> Derivatives:
-        derivative = rule.reverse(self.call, _present(cotangents), tuple(wanted))
+        derivative = rule.reverse(self.call, rule.not_zero(cotangents), tuple(wanted))
         return self._derive(derivative, inputs, cotangents) if derivative else [None] * len(inputs)
 
     def reverse_into(
         self, inputs: Arrays, outputs: Arrays, cotangents: Derivatives, wanted: Sequence[bool], sinks: Derivatives
     ) -> Derivatives:
-        derivative = rule.reverse(self.call, _present(cotangents), tuple(wanted))
+        derivative = rule.reverse(self.call, rule.not_zero(cotangents), tuple(wanted))
         if derivative is None or len(derivative.call.pass_.dparams) != 1:
             return self.reverse(inputs, outputs, cotangents, wanted)
         pass_ = derivative.call.pass_
@@ -108,10 +108,6 @@ def _can_add_to(sink: Array, params: Array) -> bool:
     device = sink.device
     aligned = not isinstance(device, Gpu) or device.address(sink.memory) % 16 == 0  # For the vector atomics.
     return aligned and device is params.device and sink.dtype == params.dtype and is_contiguous(sink.memory)
-
-
-def _present(derivatives: Derivatives) -> tuple[bool, ...]:
-    return tuple([derivative is not None for derivative in derivatives])
 
 
 class ArrayQueries(Queries[Array]):

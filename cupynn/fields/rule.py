@@ -67,6 +67,11 @@ class Derivative:
         return [None if result is None else outputs[result] for result in self.results]
 
 
+def not_zero(seeds: Sequence[object]) -> tuple[bool, ...]:
+    """The argument `present` of the rules below, from cotangents or tangents, of which None is a zero."""
+    return tuple([seed is not None for seed in seeds])
+
+
 @lru_cache(maxsize=4096)
 def reverse(call: Call, present: tuple[bool, ...], wanted: tuple[bool, ...]) -> Derivative | None:
     """Given which outputs have cotangents, the gradients in the `wanted` inputs. None if they are all zero."""

@@ -42,10 +42,6 @@ def _save(ctx: Any, job: _Job, max_level: Tensor | None, residual: Tensor | None
     ctx.save_for_forward(max_level, None, *inputs)
 
 
-def _present(seeds: Derivatives) -> tuple[bool, ...]:
-    return tuple([seed is not None for seed in seeds])
-
-
 class FieldCall(torch.autograd.Function):
     """Its arguments are a job, `max_level`, and the call's inputs."""
 
@@ -59,7 +55,7 @@ class FieldCall(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> Derivatives:
         needed = ctx.needs_input_grad[2:]
-        derivative = rule.reverse(ctx.call, _present(cotangents), internals.wanted_gradients(ctx, needed))
+        derivative = rule.reverse(ctx.call, rule.not_zero(cotangents), internals.wanted_gradients(ctx, needed))
         if derivative is None:
             return (None,) * (2 + len(needed))
         batching.refuse_batched_gradients(cotangents)
@@ -72,7 +68,7 @@ class FieldCall(torch.autograd.Function):
         """PyTorch hides this method's own arithmetic from an enclosing `jvp`, so all of it must be in the one call."""
         max_level, _, *inputs = ctx.saved_tensors
         batching.refuse_batched_gradients(tangents)
-        derivative = rule.forward(ctx.call, _present(tangents))
+        derivative = rule.forward(ctx.call, rule.not_zero(tangents))
         if derivative is None:
             return _zeros(ctx, inputs[0])
         outputs = apply(ctx.spec, derivative.call, derivative.gather(inputs, tangents), max_level)

@@ -8,6 +8,7 @@ import pytest
 
 import cupynn as cn
 from cupynn.runtime.device import CPU
+from tests.golden import relative_error
 
 
 def train(field, loss, draw_batch, *, steps, learning_rate):
@@ -16,10 +17,6 @@ def train(field, loss, draw_batch, *, steps, learning_rate):
     for _ in range(steps):
         trainer.step(*(np.asarray(array, np.float32) for array in draw_batch()))
     assert trainer.skipped_steps == 0
-
-
-def relative_error(actual, expected):
-    return np.linalg.norm(actual.numpy() - expected) / np.linalg.norm(expected)
 
 
 @pytest.mark.gpu
