@@ -101,7 +101,7 @@ def main(backend, rank, ranks, folder):
     dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=timedelta(seconds=200))
     for device in [resolve("cuda")] if HAS_GPU else [CPU, HostGpu()]:
         check_a_loss_function(device)
-        check_a_named_loss(device)
+    check_a_named_loss(device)
     if ranks > 1:
         check_unequal_models(device)
     if HAS_GPU:

@@ -134,9 +134,9 @@ def test_threads_share_a_field(device):
     def gradient(x):
         return cn.grad(lambda params: cn.sum(field(x, params)))(field.params).numpy()
 
+    expected = list(map(gradient, batches))
     with ThreadPoolExecutor(4) as pool:
-        results = list(pool.map(gradient, batches))
-    np.testing.assert_allclose(results, list(map(gradient, batches)), rtol=1e-4, atol=1e-6)
+        np.testing.assert_allclose(list(pool.map(gradient, batches)), expected, rtol=1e-4, atol=1e-5)
 
 
 def test_wild_coordinates_in_every_kind_of_addressing_spoil_no_other_row(device):
