@@ -245,3 +245,51 @@ DEVICE void mma(float (&sum)[4], const Packed<T> (&a)[4], Packed<T> b_left, Pack
     }
 #endif
 }
+
+// ---- Hopper's warpgroup products, which need sm_90a. Four warps multiply their 64 rows together, and the tensor cores
+// read the other operand from shared memory once for all four. That is what it takes to run them at full rate.
+
+// Makes this thread's writes to shared memory visible to warpgroup products, from the next barrier on.
+DEVICE void publish_to_warpgroups() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// A 64x16 operand in shared memory, as 8x8 matrices that are the given numbers of values apart.
+template <class T>
+struct SharedOperand {
+    const T* first;
+    int n_stride, k_stride;
+
+    DEVICE uint64 descriptor() const { return shared_address(first) / 16 | k_stride / 8 << 16 | uint64(n_stride / 8) << 32; }
+};
+
+#define EIGHT_SUMS(i) \
+    "+f"(sum[i]), "+f"(sum[i + 1]), "+f"(sum[i + 2]), "+f"(sum[i + 3]), "+f"(sum[i + 4]), "+f"(sum[i + 5]), "+f"(sum[i + 6]), "+f"(sum[i + 7])
+#define WARPGROUP_MMA(type)                                                                                                \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type " "                                           \
+                 "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, "   \
+                 "%22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, {%32, %33, %34, %35}, %36, 1, 1, 1, %37;"             \
+                 : EIGHT_SUMS(0), EIGHT_SUMS(8), EIGHT_SUMS(16), EIGHT_SUMS(24)                                            \
+                 : "r"(a[0].bits), "r"(a[1].bits), "r"(a[2].bits), "r"(a[3].bits), "l"(b.descriptor()), "n"(int(TRANSPOSED)))
+
+// As eight calls of mma, side by side, but asynchronous. With TRANSPOSED, each 8x8 matrix of b is stored transposed.
+template <bool TRANSPOSED, class T>
+DEVICE void warpgroup_mma(float (&sum)[32], const Packed<T> (&a)[4], const SharedOperand<T>& b) {
+    if constexpr (is_same<T, Half>) WARPGROUP_MMA("f16");
+    else WARPGROUP_MMA("bf16");
+}
+
+// Runs `products`, which calls warpgroup_mma on `sums`, and waits for them.
+template <int N, class Products>
+DEVICE void run_warpgroup_products(float (&sums)[N][32], const Products& products) {
+    const auto pin_in_registers = [&] {  // So that the compiler moves no use of them across this point.
+        #pragma unroll
+        for (auto& sum : sums) asm volatile("" : EIGHT_SUMS(0), EIGHT_SUMS(8), EIGHT_SUMS(16), EIGHT_SUMS(24)::"memory");
+    };
+    pin_in_registers();
+    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+    products();
+    asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
+    pin_in_registers();
+}
+
+#undef EIGHT_SUMS
+#undef WARPGROUP_MMA

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import threading
 import weakref
 from collections.abc import Callable
@@ -15,12 +16,13 @@ import numpy as np
 
 from cupynn.runtime import disk_cache
 from cupynn.runtime.device import Blocks, CaptureError, Gpu, Graph, Limits, Memory, Shape, T
-from cupynn.runtime.kernel import Kernel, pack
+from cupynn.runtime.kernel import Argument, Kernel, pack
 
 OLDEST_CAPABILITY = 75
 OLDEST_CUPY = 14
 _DEFAULT_SHARED_BYTES = 48 * 1024  # A kernel must ask for more than this.
 _ALREADY_CURRENT = nullcontext()
+_launch_kernel = cupy.cuda.driver.launchKernel
 _compile_lock = threading.Lock()
 _capture_lock = threading.RLock()  # Freeing memory waits for the whole device, which could spoil a capture.
 
@@ -41,6 +43,11 @@ class _Capture:
 
 class _ThreadState(threading.local):
     capture: _Capture | None = None
+    has_context = False
+
+    def __init__(self) -> None:
+        self.parameter = ctypes.c_char_p()
+        self.parameters = ctypes.addressof(self.parameter)  # The driver wants a list of pointers.
 
 
 class Cuda(Gpu):
@@ -110,15 +117,23 @@ class Cuda(Gpu):
             capture.borrowed.append(memory)
         return memory.data.ptr
 
-    def launch(self, kernel: Kernel, blocks: Blocks, *arguments: int | float, stream: int | None = None) -> None:
-        grid = blocks if isinstance(blocks, tuple) else (blocks,)
-        if 0 in grid:
+    def launch(self, kernel: Kernel, blocks: Blocks, *arguments: Argument, stream: int | None = None) -> None:
+        x, y, z = (*blocks, 1, 1)[:3] if isinstance(blocks, tuple) else (blocks, 1, 1)
+        if not (x and y and z):
             return
-        packed = pack(arguments)
-        parameter = np.frombuffer(packed, _opaque(len(packed)))  # CuPy passes a one-element array by value.
+        thread = self._thread
+        thread.parameter.value = pack(arguments)
         with self.current():
+            if not thread.has_context:
+                cupy.cuda.runtime.setDevice(self.index)
+                thread.has_context = True
             function = self._functions.get(kernel) or self._load(kernel)
-            function(grid, (kernel.threads,), (parameter,), kernel.shared_bytes, _foreign_stream(stream, self.index))
+            if stream is None:
+                stream = cupy.cuda.get_current_stream().ptr
+            # Calling the function itself would take three times as long.
+            _launch_kernel(
+                function.ptr, x, y, z, kernel.threads, 1, 1, kernel.shared_bytes, stream, thread.parameters, 0
+            )
 
     def _load(self, kernel: Kernel) -> Any:
         with _compile_lock:
@@ -181,11 +196,6 @@ def _copy_to_device(values: np.ndarray) -> Memory:
     return memory
 
 
-@cache
-def _opaque(size: int) -> np.dtype:
-    return np.dtype([("bytes", np.uint8, size)])
-
-
 @dataclass(frozen=True)
 class _StreamHandle:
     pointer: int
@@ -199,15 +209,19 @@ def _foreign_stream(pointer: int | None, device_index: int) -> Any:
     return None if pointer is None else cupy.cuda.Stream.from_external(_StreamHandle(pointer))
 
 
-def compile_options(capability: int) -> tuple[str, ...]:
-    return ("--std=c++17", "--device-as-default-execution-space", f"-DCAPABILITY={capability}")
+def compile_options(kernel: Kernel, capability: int) -> tuple[str, ...]:
+    """CuPy adds the architecture, but NVRTC keeps sm_90a when sm_90 follows it."""
+    options = "--std=c++17", "--device-as-default-execution-space", f"-DCAPABILITY={capability}"
+    return (*options, "-arch=sm_90a") if kernel.warpgroups else options
 
 
 def _compile(kernel: Kernel, capability: int) -> Any:
     """CuPy's disk cache does the rest: its files are checksummed, and appear atomically."""
 
     def build() -> Any:
-        return cupy.RawModule(code=kernel.source(), options=compile_options(capability)).get_function(kernel.entry)
+        return cupy.RawModule(code=kernel.source(), options=compile_options(kernel, capability)).get_function(
+            kernel.entry
+        )
 
     try:
         return build()

@@ -9,7 +9,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 
-from cupynn.runtime.kernel import Kernel
+from cupynn.runtime.kernel import Argument, Kernel
 
 Memory = Any  # A strided array on some device. NumPy's and CuPy's have the same methods for making views.
 Shape = tuple[int, ...]
@@ -50,7 +50,7 @@ class Queue(Protocol):
 
     def strides(self, memory: Memory) -> Shape: ...
 
-    def launch(self, kernel: Kernel, blocks: Blocks, *arguments: int | float) -> None: ...
+    def launch(self, kernel: Kernel, blocks: Blocks, *arguments: Argument) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,7 @@ class Gpu(Device):
         return tuple([stride // size for stride in memory.strides])
 
     @abstractmethod
-    def launch(self, kernel: Kernel, blocks: Blocks, *arguments: int | float, stream: int | None = None) -> None:
+    def launch(self, kernel: Kernel, blocks: Blocks, *arguments: Argument, stream: int | None = None) -> None:
         """Queues `kernel` on the current stream, or on another library's `stream`. No blocks means no launch."""
 
     @property

@@ -13,6 +13,8 @@ import numpy as np
 
 import kernels_cu
 
+Argument = int | float | bytes
+
 SOURCE_ROOT = Path(kernels_cu.__file__).parent
 GENERATED_HEADER = "generated.cuh"
 HARDWARE_HEADER = "hardware.cuh"
@@ -47,6 +49,7 @@ class Kernel:
     generated: str = ""  # The text that stands in for `#include "generated.cuh"`.
     threads: int = 256  # Known to the source as THREADS.
     shared_bytes: int = 0
+    warpgroups: bool = False  # Whether it uses the products that only sm_90a has.
 
     def source(self, hardware: str | None = None) -> str:
         """The whole translation unit. `hardware` replaces the text of the hardware header.
@@ -73,8 +76,13 @@ def _inline(name: str, texts: dict[str, str], seen: set[str]) -> str:
     return "\n".join(lines)
 
 
-def pack(arguments: Sequence[int | float]) -> bytes:
-    """A kernel's one parameter: a struct of pointers and `int64`s (from int) and `double`s (from float)."""
+def pack(arguments: Sequence[Argument]) -> bytes:
+    """A kernel's one parameter: a struct of pointers and `int64`s (from int) and `double`s (from float).
+
+    A lone `bytes` is the result of an earlier call.
+    """
+    if type(arguments[0]) is bytes:
+        return arguments[0]
     return _layout(tuple(map(type, arguments))).pack(*arguments)
 
 

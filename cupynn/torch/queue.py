@@ -6,7 +6,7 @@ import torch
 
 from cupynn.runtime import discovery
 from cupynn.runtime.device import Blocks, Gpu, Shape
-from cupynn.runtime.kernel import Kernel
+from cupynn.runtime.kernel import Argument, Kernel
 from cupynn.torch.internals import raw_stream
 from cupynn.torch.spec import DTYPES
 
@@ -29,7 +29,7 @@ class TorchQueue:
     def zeros(self, shape: Shape, dtype: str) -> torch.Tensor:
         return torch.zeros(shape, dtype=DTYPES[dtype], device=self.device)
 
-    def launch(self, kernel: Kernel, blocks: Blocks, *arguments: int | float) -> None:
+    def launch(self, kernel: Kernel, blocks: Blocks, *arguments: Argument) -> None:
         self.gpu.launch(kernel, blocks, *arguments, stream=self.stream)
 
 

@@ -46,10 +46,15 @@ def _scheduler():
 
 
 @cache
-def _compiled(kernel):
+def _compiled(kernel, capability):
     _scheduler()
     # Kernels are small and run on little data, so compiling costs more than running.
-    library = _build(kernel.source(hardware=(HERE / "hardware.h").read_text()), "-Og", "-fvisibility-inlines-hidden")
+    library = _build(
+        kernel.source(hardware=(HERE / "hardware.h").read_text()),
+        "-Og",
+        "-fvisibility-inlines-hidden",
+        f"-DCAPABILITY={capability}",
+    )
     return library[f"run_{kernel.entry}"], library[f"size_{kernel.entry}"]()
 
 
@@ -104,9 +109,9 @@ class HostGpu(Gpu):
             return
         assert grid[0] < 2**31 and max(grid[1:]) < 2**16 and kernel.threads % 32 == 0
         assert kernel.shared_bytes <= self.limits.shared_bytes
-        function, size = _compiled(kernel)
+        function, size = _compiled(kernel, self.limits.capability)
         packed = pack(arguments)
-        assert len(packed) == size, f"{kernel.entry} takes {size // 8} arguments, got {len(arguments)}"
+        assert len(packed) == size, f"{kernel.entry} takes {size // 8} arguments, got {len(packed) // 8}"
 
         def run():
             self.launched.append(kernel)

@@ -2,7 +2,6 @@
 #include <threads.h>
 #include "scalars.cuh"
 
-#define CAPABILITY 90
 #define DEVICE inline
 #define CONSTANT const
 #define KERNEL(name, Arguments, MIN_BLOCKS)                                                           \
@@ -188,3 +187,28 @@ __attribute__((noinline)) void mma(float (&sum)[4], const Packed<T> (&a)[4], Pac
         }
     }
 }
+
+inline void publish_to_warpgroups() {}
+
+template <class T>
+struct SharedOperand {
+    const T* first;
+    int n_stride, k_stride;
+};
+
+template <bool TRANSPOSED, class T>
+__attribute__((noinline)) void warpgroup_mma(float (&sum)[32], const Packed<T> (&a)[4], const SharedOperand<T>& b) {
+    check_alignment(b.first, 16);
+    struct Operands { Vector<float, 2> a[4]; };
+    const Exchanged<Operands> lanes({{unpack(a[0]), unpack(a[1]), unpack(a[2]), unpack(a[3])}});
+    for (int i = 0; i < 32; ++i) {
+        const int row = threadIdx.x % 32 / 4, lower = i / 2 % 2, column = threadIdx.x % 4 * 2 + i % 2;
+        for (int k = 0; k < 16; ++k) {
+            const T* matrix = b.first + i / 4 * b.n_stride + k / 8 * b.k_stride;
+            sum[i] += lanes[4 * row + k % 8 / 2].a[k / 8 * 2 + lower][k % 2] * widen(matrix[TRANSPOSED ? k % 8 * 8 + column : column * 8 + k % 8]);
+        }
+    }
+}
+
+template <int N, class Products>
+void run_warpgroup_products(float (&)[N][32], const Products& products) { products(); }

@@ -17,7 +17,7 @@ def compile_for(kernel, capability):
     from cupynn.runtime.cuda import compile_options
 
     program = nvrtc.createProgram(kernel.source(), "kernel.cu", (), ())
-    options = [*compile_options(capability), f"-arch=sm_{capability}", "-ftz=true", "--ptxas-options=-v"]
+    options = [*compile_options(kernel, capability), f"-arch=sm_{capability}", "-ftz=true", "--ptxas-options=-v"]
     options += ["--no-cache"] * (nvrtc.getVersion() >= (12, 9))  # A cached binary comes without its report.
     try:
         nvrtc.compileProgram(program, options)

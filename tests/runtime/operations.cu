@@ -38,11 +38,31 @@ DEVICE void half_operations(const float* x, Writer& exact, Writer& approximate) 
     for (float value : sum) approximate(value);
 }
 
+// The shared rows serve as a 64x16 operand, in either orientation.
+template <bool TRANSPOSED, class T>
+DEVICE void warpgroup_operations(const float* x, Writer& approximate) {
+    T* rows = shared_memory<T[THREADS * 8]>();
+    Packed<T> pairs[4];
+    sync_block();
+    for (int i = 0; i < 4; ++i) store(rows + 8 * threadIdx.x + 2 * i, pairs[i] = pack<T>(x[2 * i], x[2 * i + 1]));
+    publish_to_warpgroups();
+    sync_block();
+    float sums[1][32] = {{x[8], x[9]}};
+    const SharedOperand<T> b = {rows, TRANSPOSED ? 64 : 128, TRANSPOSED ? 512 : 64};
+    run_warpgroup_products(sums, [&] { warpgroup_mma<TRANSPOSED>(sums[0], pairs, b); });
+    for (float value : sums[0]) approximate(value);
+}
+
 KERNEL(operations, Arguments, 1) {
     const float* x = args.inputs + 16 * threadIdx.x;
     Writer exact{args.exact + threadIdx.x}, approximate{args.approximate + threadIdx.x};
     half_operations<Half>(x, exact, approximate);
     if constexpr (CAPABILITY >= 80) half_operations<BFloat16>(x, exact, approximate);
+
+    if constexpr (CAPABILITY == 90) {
+        warpgroup_operations<false, Half>(x, approximate);
+        warpgroup_operations<true, BFloat16>(x, approximate);
+    }
 
     const float nan = bit_cast<float>(0x7fc00000), size = fabs(x[0]) + 0.5f;
     exact(maximum(x[0], lane_id() % 2 ? x[1] : nan));

@@ -8,14 +8,15 @@ import pytest
 from cupynn.runtime.kernel import Kernel
 from tests.host.device import HostGpu
 
-KERNEL = Kernel(str(Path(__file__).with_name("operations.cu")), "operations", threads=64, shared_bytes=1024)
-INPUTS = np.random.default_rng(0).normal(size=(64, 16)).astype(np.float32)
+SOURCE = str(Path(__file__).with_name("operations.cu"))
+INPUTS = np.random.default_rng(0).normal(size=(128, 16)).astype(np.float32)
 
 
 def results(device):
-    outputs = [device.zeros(shape, np.float32) for shape in [(64, 64), (16, 64), (6,)]]
+    outputs = [device.zeros(shape, np.float32) for shape in [(64, 128), (80, 128), (6,)]]
     inputs = device.upload(INPUTS)
-    device.launch(KERNEL, 1, *map(device.address, [inputs, *outputs]))
+    kernel = Kernel(SOURCE, "operations", threads=128, shared_bytes=2048, warpgroups=device.limits.capability == 90)
+    device.launch(kernel, 1, *map(device.address, [inputs, *outputs]))
     return list(map(device.download, outputs))
 
 

@@ -16,13 +16,8 @@ from cupynn.runtime.device import Memory, Queue
 Arguments = list[int | float]
 
 
-class Strided(NamedTuple):
-    address: int = 0
-    row_stride: int = 0
-    column_stride: int = 0
-
-
-ABSENT = Strided()
+Strided = tuple[int, ...]  # An address, a row stride and a column stride.
+ABSENT: Strided = ()
 
 
 class Gradient(NamedTuple):
@@ -33,7 +28,7 @@ class Gradient(NamedTuple):
 
 
 def strided(queue: Queue, memory: Memory | None) -> Strided:
-    return ABSENT if memory is None else Strided(queue.address(memory), *queue.strides(memory))
+    return ABSENT if memory is None else (queue.address(memory), *queue.strides(memory))
 
 
 def addresses(queue: Queue, number: Number[Memory]) -> list[int]:
@@ -67,8 +62,8 @@ class Chunk:
     whole_batch: int
     capacity: int  # The rows that scratch has room for.
     scratch_address: int
-    x_parts: list[Strided]
-    g_parts: list[Strided]  # For a named loss: its target and pdf.
+    x_parts: Sequence[Strided]
+    g_parts: Sequence[Strided]  # For a named loss: its target and pdf.
     params: list[int]
     y_parts: list[int]
     dx_parts: list[int]
@@ -90,10 +85,10 @@ class Chunk:
         """InputMatrix."""
         return self._inputs(self.x_parts, self.signature.real_bytes)
 
-    def encoding(self, first_level: int = 0, levels_per_slice: int = 0) -> Arguments:
+    def encoding(self, first_level: int = 0) -> Arguments:
         """EncodingArguments."""
         batch = self.rows, self.first_row, self.whole_batch
-        return [*self.x(), *self.params, self.max_level, *batch, first_level, levels_per_slice]
+        return [*self.x(), *self.params, self.max_level, *batch, first_level]
 
     def y(self) -> Arguments:
         """OutputMatrix."""
@@ -111,9 +106,10 @@ class Chunk:
         share = 1 / (self.whole_batch * signature.model.n_outputs)
         return [*self._inputs(self.g_parts, signature.real_bytes), self.loss_total, share]
 
-    def _inputs(self, parts: list[Strided], item_bytes: int) -> Arguments:
+    def _inputs(self, parts: Sequence[Strided], item_bytes: int) -> Arguments:
         arguments: Arguments = []
-        for address, row_stride, column_stride in parts:
+        for part in parts:
+            address, row_stride, column_stride = part or (0, 0, 0)
             arguments += (address + self.first_row * row_stride * item_bytes, row_stride, column_stride)
         return arguments
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from math import ceil
+
 from cupynn.fields.cuda.chunk import Arguments, Chunk, addresses, spread
 from cupynn.fields.cuda.encoding_source import encoding_source, encoding_type
 from cupynn.fields.cuda.features import FeatureBuffers, feature_count, wants_table_gradient
@@ -12,7 +14,6 @@ from cupynn.fields.model import Constant, Encoding, Grid, leaves
 from cupynn.runtime.kernel import Kernel, ceil_div
 
 THREADS = 256
-ALL_LEVELS = 1 << 16
 L2_SHARE = 1 / 3  # For the tables of one slice. Hopper's L2 is two halves that each keep a copy.
 BLOCKS_TO_FILL = 8  # On each multiprocessor.
 MOST_TAPS = 4
@@ -29,8 +30,8 @@ class EncodingKernels:
         self.grids = grids = [leaf for leaf in leaves(self.encoding) if isinstance(leaf, Grid)]
         self.lanes = 2 if grids else 1
         self.levels = max((len(grid.levels) for grid in grids), default=1)
-        level_values = sum(max(level.size for level in grid.levels) * grid.n_features for grid in grids)
-        self.levels_in_l2 = int(L2_SHARE * signature.limits.l2_bytes / max(level_values * signature.real_bytes, 1))
+        table_values = sum(level.size * grid.n_features for grid in grids for level in grid.levels)
+        self.slices_for_l2 = ceil(table_values * signature.real_bytes / (L2_SHARE * signature.limits.l2_bytes))
         self.shared = SharedTables(signature, has_network=bool(buffers))
 
         pass_ = signature.pass_
@@ -96,10 +97,8 @@ class EncodingKernels:
     def _launch(
         self, kernel: Kernel, chunk: Chunk, arguments: Arguments, first_level: int = 0, sliced: bool = True
     ) -> None:
-        """A slice has as many levels as fit in L2, but fewer if a small batch needs more blocks to fill the device."""
-        blocks, levels = ceil_div(chunk.rows * self.lanes, THREADS), max(self.levels - first_level, 1)
-        to_fill = blocks * levels // (BLOCKS_TO_FILL * self.signature.limits.multiprocessors)
-        per_slice = max(1, min(levels, self.levels_in_l2, to_fill)) if sliced else ALL_LEVELS
-        chunk.queue.launch(
-            kernel, (blocks, ceil_div(levels, per_slice)), *chunk.encoding(first_level, per_slice), *arguments
-        )
+        """There are enough slices for each to fit in L2, and more if a small batch needs them to fill the device."""
+        blocks = ceil_div(chunk.rows * self.lanes, THREADS)
+        to_fill = ceil_div(BLOCKS_TO_FILL * self.signature.limits.multiprocessors, blocks)
+        slices = max(1, min(self.levels - first_level, max(self.slices_for_l2, to_fill))) if sliced else 1
+        chunk.queue.launch(kernel, (blocks, slices), *chunk.encoding(first_level), *arguments)

@@ -9,7 +9,7 @@ from cupynn.fields.cuda.chunk import Arguments, Chunk, Gradient, ScratchLayout, 
 from cupynn.fields.cuda.encoding_source import basis_type
 from cupynn.fields.cuda.features import BLOCK, SCALE_BYTES, FeatureBuffers, wants_feature_gradient
 from cupynn.fields.cuda.packed_weights import PackedWeights
-from cupynn.fields.cuda.paths import HALF_BLOCK_BYTES, RING, STEP_BLOCKS, FusedShape
+from cupynn.fields.cuda.paths import HALF_BLOCK_BYTES, RING_BLOCKS, FusedShape
 from cupynn.fields.cuda.signature import Signature, mask
 from cupynn.fields.cuda.source import Source
 from cupynn.fields.cuda.weight_gradient import Blocks, Job, WeightGradient
@@ -46,12 +46,13 @@ class FusedNetwork:
         self.weight_gradient = self._reserve_streams(layout) if shape.gradient == "streamed" else None
 
     def _weights_in_order_of_use(self) -> PackedWeights:
-        packed, layers = PackedWeights(self.signature, STEP_BLOCKS), self.network.layers
+        shape, layers = self.shape, self.network.layers
+        packed = PackedWeights(self.signature, shape.step_blocks)
         for layer in layers:
-            packed.add(layer.weights, layer.n_out, layer.n_in)
+            packed.add(layer.weights, layer.n_out, layer.n_in, group=1 if layer is layers[-1] else shape.group)
         if self.signature.backward:
             for layer in reversed(layers if wants_feature_gradient(self.signature) else layers[1:]):
-                packed.add(layer.weights, layer.n_out, layer.n_in, transposed=True)
+                packed.add(layer.weights, layer.n_out, layer.n_in, True, 1 if layer is layers[0] else shape.group)
         return packed
 
     def _reserve_streams(self, layout: ScratchLayout) -> WeightGradient:
@@ -70,7 +71,7 @@ class FusedNetwork:
     def _kernel(self) -> Kernel:
         signature, network, shape = self.signature, self.network, self.shape
         source = Source(signature)
-        source.define(INPUT_BLOCKS=shape.inputs, HIDDEN_BLOCKS=shape.hidden, DEPTH=shape.depth)
+        source.define(INPUT_BLOCKS=shape.inputs, HIDDEN_BLOCKS=shape.hidden, DEPTH=shape.depth, GROUP=shape.group)
         source.define(
             ROW_TILES=shape.row_tiles, MIN_BLOCKS=shape.blocks_per_multiprocessor, HANDS_OVER=shape.hands_over
         )
@@ -89,12 +90,13 @@ class FusedNetwork:
         if self.direct:
             inputs = f"DirectInputs<{basis_type(source, self.direct[0])}, {source.number(self.direct[1])}>"
         if self.packed:
-            weights = f"PassingWeights<{ceil_div(self.packed.blocks, STEP_BLOCKS)}, {STEP_BLOCKS}, {RING}>"
+            step = shape.step_blocks
+            weights = f"PassingWeights<{ceil_div(self.packed.blocks, step)}, {step}, {RING_BLOCKS // step}>"
         resident = f"ResidentGradient<{literal(shape.keep == 'AsInputs')}, {literal(shape.holds_sums)}>"
         gradient = {"none": "NoGradient", "resident": resident, "streamed": "StreamedGradient"}[shape.gradient]
         source.alias(Inputs=inputs, Weights=weights, Gradient=gradient)
         source.lines.append(f"constexpr Keep KEEP = Keep::{shape.keep};")
-        return source.kernel("mlp/fused.cu", "fused_network", 32 * shape.warps, shape.shared_bytes)
+        return source.kernel("mlp/fused.cu", "fused_network", 32 * shape.warps, shape.shared_bytes, shape.group > 1)
 
     def _blocks(self, rows: int) -> int:
         return min(self.most_blocks, ceil_div(rows, self.row_multiple))

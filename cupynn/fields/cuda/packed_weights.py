@@ -13,7 +13,7 @@ BLOCKS_FOR_A_WARP = 4
 
 
 class PackedWeights:
-    """With `step`, each row of blocks gets a power-of-two pitch, so that none straddles two steps of that size."""
+    """With `step` it is for the fused kernel, and no group of rows of blocks straddles two steps of that size."""
 
     def __init__(self, signature: Signature, step: int | None = None) -> None:
         self.signature, self.step = signature, step
@@ -21,13 +21,13 @@ class PackedWeights:
         self.blocks = self.largest = 0
         self._kernel: Kernel | None = None
 
-    def add(self, offset: int, rows: int, columns: int, transposed: bool = False) -> int:
+    def add(self, offset: int, rows: int, columns: int, transposed: bool = False, group: int = 1) -> int:
         """Takes a row-major matrix at `offset` among the parameters. Returns where it will be, in bytes."""
         shape = (columns, rows, 1, columns) if transposed else (rows, columns, columns, 1)
         pitch = max(1, ceil_div(shape[1], BLOCK))
         if self.step:
             pitch = 1 << (pitch - 1).bit_length()
-        first = round_up(self.blocks, pitch if self.step else 1)
+        first = round_up(self.blocks, group * pitch if self.step else 1)
         self.matrices.append((*shape, pitch, offset, first))
         self.blocks = first + ceil_div(shape[0], BLOCK) * pitch
         self.largest = max(self.largest, self.blocks - first)
@@ -42,6 +42,7 @@ class PackedWeights:
         if self._kernel is None:
             source = Source(self.signature)
             source.include("fields/mlp/layer_shape.cuh")
+            source.define(GRID=bool(self.step))
             source.table("StoredMatrix", "MATRICES", self.matrices)
             self._kernel = source.kernel("mlp/pack_weights.cu", "pack_weights", THREADS)
         shape = (round_up(self.blocks, self.step or 1) * self._block_bytes,)

@@ -15,7 +15,7 @@ Path = Literal["resident", "streamed", "layered"]
 PATHS: tuple[Path, ...] = ("resident", "streamed", "layered")  # The fastest first.
 
 HALF_BLOCK_BYTES = 512
-STEP_BLOCKS, RING = 32, 4  # Of PassingWeights.
+RING_BLOCKS = 128  # Of PassingWeights.
 FRAGMENT_REGISTERS, SUM_REGISTERS = 4, 8  # For a lane's share of one block.
 OTHER_REGISTERS = 32  # Addresses, scales and an activation's temporaries; the backward pass needs as many again.
 MOST_REGISTERS = 255
@@ -39,6 +39,7 @@ class FusedShape:
     holds_weights: bool = True
     holds_sums: bool = False
     hands_over: bool = False
+    group: int = 1  # Blocks of columns in a product: 4 on warpgroups.
 
     @property
     def row_tiles(self) -> int:
@@ -48,6 +49,10 @@ class FusedShape:
     @property
     def slabs(self) -> int:
         return self.row_tiles * self.signature.parts
+
+    @property
+    def step_blocks(self) -> int:
+        return 32 if self.group == 1 else 64
 
     @property
     def block_rows(self) -> int:
@@ -60,8 +65,8 @@ class FusedShape:
     @property
     def registers(self) -> int:
         """An estimate."""
-        fragments = max(self.hidden, self.inputs) + self.hidden * (not self.hands_over)
-        layer = FRAGMENT_REGISTERS * fragments + SUM_REGISTERS
+        fragments = max(self.hidden, self.inputs) + (self.hidden - self.group + 1) * (not self.hands_over)
+        layer = FRAGMENT_REGISTERS * fragments + SUM_REGISTERS * self.group
         last_layer = FRAGMENT_REGISTERS * self.hidden + SUM_REGISTERS * self.outputs
         sums = ceil_div(self.weight_blocks * SUM_REGISTERS, self.warps) * self.holds_sums
         return self.slabs * max(layer, last_layer) + sums + OTHER_REGISTERS
@@ -70,12 +75,11 @@ class FusedShape:
     def shared_bytes(self) -> int:
         kept = self.depth * self.hidden
         for_each_slab = kept * (self.keep == "InShared") + self.hidden * self.hands_over
-        if self.gradient == "resident":
-            inputs = self.inputs + kept if self.keep == "AsInputs" else max(self.hidden, self.inputs)
-            for_each_slab += inputs + max(self.hidden, self.outputs)
-        blocks = (
-            self.weight_blocks if self.holds_weights else STEP_BLOCKS * RING
-        ) + self.warps * self.slabs * for_each_slab
+        if self.gradient == "resident" and self.keep == "AsInputs":
+            for_each_slab += self.inputs + kept + self.outputs
+        elif self.gradient == "resident":
+            for_each_slab = max(self.hidden, self.inputs) + max(self.hidden, self.outputs)
+        blocks = (self.weight_blocks if self.holds_weights else RING_BLOCKS) + self.warps * self.slabs * for_each_slab
         signs = kept * self.row_tiles * 32 * self.warps * (self.keep == "Signs")
         biases, padding = 4 * (kept + self.outputs) * BLOCK, 64
         return blocks * HALF_BLOCK_BYTES + signs + biases + padding
@@ -116,14 +120,21 @@ def _candidates(bare: FusedShape, relu: bool, fastest: Path) -> Iterator[FusedSh
         variants = [replace(bare, gradient="streamed", keep="Signs")] * relu
         variants.append(replace(bare, gradient="streamed", keep="AsInputs"))
     for variant in variants:
-        for holds_weights, hands_over in (True, False), (False, False), (True, True), (False, True):
-            for warps in (4, 8) if holds_weights else (8, 4):
-                yield replace(variant, holds_weights=holds_weights, hands_over=hands_over, warps=warps)
+        for group in (4, 1) if _suits_warpgroups(bare) else (1,):
+            for holds_weights, hands_over in (True, False), (False, False), (True, True), (False, True):
+                for warps in (4, 8) if holds_weights else (8, 4):
+                    yield replace(variant, holds_weights=holds_weights, hands_over=hands_over, warps=warps, group=group)
+
+
+def _suits_warpgroups(bare: FusedShape) -> bool:
+    """Narrow networks wait for memory or for their activations, not for the tensor cores."""
+    wide = bare.hidden >= 8 and bare.hidden % 4 == 0 and bare.inputs <= WIDEST_FUSED
+    return wide and bare.signature.limits.capability == 90
 
 
 def _resident_candidates(bare: FusedShape) -> Iterator[FusedShape]:
     for shape in replace(bare, keep="AsInputs"), replace(bare, keep="InScratch"):
         yield from (replace(shape, holds_sums=True, warps=warps) for warps in (4, 8))
     # Adding the sums to global memory on each trip pays only if a trip has many more rows than a layer has neurons.
-    if bare.warps * bare.slabs > 2 * bare.hidden:
-        yield replace(bare, keep="InScratch")
+    if bare.warps * bare.slabs > 4 * bare.hidden:
+        yield replace(bare, keep="InScratch", hands_over=True)  # Unrolled, its code would outgrow the cache.

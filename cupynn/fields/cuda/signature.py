@@ -22,14 +22,14 @@ class Signature:
 
     pass_: Pass
     limits: Limits
-    x: tuple[int, ...]
-    params: tuple[int, ...]
-    g: tuple[int, ...]
-    x_paired: tuple[int, ...]
-    g_paired: tuple[int, ...]  # With a loss, of its target and pdf.
-    loss: str | None
-    has_pdf: bool
-    deterministic: bool
+    x: tuple[int, ...] = (0,)
+    params: tuple[int, ...] = (0,)
+    g: tuple[int, ...] = ()
+    x_paired: tuple[int, ...] = ()
+    g_paired: tuple[int, ...] = ()  # With a loss, of its target and pdf.
+    loss: str | None = None
+    has_pdf: bool = False
+    deterministic: bool = False
 
     @cached_property
     def model(self) -> Model:

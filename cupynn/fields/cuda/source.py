@@ -32,8 +32,8 @@ class Source:
         self.alias(Real=c_type(signature.model.dtype), Operand=c_type(signature.operand))
         self.define(SLOPES=signature.pass_.algebra.slopes, DUALS=signature.pass_.algebra.duals)
 
-    def kernel(self, file: str, entry: str, threads: int, shared_bytes: int = 0) -> Kernel:
-        return _kernel(f"fields/{file}", entry, "\n".join(self.lines), threads, shared_bytes)
+    def kernel(self, file: str, entry: str, threads: int, shared_bytes: int = 0, warpgroups: bool = False) -> Kernel:
+        return _kernel(f"fields/{file}", entry, "\n".join(self.lines), threads, shared_bytes, warpgroups)
 
     def include(self, header: str) -> None:
         self.lines.append(f'#include "{header}"')

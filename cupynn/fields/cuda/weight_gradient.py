@@ -57,7 +57,8 @@ class WeightGradient:
         self.most_blocks = blocks * signature.limits.multiprocessors
         self.batches = [jobs[first : first + MOST_JOBS] for first in range(0, len(jobs), MOST_JOBS)]
 
-        terms = 64 // sum(self.region) if signature.scaled and signature.limits.shared_bytes > 2**17 else 1
+        roomy = signature.scaled and signature.limits.shared_bytes > 2**17
+        terms = max(1, (96 // blocks if roomy else 0) // sum(self.region))
         stage_bytes = terms * BLOCK * (sum(self.region) * BLOCK * signature.operand_bytes + SCALE_BYTES)
         stages = pipeline_stages(signature, stage_bytes, blocks)
         source = Source(signature)

@@ -50,19 +50,16 @@ struct OneBlob {
     static constexpr int COUNT = BINS;
     template <int N>
     static DEVICE void derivatives(uint32 k, Real x, Real (&d)[N]) {
-        constexpr uint32 GROUP = WRAP ? WRAP : BINS;
-        if (WRAP && k % GROUP == GROUP - 1) {
-            between_edges(k, k + 1 - GROUP, x, d);
-            d[0] += k == BINS - 1;
-        } else if constexpr (BINS < 4) {
-            between_edges(k, k + 1, x, d);
-        } else {
-            one_of_three(k, x, d);
-        }
+        const bool wraps = WRAP && k % SPAN == SPAN - 1;
+        if constexpr (BINS < 4) between_edges(k, wraps ? k + 1 - SPAN : k + 1, x, d);
+        else from_three_bins(k, wraps, x, d);
+        if (WRAP && k == BINS - 1) d[0] += 1;
         activations::speed_up(-BINS, d);
     }
 
 private:
+    static constexpr uint32 SPAN = WRAP ? WRAP : BINS;
+
     template <int N>
     static DEVICE void between_edges(int left, int right, Real x, Real (&d)[N]) {
         activations::straight_line(0, 0, d);
@@ -77,19 +74,25 @@ private:
     }
 
     // The blob covers its own bin and the two beside it. Only the choice among those depends on k, so the compiler
-    // shares the rest between all of a point's columns.
+    // shares the rest between all of a point's columns. A bin that wraps has minus the mass of the rest of its span.
     template <int N>
-    static DEVICE void one_of_three(uint32 k, Real x, Real (&d)[N]) {
+    static DEVICE void from_three_bins(uint32 k, bool wraps, Real x, Real (&d)[N]) {
         const Real bin = floor(x * BINS);
         Real left[N], right[N];
         mass_before(bin - x * BINS, left);
         mass_before(bin + 1 - x * BINS, right);
         const auto reached = [&](int offset, Real mass) { return bin + offset < -BINS || bin + offset >= 2 * BINS ? 0 : mass; };
-        const uint32 before = (floor_to_int(bin) - 1u) % BINS, own = (before + 1) % BINS, after = (before + 2) % BINS;
         #pragma unroll
         for (int n = 0; n < N; ++n) {
             const Real masses[3] = {reached(-1, left[n]), reached(0, right[n] - left[n]), reached(1, (n == 0) - right[n])};
-            d[n] = k == before ? masses[0] : k == own ? masses[1] : k == after ? masses[2] : 0;
+            Real own = 0, others = 0;
+            #pragma unroll
+            for (uint32 i = 0; i < 3; ++i) {
+                const uint32 covered = (floor_to_int(bin) + i - 1) % BINS;
+                if (covered == k) own = masses[i];
+                else if (covered / SPAN == k / SPAN) others -= masses[i];
+            }
+            d[n] = wraps ? others : own;
         }
     }
 

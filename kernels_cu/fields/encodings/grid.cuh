@@ -10,7 +10,7 @@ struct Grid {
     template <int COLUMN, class Sink>
     static DEVICE void encode(const Sample& sample, const Sink& sink) {
         const Point<Settings> x(sample.arguments, sample.row);
-        for (int l = sample.first_level; l < smaller(sample.end_level, int(LEVELS)); ++l) {
+        for (int l = sample.first_level; l < LEVELS; l += sample.level_step) {
             Number values[FEATURES] = {};
             if (l < sample.active_levels) gather(sample, Own(x, Settings::level(l)), values);
             put_all<COLUMN % 2 == 0 && FEATURES % 2 == 0>(sink, COLUMN + l * FEATURES, values);
@@ -33,7 +33,7 @@ struct Grid {
     template <int COLUMN, class Cotangent, class Target>
     static DEVICE void pull_parameters(const Sample& sample, const Cotangent& g, Target& target) {
         const Point<Settings> x(sample.arguments, sample.row);
-        for (int l = sample.first_level; l < smaller(smaller(sample.end_level, sample.active_levels), int(LEVELS)); ++l) {
+        for (int l = sample.first_level; l < smaller(sample.active_levels, int(LEVELS)); l += sample.level_step) {
             Own cell(x, Settings::level(l));
             cell.snap_if_stochastic(sample.arguments, sample.row, l);
             scatter(cell, level_cotangent(g, COLUMN + l * FEATURES).at, sample.in_batch, [&](int part, const auto& corner, const auto& shares) {

@@ -10,31 +10,29 @@
 #pragma once
 #include "fields/buffers.cuh"
 
-constexpr int MOST_LEVELS = 1 << 16;
-
 struct EncodingArguments {
     InputMatrix<Real, X_PARTS> x;
     Parameters<PARAMETER_PARTS> parameters;
     const int* max_level;  // May be null.
     int64 rows, first_row, whole_batch;  // The launch covers `rows` rows of the batch, from `first_row`.
-    int64 first_level, levels_per_slice;  // shared_tables.cu has the levels before the first.
+    int64 first_level;  // shared_tables.cu has the levels before the first.
 
-    DEVICE int active_levels() const { return max_level ? *max_level : MOST_LEVELS; }
+    DEVICE int active_levels() const { return max_level ? *max_level : 0x7fffffff; }
 };
 
-// A launch is cut into slices along blockIdx.y. Each has a few levels of every grid, so that their tables fit in L2;
-// the first slice also has everything else.
+// A launch is cut into slices along blockIdx.y, so that the tables of one fit in L2. The first also has everything but
+// grids. Levels are dealt out in turn: coarse ones are bound by arithmetic and fine ones by L2, so a mix overlaps the two.
 struct Sample {
     const EncodingArguments& arguments;
     int64 row;  // Lanes past the end repeat the last row, so that they can take part in shuffles.
     bool in_batch;
-    int first_level, end_level, active_levels;
+    int first_level, level_step, active_levels;
 
     DEVICE explicit Sample(const EncodingArguments& arguments) : arguments(arguments) {
         in_batch = global_thread_id() / LANES < arguments.rows;
         row = in_batch ? global_thread_id() / LANES : arguments.rows - 1;
-        first_level = arguments.first_level + blockIdx.y * arguments.levels_per_slice;
-        end_level = first_level + arguments.levels_per_slice;
+        first_level = arguments.first_level + blockIdx.y;
+        level_step = gridDim.y;
         active_levels = arguments.active_levels();
     }
 
@@ -44,7 +42,7 @@ struct Sample {
 
     DEVICE Sample with_all_levels() const {
         Sample whole = *this;
-        whole.end_level = MOST_LEVELS;
+        whole.level_step = 1;
         return whole;
     }
 };

@@ -6,7 +6,7 @@
 #include "fields/buffers.cuh"
 #include "fields/mlp/layer_shape.cuh"
 
-constexpr int BLOCK = 16, QUARTERS = 4;
+constexpr int BLOCK = 16, QUARTERS = 4, QUARTER_VALUES = 64;
 
 DEVICE int row_in_block(int quarter) { return quarter % 2 * 8 + lane_id() / 4; }
 DEVICE int column_in_block(int quarter) { return quarter / 2 * 8 + lane_id() % 4 * 2; }
@@ -104,6 +104,9 @@ struct BlockMatrixOf {
 using BlockMatrix = BlockMatrixOf<Operand>;
 
 // Rounds a matrix into blocks, with zeros past its edges. A warp does a block, and has several in flight.
+// With GRID, each row of blocks has all its upper quarters and then all its lower ones. The matrix is then a plain grid of
+// quarters, evenly spaced both ways, as a warpgroup product needs it.
+template <bool GRID>
 DEVICE void pack_matrix(Block* blocks, const Real* parameters, const StoredMatrix& matrix, int warp, int warps) {
     constexpr int IN_FLIGHT = 4;
     const int count = ceil_div(matrix.rows, BLOCK) * matrix.pitch;
@@ -118,8 +121,11 @@ DEVICE void pack_matrix(Block* blocks, const Real* parameters, const StoredMatri
             values[i / (2 * QUARTERS)].at(q, i % 2) = row < matrix.rows && column < matrix.columns ? *value : 0;
         }
         #pragma unroll
-        for (int i = 0; i < IN_FLIGHT; ++i) {
-            if (first + i * warps < count) blocks[matrix.first_block + first + i * warps].put(values[i].rounded());
+        for (int i = 0; i < IN_FLIGHT * QUARTERS; ++i) {
+            const int index = first + i / QUARTERS * warps, q = i % QUARTERS, column = index % matrix.pitch;
+            const int quarter = GRID ? QUARTERS * (index - column) + q % 2 * 2 * matrix.pitch + 2 * column + q / 2 : QUARTERS * index + q;
+            Operand* place = reinterpret_cast<Operand*>(blocks + matrix.first_block) + quarter * QUARTER_VALUES + 2 * lane_id();
+            if (index < count) store(place, values[i / QUARTERS].rounded().quarters[q]);
         }
     }
 }

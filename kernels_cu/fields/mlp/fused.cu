@@ -15,7 +15,7 @@ constexpr bool WRITES_EARLY = HAS_GRADIENT && KEEP != Keep::InScratch;
 
 // Registers can only be indexed by constants. Elsewhere a loop keeps the code small, and quick to compile.
 constexpr int LAYER_UNROLL = Gradient::INDEXES_REGISTERS ? larger(MIDDLE_LAYERS, 1) : 1;
-constexpr int COLUMN_UNROLL = HANDS_OVER ? 1 : HIDDEN_BLOCKS;
+constexpr int COLUMN_UNROLL = HANDS_OVER ? 1 : HIDDEN_BLOCKS / GROUP;
 
 struct Arguments {
     Inputs inputs;
@@ -27,7 +27,9 @@ struct Arguments {
     Gradient::Arguments gradient;
 };
 
-// A wide layer's input and its result do not both fit in registers, so the result waits in shared memory.
+// With HANDS_OVER, a layer's result waits in memory until its input is done with, so that a loop can compute it and
+// only one of the two takes registers. Beside a resident gradient's stage there is no room, so it borrows other buffers.
+constexpr bool BORROWS = HANDS_OVER && HAS_GRADIENT && !WRITES_EARLY;
 struct Handover { Block blocks[WARPS][LAYER_BLOCKS]; };
 
 struct Shared {
@@ -35,7 +37,7 @@ struct Shared {
     Biases biases;
     Gradient::Storage gradient;
     KeptStorage<KEEP> kept;
-    Choose<HANDS_OVER, Handover, NoStorage> handover;
+    Choose<HANDS_OVER && !BORROWS, Handover, NoStorage> handover;
 };
 
 // One warp's trip through the network. It is a template only so that `if constexpr` discards what does not apply.
@@ -112,60 +114,59 @@ private:
         else return kept(layer).get(r, column);
     }
 
-    // Gathers a hidden layer from the blocks that produce(column, put) gives to put(r, block).
+    DEVICE Block* handover(Block* borrowed) const {
+        if constexpr (HANDS_OVER && !BORROWS) return shared.handover.blocks[warp_id()];
+        else return borrowed;
+    }
+
+    // Gathers a hidden layer from the blocks that produce(first column, put) gives to put(r, column, block).
     template <class Produce>
-    DEVICE Rows<HIDDEN_BLOCKS> collect(const Produce& produce) {
+    DEVICE Rows<HIDDEN_BLOCKS> collect(Block* handover, const Produce& produce) {
         Rows<HIDDEN_BLOCKS> rows;
         #pragma unroll (COLUMN_UNROLL)
-        for (int column = 0; column < HIDDEN_BLOCKS; ++column) {
-            produce(column, [&](int r, const Parts<Fragment>& block) {
-                if constexpr (HANDS_OVER) BlockMatrix{shared.handover.blocks[warp_id()], HIDDEN_BLOCKS}.put(r, column, block);
+        for (int first = 0; first < HIDDEN_BLOCKS; first += GROUP) {
+            produce(first, [&](int r, int column, const Parts<Fragment>& block) {
+                if constexpr (HANDS_OVER) BlockMatrix{handover, HIDDEN_BLOCKS}.put(r, column, block);
                 else rows.at[r][column] = block;
             });
         }
-        if constexpr (HANDS_OVER) rows.read_from(shared.handover.blocks[warp_id()]);
+        if constexpr (HANDS_OVER) rows.read_from(handover);
         return rows;
     }
 
-    template <int WIDTH>
-    DEVICE ColumnSums forward_sums(int layer, int column, const Rows<WIDTH>& inputs) const {
-        ColumnSums sums;
-        sums.start_from(shared.biases.of(layer) + column * BLOCK);
-        sums.add_product(inputs, weights.template forward<WIDTH>(layer, column));
-        return sums;
-    }
-
-    template <int WIDTH>
-    DEVICE ColumnSums backward_sums(int layer, int column, const Rows<WIDTH>& deltas) const {
-        ColumnSums sums;
-        sums.add_product(deltas, weights.template backward<WIDTH>(layer, column));
+    template <bool BACKWARD, int COLUMNS, int WIDTH>
+    DEVICE ColumnSums<COLUMNS> product(int layer, int first, const Rows<WIDTH>& rows) const {
+        ColumnSums<COLUMNS> sums;
+        if (!BACKWARD) sums.start_from(shared.biases.of(layer) + first * BLOCK);
+        sums.add_product(rows, weights.template columns<BACKWARD, COLUMNS, WIDTH>(layer, first));
         return sums;
     }
 
     template <int WIDTH>
     DEVICE Rows<HIDDEN_BLOCKS> forward_layer(int layer, const Rows<WIDTH>& inputs) {
-        return collect([&](int column, const auto& put) {
-            const ColumnSums sums = forward_sums(layer, column, inputs);
+        return collect(handover(gradient.inputs(1)), [&](int first, const auto& put) {
+            const auto sums = product<false, GROUP>(layer, first, inputs);
             #pragma unroll
-            for (int r = 0; r < ROW_TILES; ++r) {
-                const Forward result = activate(sums.at[r], forward[r]);
-                put(r, result.values);
+            for (int i = 0; i < GROUP * ROW_TILES; ++i) {
+                const int r = i % ROW_TILES, column = first + i / ROW_TILES;
+                const Forward result = activate(sums.at[i / ROW_TILES][r], forward[r]);
+                put(r, column, result.values);
                 keep(layer, r, column, result);
             }
         });
     }
 
     DEVICE Rows<OUTPUT_BLOCKS> output_layer(const Rows<HIDDEN_BLOCKS>& values) {
-        ColumnSums sums[OUTPUT_BLOCKS];
+        ColumnSums<1> sums[OUTPUT_BLOCKS];
         #pragma unroll
-        for (int column = 0; column < OUTPUT_BLOCKS; ++column) sums[column] = forward_sums(DEPTH, column, values);
+        for (int column = 0; column < OUTPUT_BLOCKS; ++column) sums[column] = product<false, 1>(DEPTH, column, values);
         Rows<OUTPUT_BLOCKS> deltas;
         #pragma unroll
         for (int r = 0; r < ROW_TILES; ++r) {
             TileFinisher finisher{args.outputs, args.rows, tile + r, forward[r]};
             Parts<FragmentOf<Real>> true_deltas[OUTPUT_BLOCKS];
             #pragma unroll
-            for (int column = 0; column < OUTPUT_BLOCKS; ++column) true_deltas[column] = finisher.finish(column, rounded<Real>(sums[column].at[r]));
+            for (int column = 0; column < OUTPUT_BLOCKS; ++column) true_deltas[column] = finisher.finish(column, rounded<Real>(sums[column].at[0][r]));
             if constexpr (HAS_COTANGENT) {
                 finisher.backward.choose_for_deltas(forward[r]);
                 #pragma unroll
@@ -181,15 +182,16 @@ private:
     template <int WIDTH>
     DEVICE Rows<HIDDEN_BLOCKS> backward_layer(int layer, const Rows<WIDTH>& deltas) {
         gradient.begin_layer(layer, deltas);
-        const Rows<HIDDEN_BLOCKS> earlier = collect([&](int column, const auto& put) {
-            Parts<Fragment> recalled[ROW_TILES];  // Asked for first, so that the product hides the wait.
+        const Rows<HIDDEN_BLOCKS> earlier = collect(handover(kept(layer - 1).blocks), [&](int first, const auto& put) {
+            Parts<Fragment> recalled[GROUP * ROW_TILES];  // Asked for first, so that the product hides the wait.
             #pragma unroll
-            for (int r = 0; r < ROW_TILES; ++r) recalled[r] = recall(layer - 1, r, column);
-            const ColumnSums sums = backward_sums(layer, column, deltas);
+            for (int i = 0; i < GROUP * ROW_TILES; ++i) recalled[i] = recall(layer - 1, i % ROW_TILES, first + i / ROW_TILES);
+            const auto sums = product<true, GROUP>(layer, first, deltas);
             #pragma unroll
-            for (int r = 0; r < ROW_TILES; ++r) {
-                const Backward result = pull_activation(sums.at[r], recalled[r], forward[r], backward[r]);
-                put(r, result.deltas);
+            for (int i = 0; i < GROUP * ROW_TILES; ++i) {
+                const int r = i % ROW_TILES, column = first + i / ROW_TILES;
+                const Backward result = pull_activation(sums.at[i / ROW_TILES][r], recalled[i], forward[r], backward[r]);
+                put(r, column, result.deltas);
                 if (HAS_GRADIENT && !(KEEPS_OUTPUT && WRITES_EARLY)) gradient_inputs(layer).put(r, column, result.values);
             }
         });
@@ -203,9 +205,9 @@ private:
         if constexpr (WANTS_INPUT_GRADIENT) {
             #pragma unroll (HANDS_OVER ? 1 : INPUT_BLOCKS)
             for (int column = 0; column < INPUT_BLOCKS; ++column) {
-                const ColumnSums sums = backward_sums(0, column, deltas);
+                const auto sums = product<true, 1>(0, column, deltas);
                 #pragma unroll
-                for (int r = 0; r < ROW_TILES; ++r) args.inputs.put_gradient(args.rows, tile + r, column, sums.at[r], backward[r]);
+                for (int r = 0; r < ROW_TILES; ++r) args.inputs.put_gradient(args.rows, tile + r, column, sums.at[0][r], backward[r]);
             }
         }
         gradient.end_layer(0);

@@ -78,11 +78,14 @@ struct ResidentGradient {
     struct Arguments { GradientCopies gradient; };
 
     struct Storage {
-        Block deltas[TERMS * larger(HIDDEN_BLOCKS, OUTPUT_BLOCKS)];
+        Block deltas[TERMS * larger(EVERY_LAYER ? 0 : HIDDEN_BLOCKS, OUTPUT_BLOCKS)];
         Block inputs[TERMS * (EVERY_LAYER ? INPUT_BLOCKS + DEPTH * HIDDEN_BLOCKS : larger(HIDDEN_BLOCKS, INPUT_BLOCKS))];
         float largest[WARPS];
 
         DEVICE Block* inputs_of(int layer) { return inputs + (EVERY_LAYER && layer ? TERMS * (INPUT_BLOCKS + (layer - 1) * HIDDEN_BLOCKS) : 0); }
+
+        // A hidden layer's values have been summed by the time that its deltas are known.
+        DEVICE Block* deltas_of(int layer) { return EVERY_LAYER && layer < DEPTH ? inputs_of(layer + 1) : deltas; }
     };
 
     template <int M, int N>
@@ -129,9 +132,7 @@ struct ResidentGradient {
 
     DEVICE Block* inputs(int layer) const { return stage.inputs_of(layer) + warp_id() * SLABS * input_blocks(layer); }
 
-    DEVICE void begin_trip(int64) {
-        if (EVERY_LAYER) sync_block();  // The last trip's first layer has been summed.
-    }
+    DEVICE void begin_trip(int64) { sync_block(); }  // The last trip's first layer has been summed.
 
     DEVICE void begin_backward(const RowScales& forward, const RowScales& backward) {
         RowScales terms;
@@ -160,7 +161,7 @@ struct ResidentGradient {
             Fragment fragment = deltas.at[r][i % WIDTH][part];
             #pragma unroll
             for (int q = 0; q < QUARTERS; ++q) fragment.quarters[q] = fragment.quarters[q] * factors[r][part][q % 2];
-            stage.deltas[warp_id() * SLABS * WIDTH + i].put(fragment);
+            stage.deltas_of(layer)[warp_id() * SLABS * WIDTH + i].put(fragment);
         }
     }
 
@@ -179,7 +180,7 @@ private:
     template <class Sums>
     DEVICE void add_to(Sums& sums, int layer) {
         if (!HOLDS_SUMS) sums = {};
-        sums.add(stage.deltas, stage.inputs_of(layer));
+        sums.add(stage.deltas_of(layer), stage.inputs_of(layer));
         if (!HOLDS_SUMS) sums.add_to(args.gradient, LAYERS[layer], scale);
     }
 

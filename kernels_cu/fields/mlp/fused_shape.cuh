@@ -1,6 +1,6 @@
 // The types of the fused kernel. Widths are in blocks. Layer 0 reads the inputs, and layer DEPTH gives the outputs.
 //
-// Generated: INPUT_BLOCKS, HIDDEN_BLOCKS, DEPTH, ROW_TILES, HAS_BIAS, LAYERS.
+// Generated: INPUT_BLOCKS, HIDDEN_BLOCKS, DEPTH, ROW_TILES, GROUP, HAS_BIAS, LAYERS.
 #pragma once
 #include "fields/mlp/layer_shape.cuh"
 #include "fields/mlp/neurons.cuh"
@@ -32,33 +32,71 @@ DEVICE int64 own_row(int64 rows, int64 tile) { return smaller(tile * BLOCK + lan
 
 using RowScales = Scales[ROW_TILES];
 
-// The weights behind one block of a layer's results: blocks in shared memory, `step` apart.
+// A hidden layer is computed GROUP blocks of columns at a time: one, which keeps few accumulators alive, or the four of a
+// warpgroup product.
+static_assert(GROUP == 1 || (GROUP == 4 && HIDDEN_BLOCKS % GROUP == 0 && WARPS % 4 == 0));
+
+// The weights behind some columns of a layer's results, in a grid of quarters.
 template <bool TRANSPOSED>
-struct WeightColumn {
-    const Block* blocks;
-    int step;
+struct WeightColumns {
+    SharedOperand<Operand> start;
+
+    // From a matrix that is `pitch` blocks wide.
+    DEVICE WeightColumns(const Block* matrix, int pitch, int column) {
+        const int down = 2 * pitch * QUARTER_VALUES, across = QUARTER_VALUES;
+        start = {reinterpret_cast<const Operand*>(matrix), TRANSPOSED ? across : down, TRANSPOSED ? down : across};
+        start.first += 2 * column * start.n_stride;
+    }
+
+    DEVICE SharedOperand<Operand> at(int k) const { return {start.first + 2 * k * start.k_stride, start.n_stride, start.k_stride}; }
+
+    DEVICE Fragment fragment(int k) const {
+        const int row = lane_id() / 16 * start.n_stride + lane_id() / 8 % 2 * start.k_stride + lane_id() % 8 * 8;
+        Fragment right;
+        load_matrices<TRANSPOSED>(right.quarters, at(k).first + row);
+        return right;
+    }
 };
 
-// One block of columns of a layer's sums. Going a block at a time keeps few accumulators alive.
+template <int COLUMNS>
 struct ColumnSums {
-    Parts<Sums> at[ROW_TILES] = {};
+    Parts<Sums> at[COLUMNS][ROW_TILES] = {};
 
     DEVICE void start_from(const float* bias) {
         #pragma unroll
-        for (int i = 0; HAS_BIAS && i < ROW_TILES * QUARTERS; ++i) {
-            const auto pair = load<Vector<float, 2>>(bias + column_in_block(i % QUARTERS));
-            at[i / QUARTERS][0].at(i % QUARTERS, 0) = pair[0];
-            at[i / QUARTERS][0].at(i % QUARTERS, 1) = pair[1];
+        for (int i = 0; HAS_BIAS && i < COLUMNS * ROW_TILES * QUARTERS; ++i) {
+            const int column = i / (ROW_TILES * QUARTERS), r = i / QUARTERS % ROW_TILES, q = i % QUARTERS;
+            const auto pair = load<Vector<float, 2>>(bias + column * BLOCK + column_in_block(q));
+            at[column][r][0].at(q, 0) = pair[0];
+            at[column][r][0].at(q, 1) = pair[1];
         }
     }
 
     template <int WIDTH, bool TRANSPOSED>
-    DEVICE void add_product(const Rows<WIDTH>& rows, const WeightColumn<TRANSPOSED>& weights) {
-        #pragma unroll
-        for (int k = 0; k < WIDTH; ++k) {
-            const Fragment right = load_right<TRANSPOSED>(weights.blocks[k * weights.step]);
+    DEVICE void add_product(const Rows<WIDTH>& rows, const WeightColumns<TRANSPOSED>& weights) {
+        if constexpr (COLUMNS == 1) {
             #pragma unroll
-            for (int i = 0; i < SLABS; ++i) multiply(at[i / PARTS][i % PARTS], rows.at[i / PARTS][k][i % PARTS], right);
+            for (int k = 0; k < WIDTH; ++k) {
+                const Fragment right = weights.fragment(k);
+                #pragma unroll
+                for (int i = 0; i < SLABS; ++i) multiply(at[0][i / PARTS][i % PARTS], rows.at[i / PARTS][k][i % PARTS], right);
+            }
+        } else {
+            float sums[SLABS][32];
+            #pragma unroll
+            for (int i = 0; i < SLABS * 32; ++i) sums[i / 32][i % 32] = in_warpgroup_order(i / 32, i % 32);
+            run_warpgroup_products(sums, [&] {
+                #pragma unroll
+                for (int i = 0; i < WIDTH * SLABS; ++i) {
+                    const int k = i / SLABS, slab = i % SLABS;
+                    warpgroup_mma<TRANSPOSED>(sums[slab], rows.at[slab / PARTS][k][slab % PARTS].quarters, weights.at(k));
+                }
+            });
+            #pragma unroll
+            for (int i = 0; i < SLABS * 32; ++i) in_warpgroup_order(i / 32, i % 32) = sums[i / 32][i % 32];
         }
     }
+
+private:
+    DEVICE float& in_warpgroup_order(int slab, int i) { return at[i / 8][slab / PARTS][slab % PARTS].halves[i / 4 % 2][i % 4]; }
 };

@@ -26,16 +26,14 @@ struct HeldWeights {
         for (int l = 0; l <= DEPTH; ++l) {
             const Layer layer = LAYERS[l];
             const StoredMatrix stored = {layer.n_out, layer.n_in, layer.n_in, 1, l ? HIDDEN_BLOCKS : INPUT_BLOCKS, layer.weights, 0};
-            pack_matrix(matrix(l), parameters, stored, warp_id(), WARPS);
+            pack_matrix<true>(matrix(l), parameters, stored, warp_id(), WARPS);
         }
+        if constexpr (GROUP > 1) publish_to_warpgroups();
     }
 
-    template <int WIDTH>
-    DEVICE WeightColumn<false> forward(int layer, int column) const { return {matrix(layer) + column * WIDTH, 1}; }
-
-    template <int WIDTH>
-    DEVICE WeightColumn<true> backward(int layer, int column) const {
-        return {matrix(layer) + column, layer ? HIDDEN_BLOCKS : INPUT_BLOCKS};
+    template <bool BACKWARD, int COLUMNS, int WIDTH>
+    DEVICE WeightColumns<BACKWARD> columns(int layer, int first) const {
+        return {matrix(layer), !BACKWARD ? WIDTH : layer ? HIDDEN_BLOCKS : INPUT_BLOCKS, first};
     }
 
     DEVICE void end_trip() {}
@@ -48,7 +46,7 @@ private:
 };
 
 // For a network too large to hold, the weights pass through a ring of stages, again on each trip. pack_weights.cu has
-// laid them out in STEPS steps, in the order of their use, with each column at a multiple of its power-of-two pitch.
+// laid them out in STEPS steps, in the order of their use, with what is used at once at a multiple of its size.
 template <int STEPS, int STEP_BLOCKS, int RING>
 struct PassingWeights {
     struct Storage { Block stages[RING][STEP_BLOCKS]; };
@@ -60,17 +58,15 @@ struct PassingWeights {
         for (int ahead = 0; ahead < RING - 1; ++ahead) fetch_into(ahead);
     }
 
-    template <int WIDTH>
-    DEVICE WeightColumn<false> forward(int, int) {
-        constexpr int PITCH = power_of_two_from(WIDTH);
-        used = round_up(used, PITCH);
+    template <bool BACKWARD, int COLUMNS, int WIDTH>
+    DEVICE WeightColumns<false> columns(int, int) {
+        constexpr int PITCH = power_of_two_from(WIDTH), SIZE = COLUMNS * PITCH;
+        static_assert(SIZE <= STEP_BLOCKS);
+        used = round_up(used, SIZE);
         if (used == STEP_BLOCKS) advance();
-        used += PITCH;
-        return {storage.stages[stage] + used - PITCH, 1};
+        used += SIZE;
+        return {storage.stages[stage] + used - SIZE, PITCH, 0};
     }
-
-    template <int WIDTH>
-    DEVICE WeightColumn<false> backward(int layer, int column) { return forward<WIDTH>(layer, column); }
 
     DEVICE void end_trip() { used = STEP_BLOCKS; }
     DEVICE void finish() { wait_for_copies<0>(); }
@@ -79,13 +75,14 @@ private:
     static constexpr int power_of_two_from(int least) { return least > 1 ? 2 * power_of_two_from((least + 1) / 2) : 1; }
 
     DEVICE void fetch_into(int target) {
-        copy_blocks<STEP_BLOCKS>(storage.stages[target], [&](int i) { return packed + next_step * STEP_BLOCKS + i; }, packed);
+        copy_blocks<STEP_BLOCKS>(storage.stages[target], packed + next_step * STEP_BLOCKS, [](int i) { return i; });
         commit_copies();
         next_step = next_step + 1 == STEPS ? 0 : next_step + 1;
     }
 
     DEVICE void advance() {
         wait_for_copies<RING - 2>();
+        if constexpr (GROUP > 1) publish_to_warpgroups();
         sync_block();
         fetch_into(stage);
         stage = (stage + 1) % RING;

@@ -50,17 +50,16 @@ DEVICE void multiply_blocks(WarpSums& sums, const Left& left, const Right& right
 // Adds the rows times one part of the weights. Each part of the sums takes the part of the rows that leads to it.
 DEVICE void add_product(WarpSums& sums, const Product& product, int weight_part, int width, int64 first_tile, int first_column) {
     const int depth = product.rows.width;
-    const Block* weights = product.weights[weight_part];
     const auto fetch = [&](int step, Stage& stage) {
-        copy_blocks<BLOCK_TILES * PARTS * DEPTH_PER_STEP>(stage.rows, [&](int i) {
+        copy_blocks<BLOCK_TILES * PARTS * DEPTH_PER_STEP>(stage.rows, &product.rows.block(first_tile, 0, 0), [&](uint32 i) {
             const int slab = i / DEPTH_PER_STEP, k = step * DEPTH_PER_STEP + i % DEPTH_PER_STEP;
-            const int part = quotient(slab % PARTS, weight_part);
-            return k < depth && part >= 0 ? &product.rows.block(first_tile + slab / PARTS, part, k) : nullptr;
-        }, weights);
-        copy_blocks<BLOCK_COLUMNS * DEPTH_PER_STEP>(stage.weights, [&](int i) {
+            const int part = PARAMETER_PARTS == 1 ? slab % PARTS : quotient(slab % PARTS, weight_part);
+            return k < depth && part >= 0 ? (slab / PARTS * PARTS + part) * depth + k : -1;
+        });
+        copy_blocks<BLOCK_COLUMNS * DEPTH_PER_STEP>(stage.weights, product.weights[weight_part], [&](uint32 i) {
             const int n = first_column + i / DEPTH_PER_STEP, k = step * DEPTH_PER_STEP + i % DEPTH_PER_STEP;
-            return k < depth && n < width ? weights + (Ending::BACKWARD ? k * width + n : n * depth + k) : nullptr;
-        }, weights);
+            return k >= depth || n >= width ? -1 : Ending::BACKWARD ? k * width + n : n * depth + k;
+        });
     };
     const auto use = [&](int, const Stage& stage) {
         const Block* own_rows = stage.rows + warp_id() / WARPS_ACROSS * SLABS * DEPTH_PER_STEP;

@@ -1,6 +1,6 @@
 // Rounds every matrix of a network into blocks. blockIdx.y is the matrix and blockIdx.z the part.
 //
-// Generated: MATRICES.
+// Generated: MATRICES, GRID.
 #include "generated.cuh"
 #include "fields/mlp/blocks.cuh"
 
@@ -12,5 +12,5 @@ struct Arguments {
 KERNEL(pack_weights, Arguments, 1) {
     if (!args.parameters[blockIdx.z]) return;
     const int warp = blockIdx.x * WARPS + warp_id();
-    pack_matrix(args.blocks[blockIdx.z], args.parameters[blockIdx.z], MATRICES[blockIdx.y], warp, gridDim.x * WARPS);
+    pack_matrix<GRID>(args.blocks[blockIdx.z], args.parameters[blockIdx.z], MATRICES[blockIdx.y], warp, gridDim.x * WARPS);
 }

@@ -2,18 +2,18 @@
 #pragma once
 #include "fields/mlp/blocks.cuh"
 
-// Starts to copy COUNT blocks, a warp to each. `source(i)` gives null for a block of zeros; `anywhere` is a valid address.
-template <int COUNT, class Source>
-DEVICE void copy_blocks(Block* shared, const Source& source, const void* anywhere) {
+// Starts to copy COUNT blocks, a warp to each. `index(i)` says which block of `source` that is, or is -1 for zeros.
+template <int COUNT, class IndexOf>
+DEVICE void copy_blocks(Block* shared, const Block* source, const IndexOf& index_of) {
     #pragma unroll
     for (int first = 0; first < COUNT; first += WARPS) {
-        const int i = first + warp_id();
+        const int i = first + warp_id() % WARPS;
         if (COUNT % WARPS && i >= COUNT) break;
-        const char* from = reinterpret_cast<const char*>(source(i));
+        const int index = index_of(i);
         #pragma unroll
         for (int byte = 0; byte < int(sizeof(Block)); byte += 16 * WARP_SIZE) {
             const int offset = byte + 16 * lane_id();
-            copy_async(reinterpret_cast<char*>(shared + i) + offset, from ? from + offset : anywhere, from);
+            copy_async(reinterpret_cast<char*>(shared + i) + offset, reinterpret_cast<const char*>(source + larger(index, 0)) + offset, index >= 0);
         }
     }
 }

@@ -73,7 +73,7 @@ KERNEL(weight_gradient, Arguments, MIN_BLOCKS) {
     int index = 0, region = blockIdx.x;
     while (region >= args.jobs[index].regions) region -= args.jobs[index++].regions;
     const Job job = args.jobs[index];
-    const int across = ceil_div(int(job.inputs.width), REGION_WIDTH);
+    const int height = job.deltas.width, width = job.inputs.width, across = ceil_div(width, REGION_WIDTH);
     const int region_m = region / across * REGION_HEIGHT, region_n = region % across * REGION_WIDTH;
     const int own_m = warp_id() / WARPS_ACROSS * HEIGHT, own_n = warp_id() % WARPS_ACROSS * WIDTH;
     const int64 first_tile = blockIdx.y * args.tiles_per_share;
@@ -82,15 +82,15 @@ KERNEL(weight_gradient, Arguments, MIN_BLOCKS) {
     const int part = SCALED ? TOP : args.part;
 
     const auto fetch = [&](int step, Stage& stage) {
-        copy_blocks<TERMS_PER_STEP * REGION_HEIGHT>(stage.deltas, [&](int i) {
+        copy_blocks<TERMS_PER_STEP * REGION_HEIGHT>(stage.deltas, &job.deltas.block(first_tile, 0, 0), [&](uint32 i) {
             const int term = step * TERMS_PER_STEP + i / REGION_HEIGHT, m = region_m + i % REGION_HEIGHT;
-            return term < terms && m < job.deltas.width ? &job.deltas.block(first_tile, term, m) : nullptr;
-        }, job.deltas.blocks);
-        copy_blocks<TERMS_PER_STEP * REGION_WIDTH>(stage.inputs, [&](int i) {
-            const int term = step * TERMS_PER_STEP + i / REGION_WIDTH, n = region_n + i % REGION_WIDTH;
-            const int partner = quotient(part, term % PARTS);
-            return term < terms && n < job.inputs.width && partner >= 0 ? &job.inputs.block(first_tile + term / PARTS, partner, n) : nullptr;
-        }, job.deltas.blocks);
+            return term < terms && m < height ? term * height + m : -1;
+        });
+        copy_blocks<TERMS_PER_STEP * REGION_WIDTH>(stage.inputs, &job.inputs.block(first_tile, 0, 0), [&](uint32 i) {
+            const uint32 term = step * TERMS_PER_STEP + i / REGION_WIDTH;
+            const int n = region_n + i % REGION_WIDTH, partner = quotient(part, term % PARTS);
+            return term < terms && n < width && partner >= 0 ? int(term / PARTS * PARTS + partner) * width + n : -1;
+        });
         if (SCALED && threadIdx.x < TERMS_PER_STEP * 4) {
             const int term = step * TERMS_PER_STEP + threadIdx.x / 4, row = threadIdx.x % 4 * 4;
             const int64 tile = first_tile + smaller(term, terms - 1) / PARTS;
@@ -100,12 +100,13 @@ KERNEL(weight_gradient, Arguments, MIN_BLOCKS) {
 
     GradientSlice<HEIGHT, WIDTH> slice = {};
     const bool has_bias = job.target.bias >= 0 && region_n + own_n == 0;
-    const bool has_work = region_m + own_m < job.deltas.width && region_n + own_n < job.inputs.width;
+    const bool has_work = region_m + own_m < height && region_n + own_n < width;
     const auto use = [&](int step, const Stage& stage) {
+        if (!has_work) return;
         #pragma unroll
         for (int i = 0; i < TERMS_PER_STEP; ++i) {
-            const int delta_part = (step * TERMS_PER_STEP + i) % PARTS;
-            if (!has_work || (!SCALED && quotient(part, delta_part) < 0)) continue;
+            const int delta_part = uint32(step * TERMS_PER_STEP + i) % PARTS;
+            if (!SCALED && quotient(part, delta_part) < 0) continue;
             slice.add([&](int m) -> const Block& { return stage.deltas[i * REGION_HEIGHT + own_m + m]; },
                       [&](int n) -> const Block& { return stage.inputs[i * REGION_WIDTH + own_n + n]; },
                       has_bias && delta_part == part, Rescale{stage.scales[i], inverse_of_scale(scale)});

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import cupynn as cn
+from cupynn.autodiff import inplace
 from cupynn.fields import cuda, reference
 from cupynn.fields.call import FusedLoss, Operands, Pass
 from cupynn.fields.cuda import plan, shared_tables
@@ -109,7 +110,7 @@ def test_wild_coordinates_spoil_no_other_row(gpu, path):
 @pytest.mark.parametrize("path", PATHS)
 def test_a_batch_in_several_chunks(gpu, path, monkeypatch):
     monkeypatch.setattr(plan, "SCRATCH_BYTES", 50_000)
-    queue = Limited(gpu)
+    queue = Limited(gpu, multiprocessors=5)  # Limits of its own, so that no remembered launches apply.
     assert_matches_numpy(queue, training_pass(SMOOTH, DUAL), operands_for(SMOOTH, DUAL, 601), path)
     assert [kernel.entry for kernel in queue.launched].count("encode") > 2
 
@@ -259,6 +260,23 @@ def test_a_network_without_inputs_learns_its_biases(gpu):
     x, params, g = (np.random.default_rng(0).random(shape, np.float32) for shape in [(21, 2), model.n_params, (21, 3)])
     for path in PATHS:
         assert_matches_numpy(gpu, training_pass(model, REAL), Operands([x], [params], [g]), path)
+
+
+def test_remembered_launches_see_new_values(gpu):
+    class Reusing(Limited):
+        """Hands out the same memory on each pass, as a pool does."""
+
+        def empty(self, shape, dtype):
+            return pool.setdefault((shape, dtype), gpu.empty(shape, dtype))
+
+    pool, pass_ = {}, Pass(SMOOTH, REAL, y=(0,))
+    queue, operands = Reusing(gpu), upload(gpu, operands_for(SMOOTH, REAL, 50))
+    for seed in range(3):
+        fresh = operands_for(SMOOTH, REAL, 50, seed)
+        for target, values in (operands.x[0], fresh.x[0]), (operands.params[0], fresh.params[0]):
+            inplace.assign(cn.Array(target, gpu), cn.asarray(values, device=gpu))
+        actual = gpu.download(cuda.run(queue, pass_, operands).y[0])
+        assert relative_error(actual, reference.run(pass_, fresh).y[0]) < 1e-2
 
 
 def test_a_new_batch_size_compiles_nothing(gpu):
