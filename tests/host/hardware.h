@@ -200,7 +200,7 @@ template <bool TRANSPOSED, class T>
 __attribute__((noinline)) void warpgroup_mma(float (&sum)[32], const Packed<T> (&a)[4], const SharedOperand<T>& b) {
     check_alignment(b.first, 16);
     struct Operands { Vector<float, 2> a[4]; };
-    const Exchanged<Operands> lanes({{unpack(a[0]), unpack(a[1]), unpack(a[2]), unpack(a[3])}});
+    const Exchanged<Operands> lanes(Operands{{unpack(a[0]), unpack(a[1]), unpack(a[2]), unpack(a[3])}});
     for (int i = 0; i < 32; ++i) {
         const int row = threadIdx.x % 32 / 4, lower = i / 2 % 2, column = threadIdx.x % 4 * 2 + i % 2;
         for (int k = 0; k < 16; ++k) {

@@ -104,7 +104,7 @@ def choose_path(signature: Signature, network: Network, fastest: Path = "residen
         return None
     bare = FusedShape(signature, feature_count(signature) // BLOCK, hidden, outputs, len(layers) - 1)
     shapes = list(_candidates(bare, network.activation.name == "ReLU", fastest))
-    # Fewer than eight warps leave the tensor cores idle, but on a small card still beat a trip to memory for each layer.
+    # Fewer than eight warps leave the tensor cores idle, but still beat a trip to memory for each layer.
     return next((shape for least_warps in (8, 4) for shape in shapes if shape.fits(least_warps)), None)
 
 
