@@ -18,12 +18,20 @@ from cupynn.runtime.discovery import resolve
 STEPS, REPEATS = 20, 11
 
 
-def _milliseconds_per_step(step: Step, count: int) -> float:
+def milliseconds_per_step(step: Step, count: int) -> float:
     start = time.perf_counter()
     for _ in range(count):
         step()
     cupy.cuda.runtime.deviceSynchronize()
     return 1e3 * (time.perf_counter() - start) / count
+
+
+def wall_time(step: Step, seconds: float = 0.25) -> float:
+    """The median over runs of steps with one synchronisation each. They span enough time to outlast a hiccup."""
+    runs: list[float] = []
+    while len(runs) < REPEATS or STEPS * sum(runs) < 1e3 * seconds:
+        runs.append(milliseconds_per_step(step, STEPS))
+    return statistics.median(runs)
 
 
 def _gpu() -> Cuda:
@@ -44,14 +52,14 @@ def release_memory() -> None:
 
 
 def wall_and_memory(set_up: Callable[[], Step]) -> dict[str, float]:
-    """The median over runs of steps with one synchronisation each, and the most memory that the allocators held."""
+    """The wall time, and the most memory that the allocators held."""
     release_memory()
     before = _reserved_bytes()
     step, peak = set_up(), _reserved_bytes()
     for _ in range(STEPS):
         step()
         peak = max(peak, _reserved_bytes())
-    wall = statistics.median(_milliseconds_per_step(step, STEPS) for _ in range(REPEATS))
+    wall = wall_time(step)
     return {"wall_ms": wall, "peak_mib": (max(peak, _reserved_bytes()) - before) / 2**20}
 
 
@@ -59,9 +67,9 @@ def kernel_times(step: Step) -> dict[str, list[float]]:
     """The microseconds of each launch of a step, by kernel. It uses PyTorch's profiler, which slows later launches."""
     from torch.profiler import DeviceType, ProfilerActivity, profile
 
-    _milliseconds_per_step(step, STEPS)
+    milliseconds_per_step(step, STEPS)
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
-        _milliseconds_per_step(step, STEPS)
+        milliseconds_per_step(step, STEPS)
     times = defaultdict(list)
     for event in sorted(profiler.events(), key=lambda event: event.time_range.start):
         if event.device_type == DeviceType.CUDA and not event.is_user_annotation:

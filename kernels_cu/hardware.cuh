@@ -4,6 +4,7 @@
 #include "scalars.cuh"
 
 #define DEVICE __device__ __forceinline__
+#define DEVICE_CALL __device__ __noinline__
 #define CONSTANT __constant__ const
 
 // An entry point takes one struct of 8-byte members. MIN_BLOCKS blocks must fit a multiprocessor, which caps registers.
@@ -244,6 +245,65 @@ DEVICE void mma(float (&sum)[4], const Packed<T> (&a)[4], Packed<T> b_left, Pack
             : "r"(a[2 * half].bits), "r"(a[2 * half + 1].bits), "r"(half ? b_right.bits : b_left.bits));
     }
 #endif
+}
+
+// The same layout serves 32 and 64 bits. Their instructions are 8 deep and want columns t and t + 4 from the lane that
+// has 2t and 2t + 1, but any order of the columns will do if both operands share it.
+template <class T>
+DEVICE void mma_by_shuffles(T (&sum)[4], const Vector<T, 2>& upper, const Vector<T, 2>& lower, const Vector<T, 2>& b) {
+    const int lane = threadIdx.x % 32;
+    #pragma unroll
+    for (int k = 0; k < 8; ++k) {
+        const int holder = lane / 4 * 4 + k / 2;
+        const T rows[2] = {shuffle(upper[k % 2], holder), shuffle(lower[k % 2], holder)};
+        const T columns[2] = {shuffle(b[k % 2], lane % 4 * 8 + k / 2), shuffle(b[k % 2], lane % 4 * 8 + 4 + k / 2)};
+        #pragma unroll
+        for (int i = 0; i < 4; ++i) sum[i] += rows[i / 2] * columns[i % 2];
+    }
+}
+
+DEVICE void mma_eight_deep(double (&sum)[4], const Vector<double, 2>& upper, const Vector<double, 2>& lower, const Vector<double, 2>& b) {
+#if CAPABILITY >= 90
+    asm("mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+d"(sum[0]), "+d"(sum[1]), "+d"(sum[2]), "+d"(sum[3])
+        : "d"(upper[0]), "d"(lower[0]), "d"(upper[1]), "d"(lower[1]), "d"(b[0]), "d"(b[1]));
+#elif CAPABILITY >= 80
+    #pragma unroll
+    for (int i = 0; i < 4; ++i) {
+        asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0,%1}, {%2}, {%3}, {%0,%1};"
+            : "+d"(sum[i % 2 * 2]), "+d"(sum[i % 2 * 2 + 1]) : "d"(i % 2 ? lower[i / 2] : upper[i / 2]), "d"(b[i / 2]));
+    }
+#else
+    mma_by_shuffles(sum, upper, lower, b);
+#endif
+}
+
+// A float is the sum of two TF32 values, to 22 bits. Three of their four products give a float's accuracy.
+DEVICE void mma_eight_deep(float (&sum)[4], const Vector<float, 2>& upper, const Vector<float, 2>& lower, const Vector<float, 2>& b) {
+#if CAPABILITY >= 80
+    const auto high = [](float x) { return __float_as_uint(x) + 0x1000 & 0xffffe000; };
+    const auto low = [&](float x) { return __float_as_uint(x - __uint_as_float(high(x))); };
+    const auto product = [&](const auto& of_a, const auto& of_b) {
+        asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+            : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+            : "r"(of_a(upper[0])), "r"(of_a(lower[0])), "r"(of_a(upper[1])), "r"(of_a(lower[1])), "r"(of_b(b[0])), "r"(of_b(b[1])));
+    };
+    product(low, high);
+    product(high, low);
+    product(high, high);
+#else
+    mma_by_shuffles(sum, upper, lower, b);
+#endif
+}
+
+template <class T>
+DEVICE void mma(T (&sum)[4], const Vector<T, 2> (&a)[4], const Vector<T, 2>& b_left, const Vector<T, 2>& b_right) {
+    constexpr bool APART = is_same<T, float>;  // Tensor cores round floats towards zero, which would bias a long sum.
+    T own[4] = {};
+    mma_eight_deep(APART ? own : sum, a[0], a[1], b_left);
+    mma_eight_deep(APART ? own : sum, a[2], a[3], b_right);
+    #pragma unroll
+    for (int i = 0; APART && i < 4; ++i) sum[i] += own[i];
 }
 
 // ---- Hopper's warpgroup products, which need sm_90a. Four warps multiply their 64 rows together, and the tensor cores

@@ -83,8 +83,18 @@ struct Dual : Linear<Dual<T>> {
 };
 
 template <class T>
-DEVICE Dual<T> operator*(const Dual<T>& a, const Dual<T>& b) {
+DEVICE Dual<T> multiply(const Dual<T>& a, const Dual<T>& b) {
     return {{}, a.real * b.real, a.real * b.epsilon + a.epsilon * b.real};
+}
+
+template <class T>
+DEVICE_CALL Dual<T> multiply_out_of_line(const Dual<T>& a, const Dual<T>& b) { return multiply(a, b); }
+
+// Each ε triples the size of a product. The largest types spill anyway, and would take many seconds to compile inline.
+template <class T>
+DEVICE Dual<T> operator*(const Dual<T>& a, const Dual<T>& b) {
+    if constexpr (sizeof(Dual<T>) > 10 * sizeof(Real)) return multiply_out_of_line(a, b);
+    else return multiply(a, b);
 }
 
 template <class T>

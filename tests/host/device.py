@@ -6,6 +6,7 @@ import os
 import platform
 import subprocess
 import tempfile
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -147,3 +148,10 @@ class HostGpu(Gpu):
                 action()
 
         return Graph(result, replay, keeps_alive=actions)
+
+
+def older(gpu, capability, **limits):
+    """The real GPU, held to the instructions of an older generation."""
+    held = type(gpu)(gpu.index)
+    held.limits = replace(gpu.limits, capability=min(capability, gpu.limits.capability), **limits)
+    return held

@@ -3,6 +3,7 @@
 #include "scalars.cuh"
 
 #define DEVICE inline
+#define DEVICE_CALL
 #define CONSTANT const
 #define KERNEL(name, Arguments, MIN_BLOCKS)                                                           \
     static void name(const Arguments& args);                                                          \
@@ -175,10 +176,9 @@ void load_matrices(Packed<T> (&matrices)[4], const T* row) {
 }
 
 template <class T>
-__attribute__((noinline)) void mma(float (&sum)[4], const Packed<T> (&a)[4], Packed<T> b_left, Packed<T> b_right) {
-    struct Operands { Vector<float, 2> a[4], b[2]; };
-    const Exchanged<Operands> lanes(
-        {{unpack(a[0]), unpack(a[1]), unpack(a[2]), unpack(a[3])}, {unpack(b_left), unpack(b_right)}});
+__attribute__((noinline)) void mma(T (&sum)[4], const Vector<T, 2> (&a)[4], const Vector<T, 2>& b_left, const Vector<T, 2>& b_right) {
+    struct Operands { Vector<T, 2> a[4], b[2]; };
+    const Exchanged<Operands> lanes({{a[0], a[1], a[2], a[3]}, {b_left, b_right}});
     for (int i = 0; i < 4; ++i) {
         const int row = threadIdx.x % 32 / 4, lower = i / 2, column = threadIdx.x % 4 * 2 + i % 2;
         for (int k = 0; k < 16; ++k) {
@@ -186,6 +186,11 @@ __attribute__((noinline)) void mma(float (&sum)[4], const Packed<T> (&a)[4], Pac
             sum[i] += lanes[4 * row + holder].a[2 * right + lower][k % 2] * lanes[4 * column + holder].b[right][k % 2];
         }
     }
+}
+
+template <class T>
+void mma(float (&sum)[4], const Packed<T> (&a)[4], Packed<T> b_left, Packed<T> b_right) {
+    mma<float>(sum, {unpack(a[0]), unpack(a[1]), unpack(a[2]), unpack(a[3])}, unpack(b_left), unpack(b_right));
 }
 
 inline void publish_to_warpgroups() {}

@@ -2,7 +2,7 @@
 #pragma once
 
 struct Dim3 { unsigned x, y, z; };
-struct alignas(16) Slot { unsigned char bytes[64]; };
+struct alignas(16) Slot { unsigned char bytes[96]; };
 
 extern "C" {
 extern Dim3 threadIdx, blockIdx, gridDim;

@@ -38,6 +38,14 @@ DEVICE void half_operations(const float* x, Writer& exact, Writer& approximate) 
     for (float value : sum) approximate(value);
 }
 
+template <class T>
+DEVICE void wide_product(const float* x, Writer& approximate) {
+    T sum[4] = {x[12], x[13], x[14], x[15]};
+    const Vector<T, 2> a[4] = {{{x[0], x[1]}}, {{x[2], x[3]}}, {{x[4], x[5]}}, {{x[6], x[7]}}};
+    mma(sum, a, {{x[8], x[9]}}, {{x[10], x[11]}});
+    for (T value : sum) approximate(float(value));
+}
+
 // The shared rows serve as a 64x16 operand, in either orientation.
 template <bool TRANSPOSED, class T>
 DEVICE void warpgroup_operations(const float* x, Writer& approximate) {
@@ -59,6 +67,8 @@ KERNEL(operations, Arguments, 1) {
     half_operations<Half>(x, exact, approximate);
     if constexpr (CAPABILITY >= 80) half_operations<BFloat16>(x, exact, approximate);
 
+    wide_product<float>(x, approximate);
+    wide_product<double>(x, approximate);
     if constexpr (CAPABILITY == 90) {
         warpgroup_operations<false, Half>(x, approximate);
         warpgroup_operations<true, BFloat16>(x, approximate);

@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 
 from cupynn.runtime.kernel import Kernel
-from tests.host.device import HostGpu
+from tests.host.device import HostGpu, older
 
 SOURCE = str(Path(__file__).with_name("operations.cu"))
 INPUTS = np.random.default_rng(0).normal(size=(128, 16)).astype(np.float32)
 
 
 def results(device):
-    outputs = [device.zeros(shape, np.float32) for shape in [(64, 128), (80, 128), (6,)]]
+    outputs = [device.zeros(shape, np.float32) for shape in [(64, 128), (96, 128), (6,)]]
     inputs = device.upload(INPUTS)
     kernel = Kernel(SOURCE, "operations", threads=128, shared_bytes=2048, warpgroups=device.limits.capability == 90)
     device.launch(kernel, 1, *map(device.address, [inputs, *outputs]))
@@ -32,7 +32,9 @@ def test_the_twin_rounds_multiplies_and_adds():
 
 
 @pytest.mark.gpu
-def test_each_operation_matches_its_twin(gpu):
+@pytest.mark.parametrize("capability", [75, 80, 120])
+def test_each_operation_matches_its_twin(gpu, capability):
+    gpu = older(gpu, capability)
     (exact, *close), (twin_exact, *twin_close) = results(gpu), results(HostGpu(gpu.limits))
     np.testing.assert_array_equal(exact, twin_exact)
     for actual, expected in zip(close, twin_close, strict=True):

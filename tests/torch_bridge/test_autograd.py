@@ -130,7 +130,8 @@ def test_the_passes_of_an_eikonal_step(kernels, passes):
     passes.clear()
     y = field(x.requires_grad_())
     (y.square().mean() + eikonal(slope(y[:, 0], x))).backward(inputs=[field.params])
-    assert passes == [(0, "y", False), (0, "dx", True), (1, "dparams", False), (0, "dparams", True)]
+    assert passes[:2] == [(0, "y", False), (0, "dx", True)]
+    assert sorted(passes[2:]) == [(0, "dparams", True), (1, "dparams", False)]  # The engine may run either first.
     assert_close(field.params.grad, fast, 1e-2)
 
 

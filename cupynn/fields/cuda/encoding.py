@@ -14,7 +14,7 @@ from cupynn.fields.model import Constant, Encoding, Grid, leaves
 from cupynn.runtime.kernel import Kernel, ceil_div
 
 THREADS = 256
-L2_SHARE = 1 / 3  # For the tables of one slice. Hopper's L2 is two halves that each keep a copy.
+L2_SHARE = 1 / 6  # For the tables of one slice. Hopper's L2 is two halves that each keep a copy.
 BLOCKS_TO_FILL = 8  # On each multiprocessor.
 MOST_TAPS = 4
 

@@ -18,24 +18,30 @@ def _power_of_two_within(limit: int) -> int:
     return 1 << max(limit, 1).bit_length() - 1
 
 
+def _tiling(signature: Signature, width: int) -> tuple[int, int, int]:
+    """A warp's row tiles and columns, and the warps across a block."""
+    own_blocks = 8 if signature.operand == "float64" else 16  # The sums fill 128 registers.
+    if signature.parts > 2 and not signature.scaled:  # Compiling the unrolled ending of a large type takes long.
+        own_blocks //= 2
+    row_tiles = _power_of_two_within(own_blocks // 4 // signature.parts)
+    slabs = row_tiles * signature.parts
+    columns = min(_power_of_two_within(own_blocks // slabs), _power_of_two_within(2 * width - 1))
+    if slabs > 8:  # The parts of a single tile fill a stage.
+        return row_tiles, columns, WARPS
+    return row_tiles, columns, min(_power_of_two_within(2 * ceil_div(width, columns) - 1), 2)
+
+
 class LayerProduct:
     """Gives a result `width` blocks wide to an ending of `layer_endings.cuh`."""
 
     def __init__(self, signature: Signature, ending: str, width: int, activation: Activation) -> None:
         self.width = width
-        # A warp's sums fill at most 128 registers. Unrolling their ending is what takes time to compile, so the slower
-        # types, which gain little from a large tile, get half of that.
-        own_blocks = 16 if signature.scaled else 32 // signature.real_bytes
-        row_tiles = _power_of_two_within((4 if signature.scaled else 2) // signature.parts)
-        slabs = row_tiles * signature.parts
-        columns = min(_power_of_two_within(own_blocks // slabs), _power_of_two_within(2 * width - 1))
-        warps_across = min(_power_of_two_within(2 * ceil_div(width, columns) - 1), 2)
-        if slabs > 8:  # The parts of a single tile fill a stage.
-            warps_across = WARPS
+        warpgroups = signature.has_warpgroups and signature.parts <= 2 and width > 4
+        row_tiles, columns, warps_across = (2 // signature.parts, 8, 1) if warpgroups else _tiling(signature, width)
         self.block_rows = WARPS // warps_across * row_tiles * BLOCK
         self.block_columns = warps_across * columns
 
-        depth_per_step = 2 if signature.scaled else 1
+        depth_per_step = 4 if warpgroups else 2 if signature.scaled else 1
         stage_blocks = (self.block_rows // BLOCK * signature.parts + self.block_columns) * depth_per_step
         stage_bytes = stage_blocks * BLOCK * BLOCK * signature.operand_bytes
         stages = pipeline_stages(signature, stage_bytes, BLOCKS_PER_MULTIPROCESSOR)
@@ -43,10 +49,11 @@ class LayerProduct:
         source = Source(signature)
         source.define(ROW_TILES=row_tiles, COLUMNS=columns, WARPS_ACROSS=warps_across, DEPTH_PER_STEP=depth_per_step)
         source.define(STAGES=stages, MIN_BLOCKS=BLOCKS_PER_MULTIPROCESSOR, PARAMETER_PARTS=mask(signature.params))
+        source.define(WARPGROUPS=warpgroups)
         source.activation("Activation", activation)
         source.include("fields/mlp/layer_endings.cuh")
         source.alias(Ending=ending)
-        self.kernel = source.kernel("mlp/layer.cu", "layer", 32 * WARPS, stages * stage_bytes)
+        self.kernel = source.kernel("mlp/layer.cu", "layer", 32 * WARPS, stages * stage_bytes, warpgroups)
 
     def launch(self, chunk: Chunk, rows: int, products: Arguments, ending: Arguments) -> None:
         blocks = rows // self.block_rows * ceil_div(self.width, self.block_columns)

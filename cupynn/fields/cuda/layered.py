@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -21,6 +22,12 @@ EDGE_ROWS = EDGE_THREADS // 32 * BLOCK
 NO_ROWS = Blocks(0, 0)
 
 
+class _Matrix(NamedTuple):
+    layer: Layer
+    skip: bool
+    forward: bool
+
+
 class _Parameters(NamedTuple):
     """Addresses, for each part."""
 
@@ -35,10 +42,14 @@ class LayeredNetwork:
         self.buffers = FeatureBuffers(signature, layout)
         self._reserve(network, layout)
         self.packed = PackedWeights(signature)
-        self.places = {(layer, False): self.packed.add(layer.weights, layer.n_out, layer.n_in) for layer in self.layers}
-        for layer in self.layers:
+        self.places: dict[_Matrix, int] = {}
+        for layer, forward in itertools.product(self.layers, (True, False) if signature.backward else (True,)):
+            self.places[_Matrix(layer, False, forward)] = self.packed.add(
+                layer.weights, layer.n_out, layer.n_in, forward
+            )
             if layer.skip is not None:
-                self.places[layer, True] = self.packed.add(layer.skip, layer.n_out, self.layers[0].n_in)
+                n_in = self.layers[0].n_in
+                self.places[_Matrix(layer, True, forward)] = self.packed.add(layer.skip, layer.n_out, n_in, forward)
         self.weight_gradients = [self._weight_gradient(i) for i in range(len(self.layers)) if signature.pass_.dparams]
 
         def product(ending: str, width: int, activation: Activation = Activation("None")) -> LayerProduct:  # noqa: B008
@@ -113,22 +124,20 @@ class LayeredNetwork:
 
         return run
 
-    def _product(
-        self, chunk: Chunk, parameters: _Parameters, rows: Blocks, layer: Layer, skip: bool = False
-    ) -> Arguments:
+    def _product(self, chunk: Chunk, parameters: _Parameters, rows: Blocks, matrix: _Matrix) -> Arguments:
         """Product. A skip that the layer does not have is an empty one."""
-        if skip and layer.skip is None:
+        place = self.places.get(matrix)
+        if place is None:
             return [0] * (2 + self.signature.parts)
-        offset = self.places[layer, skip]
-        return [*rows.arguments(chunk), *[address + offset for address in parameters.blocks]]
+        return [*rows.arguments(chunk), *[address + place for address in parameters.blocks]]
 
     def _forward(self, chunk: Chunk, parameters: _Parameters) -> None:
         rows, scales = round_up(chunk.rows, self.row_multiple), chunk.row_values(self.forward_scales)
         inputs = self.buffers.features(chunk) + [chunk.rows] + scales + self.values[0].arguments(chunk)
         chunk.queue.launch(self.load_inputs, rows // EDGE_ROWS, *inputs)
         for index, layer in enumerate(self.layers):
-            products = self._product(chunk, parameters, self.values[index], layer)
-            products += self._product(chunk, parameters, self.values[0], layer, skip=True)
+            products = self._product(chunk, parameters, self.values[index], _Matrix(layer, False, True))
+            products += self._product(chunk, parameters, self.values[0], _Matrix(layer, True, True))
             bias = [*parameters.values, layer.bias or 0, 0 if layer.bias is None else layer.n_out]
             if index + 1 == len(self.layers):
                 self.to_sums.launch(chunk, rows, products, [*bias, *self.sums.arguments(chunk)])
@@ -149,14 +158,16 @@ class LayeredNetwork:
         no_product: Arguments = [0] * (2 + self.signature.parts)
         reached_features = False
         for index, layer in reversed(list(enumerate(self.layers))):
-            deltas = self.deltas[index]
+            main, skip = (
+                self._product(chunk, parameters, self.deltas[index], _Matrix(layer, each, False))
+                for each in (False, True)
+            )
             if self.weight_gradients:
                 self.weight_gradients[index].add(chunk, parameters.gradient)
             if index:
                 ending = scales + self.kept[index - 1].arguments(chunk) + self.deltas[index - 1].arguments(chunk)
-                self.to_deltas.launch(chunk, rows, self._product(chunk, parameters, deltas, layer) + no_product, ending)
+                self.to_deltas.launch(chunk, rows, main + no_product, ending)
             if self.to_features and (index == 0 or layer.skip is not None):
-                products = self._product(chunk, parameters, deltas, layer, skip=True)
-                products += no_product if index else self._product(chunk, parameters, deltas, layer)
+                products = skip + (no_product if index else main)
                 self.to_features.launch(chunk, rows, products, [*self.buffers.gradients(chunk), int(reached_features)])
                 reached_features = True

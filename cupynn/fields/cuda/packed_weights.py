@@ -29,7 +29,7 @@ class PackedWeights:
             pitch = 1 << (pitch - 1).bit_length()
         first = round_up(self.blocks, group * pitch if self.step else 1)
         self.matrices.append((*shape, pitch, offset, first))
-        self.blocks = first + ceil_div(shape[0], BLOCK) * pitch
+        self.blocks = first + max(1, ceil_div(shape[0], BLOCK)) * pitch
         self.largest = max(self.largest, self.blocks - first)
         return first * self._block_bytes
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Literal
 
 from cupynn.fields.cuda.features import BLOCK, feature_count
@@ -120,21 +121,22 @@ def _candidates(bare: FusedShape, relu: bool, fastest: Path) -> Iterator[FusedSh
         variants = [replace(bare, gradient="streamed", keep="Signs")] * relu
         variants.append(replace(bare, gradient="streamed", keep="AsInputs"))
     for variant in variants:
-        for group in (4, 1) if _suits_warpgroups(bare) else (1,):
+        for group in _groups(bare):
             for holds_weights, hands_over in (True, False), (False, False), (True, True), (False, True):
                 for warps in (4, 8) if holds_weights else (8, 4):
                     yield replace(variant, holds_weights=holds_weights, hands_over=hands_over, warps=warps, group=group)
 
 
-def _suits_warpgroups(bare: FusedShape) -> bool:
-    """Narrow networks wait for memory or for their activations, not for the tensor cores."""
-    wide = bare.hidden >= 8 and bare.hidden % 4 == 0 and bare.inputs <= WIDEST_FUSED
-    return wide and bare.signature.limits.capability == 90
+def _groups(bare: FusedShape) -> tuple[int, ...]:
+    """Narrow networks over larger number types wait for their activations, not for the tensor cores."""
+    wide_enough = bare.hidden % 4 == 0 and (bare.hidden >= 8 or bare.signature.parts == 1)
+    return (4, 1) if bare.signature.has_warpgroups and wide_enough and bare.inputs <= WIDEST_FUSED else (1,)
 
 
 def _resident_candidates(bare: FusedShape) -> Iterator[FusedShape]:
     for shape in replace(bare, keep="AsInputs"), replace(bare, keep="InScratch"):
-        yield from (replace(shape, holds_sums=True, warps=warps) for warps in (4, 8))
+        for warps, group in product((4, 8), _groups(bare)):
+            yield replace(shape, holds_sums=True, warps=warps, group=group)
     # Adding the sums to global memory on each trip pays only if a trip has many more rows than a layer has neurons.
     if bare.warps * bare.slabs > 4 * bare.hidden:
         yield replace(bare, keep="InScratch", hands_over=True)  # Unrolled, its code would outgrow the cache.

@@ -64,6 +64,11 @@ class Signature:
         return self.operand_bytes == 2
 
     @cached_property
+    def has_warpgroups(self) -> bool:
+        """Only Hopper has those products, and we use them only on 16 bits."""
+        return self.scaled and self.limits.capability == 90
+
+    @cached_property
     def real_bytes(self) -> int:
         return ITEM_BYTES[self.model.dtype]
 

@@ -49,11 +49,20 @@ class WeightGradient:
     def __init__(self, signature: Signature, term_scales: int, jobs: Sequence[Job]) -> None:
         self.signature, self.term_scales = signature, term_scales
         height, width = max(job.deltas.width for job in jobs), max(job.inputs.width for job in jobs)
-        side = 2 if signature.operand == "float64" else 4  # Fills 128 registers.
-        own_height, own_width = (side if size > side else 2 if size > 2 else 1 for size in (height, width))
-        across = 4 if width > 2 * own_width and signature.scaled else 2  # A wider region reads the deltas less often.
-        self.region = 2 * own_height, across * own_width
-        blocks = WARPS_ON_A_MULTIPROCESSOR // (2 * across)
+        warpgroups = signature.has_warpgroups and min(height, width) > 4
+        if warpgroups:
+            own_height, own_width, down, across = 2, 8, 4, 2 if width > 8 else 1
+        else:
+            sides = (2, 4) if signature.operand == "float64" else (4, 4)  # They fill 128 registers.
+            own_height, own_width = (
+                side if size > side else 2 if size > 2 else 1 for size, side in zip((height, width), sides, strict=True)
+            )
+            down, across = (
+                2,
+                4 if width > 2 * own_width and signature.scaled else 2,
+            )  # Wider reads the deltas less often.
+        self.region = down * own_height, across * own_width
+        blocks = WARPS_ON_A_MULTIPROCESSOR // (down * across)
         self.most_blocks = blocks * signature.limits.multiprocessors
         self.batches = [jobs[first : first + MOST_JOBS] for first in range(0, len(jobs), MOST_JOBS)]
 
@@ -64,8 +73,10 @@ class WeightGradient:
         source = Source(signature)
         source.activation("Activation", Activation("None"))
         source.define(HEIGHT=own_height, WIDTH=own_width, WARPS_ACROSS=across, TERMS_PER_STEP=terms)
-        source.define(STAGES=stages, MIN_BLOCKS=blocks, MOST_JOBS=MOST_JOBS)
-        self.kernel = source.kernel("mlp/weight_gradient.cu", "weight_gradient", 64 * across, stages * stage_bytes + 32)
+        source.define(STAGES=stages, MIN_BLOCKS=blocks, MOST_JOBS=MOST_JOBS, WARPGROUPS=warpgroups)
+        self.kernel = source.kernel(
+            "mlp/weight_gradient.cu", "weight_gradient", 32 * down * across, stages * stage_bytes + 32, warpgroups
+        )
 
     def _regions(self, job: Job) -> int:
         return ceil_div(job.deltas.width, self.region[0]) * ceil_div(job.inputs.width, self.region[1])

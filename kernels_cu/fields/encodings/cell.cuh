@@ -72,7 +72,7 @@ struct Cell {
     // The corner's weight, or its derivative in t along `sloped_axis`.
     DEVICE Number weight(const Corner& corner, int sloped_axis = -1) const {
         Number product;
-        #pragma unroll
+        #pragma unroll (unroll_up_to(40, DIMS))
         for (int d = 0; d < DIMS; ++d) {
             const int tap = corner.taps[d];
             const Number factor = d == sloped_axis ? Interpolation::slope(tap, t[d]) : Interpolation::weight(tap, t[d]);
@@ -123,7 +123,7 @@ DEVICE void scatter(const Cell<Settings>& cell, const Number (&g)[N], bool in_ba
         static_for<PARTS>([&](auto part) {
             if constexpr (has_part(WANTED_DPARAMS, decltype(part)::VALUE)) {
                 Real shares[N];
-                #pragma unroll
+                #pragma unroll (unroll_up_to(40, N))
                 for (int f = 0; f < N; ++f) shares[f] = in_batch ? (weight * g[f])[part] : 0;
                 run.sum(shares);
                 if (run.leads && threadIdx.x % LANES < Cell<Settings>::SIDES) add(part, corner, shares);

@@ -56,7 +56,8 @@ struct Concatenation {
     }
 };
 
-// The sum or product of children of equal width. Their values meet in the thread's local memory.
+// The sum or product of children of equal width. Their values meet in the thread's local memory, through calls:
+// inline, the code would multiply with each level of nesting.
 template <bool PRODUCT, class... Children>
 struct Reduction {
     static constexpr int COUNT = sizeof...(Children), WIDTH = Concatenation<Children...>::WIDTH / COUNT;
@@ -83,11 +84,11 @@ private:
     struct Values {
         mutable Number at[larger(COUNT * WIDTH, 1)];
 
-        DEVICE explicit Values(const Sample& sample) { Concatenation<Children...>::template encode<0>(sample, *this); }
+        DEVICE_CALL explicit Values(const Sample& sample) { Concatenation<Children...>::template encode<0>(sample, *this); }
         DEVICE void put(int column, const Number& value) const { at[column] = value; }
         DEVICE void put_pair(int column, const NumberPair& pair) const { at[column] = pair[0], at[column + 1] = pair[1]; }
 
-        DEVICE Number combined(int column, int left_out) const {
+        DEVICE_CALL Number combined(int column, int left_out) const {
             Number total = Number::constant(PRODUCT);
             #pragma unroll 1
             for (int child = 0; child < COUNT; ++child) {

@@ -50,7 +50,7 @@ private:
     template <class Cotangent>
     static DEVICE LevelCotangent level_cotangent(const Cotangent& g, int column) {
         LevelCotangent values;
-        #pragma unroll
+        #pragma unroll (unroll_up_to(40, FEATURES))
         for (int f = 0; f < FEATURES; ++f) values.at[f] = g(column + f);
         return values;
     }
@@ -62,10 +62,10 @@ private:
             Entry entry;
             sample.arguments.parameters.get<Settings::ALIGNMENT>(cell.index(corner), entry);
             const Number weight = cell.weight(corner);
-            #pragma unroll
+            #pragma unroll (unroll_up_to(40, FEATURES))
             for (int f = 0; f < FEATURES; ++f) values[f] += weight * entry[f];
         }
-        #pragma unroll
+        #pragma unroll (unroll_up_to(40, FEATURES))
         for (int f = 0; f < FEATURES; ++f) values[f] = sum_parts_across<Own::SIDES>(values[f]);
     }
 
@@ -76,7 +76,7 @@ private:
             Entry entry;
             sample.arguments.parameters.get<Settings::ALIGNMENT>(cell.index(corner), entry);
             Number pull = g.at[0] * entry[0];
-            #pragma unroll
+            #pragma unroll (unroll_up_to(40, FEATURES))
             for (int f = 1; f < FEATURES; ++f) pull += g.at[f] * entry[f];
             pull = pull * Real(cell.level.scale);
             #pragma unroll (unroll_up_to(40, DIMS))

@@ -50,7 +50,7 @@ struct Sample {
 using InputGradient = Number[N_INPUTS];
 
 // Unrolling keeps indices constant and arrays in registers, but the work of compiling grows with the number type.
-constexpr int unroll_up_to(int budget, int count) { return count * PARTS <= budget ? larger(count, 1) : 1; }
+constexpr int unroll_up_to(int budget, int count) { return PARTS <= 6 && count * PARTS <= budget ? larger(count, 1) : 1; }
 
 // The sink for one row of a buffer.
 template <class Buffer>
@@ -71,7 +71,7 @@ struct RowOf {
 // Gives consecutive values to the sink, in pairs where the first column is even.
 template <bool EVEN, int N, class Sink>
 DEVICE void put_all(const Sink& sink, int column, const Number (&values)[N]) {
-    #pragma unroll
+    #pragma unroll (unroll_up_to(40, N))
     for (int i = 0; i < N; ++i) {
         if (!EVEN || (i == N - 1 && N % 2)) sink.put(column + i, values[i]);
         else if (i % 2) sink.put_pair(column + i - 1, {values[i - 1], values[i]});

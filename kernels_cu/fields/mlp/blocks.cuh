@@ -19,8 +19,6 @@ template <class T>
 struct alignas(16) BlockOf {
     T values[QUARTERS][8][8];
 
-    DEVICE T at(int row, int column) const { return values[column / 8 * 2 + row / 8][row % 8][column % 8]; }
-
     DEVICE FragmentOf<T> get() const {
         FragmentOf<T> fragment;
         #pragma unroll
@@ -109,7 +107,7 @@ using BlockMatrix = BlockMatrixOf<Operand>;
 template <bool GRID>
 DEVICE void pack_matrix(Block* blocks, const Real* parameters, const StoredMatrix& matrix, int warp, int warps) {
     constexpr int IN_FLIGHT = 4;
-    const int count = ceil_div(matrix.rows, BLOCK) * matrix.pitch;
+    const int count = larger(ceil_div(matrix.rows, BLOCK), 1) * matrix.pitch;
     for (int first = warp; first < count; first += IN_FLIGHT * warps) {
         Sums values[IN_FLIGHT];
         #pragma unroll
@@ -126,45 +124,6 @@ DEVICE void pack_matrix(Block* blocks, const Real* parameters, const StoredMatri
             const int quarter = GRID ? QUARTERS * (index - column) + q % 2 * 2 * matrix.pitch + 2 * column + q / 2 : QUARTERS * index + q;
             Operand* place = reinterpret_cast<Operand*>(blocks + matrix.first_block) + quarter * QUARTER_VALUES + 2 * lane_id();
             if (index < count) store(place, values[i / QUARTERS].rounded().quarters[q]);
-        }
-    }
-}
-
-// ---- Products. sums += left · rightᵀ, where either operand may be stored transposed in shared memory.
-
-template <bool TRANSPOSED, bool ACROSS_FIRST, class T>
-DEVICE FragmentOf<T> load_operand(const BlockOf<T>& block) {
-    const int index = lane_id() / 8, quarter = TRANSPOSED == ACROSS_FIRST ? index : index % 2 * 2 + index / 2;
-    FragmentOf<T> fragment;
-    load_matrices<TRANSPOSED>(fragment.quarters, block.values[quarter][lane_id() % 8]);
-    return fragment;
-}
-
-template <bool TRANSPOSED, class T>
-DEVICE FragmentOf<T> load_left(const BlockOf<T>& block) { return load_operand<TRANSPOSED, false>(block); }
-
-// Across first, because mma takes the two quarters of eight rows from consecutive registers.
-template <bool TRANSPOSED, class T>
-DEVICE FragmentOf<T> load_right(const BlockOf<T>& block) { return load_operand<TRANSPOSED, true>(block); }
-
-template <class T>
-DEVICE void multiply(Sums& sums, const FragmentOf<T>& left, const FragmentOf<T>& right) {
-    mma(sums.halves[0], left.quarters, right.quarters[0], right.quarters[1]);
-    mma(sums.halves[1], left.quarters, right.quarters[2], right.quarters[3]);
-}
-
-// The same for M x N blocks of 32 or 64 bits, without tensor cores. The three callables give blocks by position.
-template <int M, int N, bool LEFT_TRANSPOSED, bool RIGHT_TRANSPOSED, class SumsAt, class LeftAt, class RightAt>
-DEVICE void multiply_wide(const SumsAt& sums, const LeftAt& left, const RightAt& right) {
-    #pragma unroll 4
-    for (int k = 0; k < BLOCK; ++k) {
-        #pragma unroll
-        for (int i = 0; i < M * N * 2 * QUARTERS; ++i) {
-            const int m = i / (N * 2 * QUARTERS), n = i / (2 * QUARTERS) % N, quarter = i / 2 % QUARTERS;
-            const int row = row_in_block(quarter), column = column_in_block(quarter) + i % 2;
-            const Real a = convert<Real>(LEFT_TRANSPOSED ? left(m).at(k, row) : left(m).at(row, k));
-            const Real b = convert<Real>(RIGHT_TRANSPOSED ? right(n).at(k, column) : right(n).at(column, k));
-            sums(m, n).at(quarter, i % 2) += a * b;
         }
     }
 }

@@ -99,6 +99,9 @@ struct ResidentGradient {
         static DEVICE int turn() { return warp_id() / (DOWN * ACROSS); }
 
         // Blocks past the matrix's edge repeat the last one, and are dropped in the end.
+        template <int SIZE, int SLICES>
+        static DEVICE int within(int block) { return SIZE % SLICES ? smaller(block, SIZE - 1) : block; }
+
         DEVICE void add(Block* deltas, Block* inputs) {
             constexpr int TILES = TERMS / PARTS / TURNS;
             #pragma unroll (PARTS > 2 ? 1 : 4 / PARTS)
@@ -107,9 +110,10 @@ struct ResidentGradient {
                 for (int part = 0; part < PARTS; ++part) {
                     const Block* left = deltas + ((turn() * TILES + i) * PARTS + part) * M;
                     const Block* right = inputs + ((turn() * TILES + i) * PARTS + quotient(TOP, part)) * N;
-                    slice.add([&](int m) -> const Block& { return left[M % DOWN ? smaller(first_m() + m, M - 1) : first_m() + m]; },
-                              [&](int n) -> const Block& { return right[N % ACROSS ? smaller(first_n() + n, N - 1) : first_n() + n]; },
-                              HAS_BIAS && part == TOP, [](const Fragment& fragment) { return fragment; });
+                    slice.template add<1>(
+                        [&](int, int m) { return load_left<true>(left[within<M, DOWN>(first_m() + m)]); },
+                        [&](int, int n) -> const Block& { return right[within<N, ACROSS>(first_n() + n)]; },
+                        [&](int) { return HAS_BIAS && part == TOP; });
                 }
             }
         }

@@ -5,6 +5,7 @@
 #include "fields/mlp/layer_shape.cuh"
 #include "fields/mlp/neurons.cuh"
 #include "fields/mlp/outputs.cuh"
+#include "fields/mlp/products.cuh"
 
 constexpr int MIDDLE_LAYERS = DEPTH - 1;
 

@@ -1,5 +1,6 @@
 // A warp's slice of a weight gradient: M x N blocks of Σ deltasᵀ · inputs, and the bias gradient of those rows.
 #pragma once
+#include "fields/mlp/products.cuh"
 #include "fields/mlp/scales.cuh"
 
 // The gradient of all parameters. For results that do not depend on the order of atomics, each adder has its own copy.
@@ -21,31 +22,17 @@ struct GradientSlice {
     Sums weights[M][N];
     Real bias[M][4];  // The product with a column of ones, in mma's layout; every lane of a row has the same sum.
 
-    // Adds 16 rows' terms. `deltas(m)` and `inputs(n)` give blocks in shared memory, and `rescale` adjusts the
-    // transposed deltas. The bias counts only the terms whose input is the real part.
-    template <class Deltas, class Inputs, class Rescale>
-    DEVICE void add(const Deltas& deltas, const Inputs& inputs, bool to_bias, const Rescale& rescale) {
-        if constexpr (SCALED) {
-            using Loaded = decltype(load_left<true>(deltas(0)));
-            Loaded left[M];
-            #pragma unroll
-            for (int m = 0; m < M; ++m) left[m] = rescale(load_left<true>(deltas(m)));
-            #pragma unroll
-            for (int n = 0; n < N; ++n) {
-                const Loaded right = load_right<true>(inputs(n));
-                #pragma unroll
-                for (int m = 0; m < M; ++m) multiply(weights[m][n], left[m], right);
-            }
-            #pragma unroll
-            for (int m = 0; m < M; ++m) {
-                if (to_bias) mma(bias[m], left[m].quarters, to_pair<Operand>(1, 1), to_pair<Operand>(1, 1));
-            }
-        } else {
-            multiply_wide<M, N, true, true>([&](int m, int n) -> Sums& { return weights[m][n]; }, deltas, inputs);
-            for (int k = 0; to_bias && k < BLOCK; ++k) {
-                #pragma unroll
-                for (int i = 0; i < 2 * M; ++i) bias[i / 2][i % 2 * 2] += deltas(i / 2).at(k, row_in_block(i % 2));
-            }
+    // Adds K terms of 16 rows each. `deltas(k, m)` gives transposed fragments, and `inputs(k, n)` blocks in shared memory.
+    // `to_bias(k)` says whether a term's input is the real part: the bias counts only those.
+    template <int K, bool WARPGROUPS = false, class Deltas, class Inputs, class ToBias>
+    DEVICE void add(const Deltas& deltas, const Inputs& inputs, const ToBias& to_bias) {
+        Fragment left[K][M];
+        #pragma unroll
+        for (int i = 0; i < K * M; ++i) left[i / M][i % M] = deltas(i / M, i % M);
+        multiply_blocks<WARPGROUPS, N>([&](int m, int n) -> Sums& { return weights[m][n]; }, left, inputs);
+        #pragma unroll
+        for (int i = 0; i < K * M; ++i) {
+            if (to_bias(i / M)) mma(bias[i % M], left[i / M][i % M].quarters, to_pair<Operand>(1, 1), to_pair<Operand>(1, 1));
         }
     }
 

@@ -1,15 +1,16 @@
 // One layer of a network of any size, in any precision, in either direction: a tiled product with a fused ending.
 // A warp owns ROW_TILES tiles (every part of them) by COLUMNS blocks; a block's warps form a grid WARPS_ACROSS wide.
 //
-// Generated: Ending, ROW_TILES, COLUMNS, WARPS_ACROSS, DEPTH_PER_STEP, STAGES, PARAMETER_PARTS, MIN_BLOCKS.
+// Generated: Ending, ROW_TILES, COLUMNS, WARPS_ACROSS, DEPTH_PER_STEP, STAGES, WARPGROUPS, PARAMETER_PARTS, MIN_BLOCKS.
 #include "generated.cuh"
 #include "fields/mlp/layer_endings.cuh"
 #include "fields/mlp/pipeline.cuh"
+#include "fields/mlp/products.cuh"
 
 constexpr int SLABS = ROW_TILES * PARTS;  // A slab is one part of one tile.
 constexpr int BLOCK_TILES = WARPS / WARPS_ACROSS * ROW_TILES, BLOCK_COLUMNS = WARPS_ACROSS * COLUMNS;
 
-// Rows times a matrix. A layer with a skip connection has two.
+// Rows times a matrix, which is stored with the result's columns across. A layer with a skip connection has two.
 struct Product {
     BlockMatrix rows;  // Its width is 0 if there is no such product.
     Parts<const Block*> weights;
@@ -28,25 +29,6 @@ struct Stage {
 
 using WarpSums = Parts<Sums>[ROW_TILES][COLUMNS];
 
-template <class Left, class Right>
-DEVICE void multiply_blocks(WarpSums& sums, const Left& left, const Right& right) {
-    const auto sums_at = [&](int slab, int n) -> Sums& { return sums[slab / PARTS][n][slab % PARTS]; };
-    if constexpr (SCALED) {
-        using Loaded = decltype(load_left<false>(left(0)));
-        Loaded weights[COLUMNS];
-        #pragma unroll
-        for (int n = 0; n < COLUMNS; ++n) weights[n] = load_right<Ending::BACKWARD>(right(n));
-        #pragma unroll
-        for (int slab = 0; slab < SLABS; ++slab) {
-            const Loaded rows = load_left<false>(left(slab));
-            #pragma unroll
-            for (int n = 0; n < COLUMNS; ++n) multiply(sums_at(slab, n), rows, weights[n]);
-        }
-    } else {
-        multiply_wide<SLABS, COLUMNS, false, Ending::BACKWARD>(sums_at, left, right);
-    }
-}
-
 // Adds the rows times one part of the weights. Each part of the sums takes the part of the rows that leads to it.
 DEVICE void add_product(WarpSums& sums, const Product& product, int weight_part, int width, int64 first_tile, int first_column) {
     const int depth = product.rows.width;
@@ -57,20 +39,20 @@ DEVICE void add_product(WarpSums& sums, const Product& product, int weight_part,
             return k < depth && part >= 0 ? (slab / PARTS * PARTS + part) * depth + k : -1;
         });
         copy_blocks<BLOCK_COLUMNS * DEPTH_PER_STEP>(stage.weights, product.weights[weight_part], [&](uint32 i) {
-            const int n = first_column + i / DEPTH_PER_STEP, k = step * DEPTH_PER_STEP + i % DEPTH_PER_STEP;
-            return k >= depth || n >= width ? -1 : Ending::BACKWARD ? k * width + n : n * depth + k;
+            const int n = first_column + i % BLOCK_COLUMNS, k = step * DEPTH_PER_STEP + i / BLOCK_COLUMNS;
+            return k < depth && n < width ? k * width + n : -1;
         });
     };
     const auto use = [&](int, const Stage& stage) {
         const Block* own_rows = stage.rows + warp_id() / WARPS_ACROSS * SLABS * DEPTH_PER_STEP;
-        const Block* own_weights = stage.weights + warp_id() % WARPS_ACROSS * COLUMNS * DEPTH_PER_STEP;
+        const Block* own_weights = stage.weights + warp_id() % WARPS_ACROSS * COLUMNS;
+        Fragment rows[DEPTH_PER_STEP][SLABS];
         #pragma unroll
-        for (int k = 0; k < DEPTH_PER_STEP; ++k) {
-            multiply_blocks(sums, [&](int slab) -> const Block& { return own_rows[slab * DEPTH_PER_STEP + k]; },
-                            [&](int n) -> const Block& { return own_weights[n * DEPTH_PER_STEP + k]; });
-        }
+        for (int i = 0; i < SLABS * DEPTH_PER_STEP; ++i) rows[i % DEPTH_PER_STEP][i / DEPTH_PER_STEP] = load_left<false>(own_rows[i]);
+        multiply_blocks<WARPGROUPS, COLUMNS>([&](int slab, int n) -> Sums& { return sums[slab / PARTS][n][slab % PARTS]; }, rows,
+                                             [&](int k, int n) -> const Block& { return own_weights[k * BLOCK_COLUMNS + n]; });
     };
-    run_pipeline(shared_memory<Stage[STAGES]>(), ceil_div(depth, DEPTH_PER_STEP), fetch, use);
+    run_pipeline<WARPGROUPS>(shared_memory<Stage[STAGES]>(), ceil_div(depth, DEPTH_PER_STEP), fetch, use);
 }
 
 KERNEL(layer, Arguments, MIN_BLOCKS) {

@@ -28,7 +28,6 @@ struct NothingKept {
 };
 
 struct ToHiddenValues : NothingKept {
-    static constexpr bool BACKWARD = false;
     Bias bias;
     RowValues forward;
     BlockMatrix values, kept;  // `kept` is null if no backward pass follows, or if it can use `values`.
@@ -44,7 +43,6 @@ struct ToHiddenValues : NothingKept {
 };
 
 struct ToOutputSums : NothingKept {
-    static constexpr bool BACKWARD = false;
     Bias bias;
     BlockMatrixOf<Real> result;
 
@@ -57,7 +55,6 @@ struct ToOutputSums : NothingKept {
 };
 
 struct ToHiddenDeltas {
-    static constexpr bool BACKWARD = true;
     RowValues forward, backward;
     BlockMatrix kept, deltas;
 
@@ -73,7 +70,6 @@ struct ToHiddenDeltas {
 };
 
 struct ToFeatureGradients : NothingKept {
-    static constexpr bool BACKWARD = true;
     FeatureGradients gradients;
     int64 add;
 

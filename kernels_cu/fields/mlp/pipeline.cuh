@@ -20,12 +20,14 @@ DEVICE void copy_blocks(Block* shared, const Block* source, const IndexOf& index
 
 // Calls fetch(step, stage), and later use(step, stage), for each step. One barrier a step does two things: it shows that
 // this step's copies have landed, and that the stage about to be refilled has been used.
-template <class Stage, int STAGES, class Fetch, class Use>
+template <bool WARPGROUPS, class Stage, int STAGES, class Fetch, class Use>
 DEVICE void run_pipeline(Stage (&stages)[STAGES], int steps, const Fetch& fetch, const Use& use) {
+    static_assert(STAGES > 1 || !WARPGROUPS);
     #pragma unroll 1
     for (int step = 1 - STAGES; step < steps; ++step) {
         if (step >= 0) {
             wait_for_copies<larger(STAGES - 2, 0)>();
+            if constexpr (WARPGROUPS) publish_to_warpgroups();
             sync_block();
         }
         const int ahead = step + STAGES - 1;

@@ -2,12 +2,13 @@
 // matrix and blockIdx.y a share of the batch. A warp owns HEIGHT x WIDTH blocks; the warps form a grid WARPS_ACROSS wide.
 // The more matrices a launch has, the longer each share is, and the fewer atomics there are at the end.
 //
-// Generated: HEIGHT, WIDTH, WARPS_ACROSS, TERMS_PER_STEP, STAGES, MOST_JOBS, MIN_BLOCKS.
+// Generated: HEIGHT, WIDTH, WARPS_ACROSS, TERMS_PER_STEP, STAGES, WARPGROUPS, MOST_JOBS, MIN_BLOCKS.
 #include "generated.cuh"
 #include "fields/mlp/gradient_slice.cuh"
 #include "fields/mlp/pipeline.cuh"
 
 constexpr int REGION_HEIGHT = WARPS / WARPS_ACROSS * HEIGHT, REGION_WIDTH = WARPS_ACROSS * WIDTH;
+constexpr int TERMS_AT_ONCE = WARPGROUPS ? TERMS_PER_STEP : 1;
 
 struct Job {
     BlockMatrix deltas, inputs;
@@ -53,20 +54,17 @@ DEVICE float largest_term_scale(const RowValues& scales, int64 first_row, int ro
 }
 
 // Brings a transposed block of deltas, whose columns are rows of the batch, to the scale of the sums.
-struct Rescale {
-    const float* scales;
-    float inverse;
-
-    template <class T>
-    DEVICE FragmentOf<T> operator()(FragmentOf<T> fragment) const {
+template <class T>
+DEVICE FragmentOf<T> rescaled(FragmentOf<T> fragment, const float* scales, float inverse) {
+    if constexpr (is_half<T>) {
         #pragma unroll
         for (int q = 0; q < QUARTERS; ++q) {
             const auto pair = load<Vector<float, 2>>(scales + column_in_block(q));
             fragment.quarters[q] = fragment.quarters[q] * to_pair<T>(pair[0] * inverse, pair[1] * inverse);
         }
-        return fragment;
     }
-};
+    return fragment;
+}
 
 KERNEL(weight_gradient, Arguments, MIN_BLOCKS) {
     Shared& shared = shared_memory<Shared>();
@@ -75,7 +73,7 @@ KERNEL(weight_gradient, Arguments, MIN_BLOCKS) {
     const Job job = args.jobs[index];
     const int height = job.deltas.width, width = job.inputs.width, across = ceil_div(width, REGION_WIDTH);
     const int region_m = region / across * REGION_HEIGHT, region_n = region % across * REGION_WIDTH;
-    const int own_m = warp_id() / WARPS_ACROSS * HEIGHT, own_n = warp_id() % WARPS_ACROSS * WIDTH;
+    const int own_m = warp_id() % (WARPS / WARPS_ACROSS) * HEIGHT, own_n = warp_id() / (WARPS / WARPS_ACROSS) * WIDTH;
     const int64 first_tile = blockIdx.y * args.tiles_per_share;
     const int tiles = smaller(args.tiles_per_share, args.tiles - first_tile), terms = tiles * PARTS;
     const float scale = SCALED ? largest_term_scale(args.term_scales, first_tile * BLOCK, tiles * BLOCK, shared.largest) : 1;
@@ -100,19 +98,22 @@ KERNEL(weight_gradient, Arguments, MIN_BLOCKS) {
 
     GradientSlice<HEIGHT, WIDTH> slice = {};
     const bool has_bias = job.target.bias >= 0 && region_n + own_n == 0;
-    const bool has_work = region_m + own_m < height && region_n + own_n < width;
+    const bool has_work = (WARPGROUPS || region_m + own_m < height) && region_n + own_n < width;
     const auto use = [&](int step, const Stage& stage) {
         if (!has_work) return;
         #pragma unroll
-        for (int i = 0; i < TERMS_PER_STEP; ++i) {
-            const int delta_part = uint32(step * TERMS_PER_STEP + i) % PARTS;
-            if (!SCALED && quotient(part, delta_part) < 0) continue;
-            slice.add([&](int m) -> const Block& { return stage.deltas[i * REGION_HEIGHT + own_m + m]; },
-                      [&](int n) -> const Block& { return stage.inputs[i * REGION_WIDTH + own_n + n]; },
-                      has_bias && delta_part == part, Rescale{stage.scales[i], inverse_of_scale(scale)});
+        for (int first = 0; first < TERMS_PER_STEP; first += TERMS_AT_ONCE) {
+            const auto delta_part = [&](int k) { return uint32(step * TERMS_PER_STEP + first + k) % PARTS; };
+            if (!SCALED && quotient(part, delta_part(0)) < 0) continue;
+            const auto deltas = [&](int k, int m) {
+                const Fragment stored = load_left<true>(stage.deltas[(first + k) * REGION_HEIGHT + own_m + m]);
+                return rescaled(stored, stage.scales[first + k], inverse_of_scale(scale));
+            };
+            const auto inputs = [&](int k, int n) -> const Block& { return stage.inputs[(first + k) * REGION_WIDTH + own_n + n]; };
+            slice.add<TERMS_AT_ONCE, WARPGROUPS>(deltas, inputs, [&](int k) { return has_bias && delta_part(k) == part; });
         }
     };
 
-    run_pipeline(shared.stages, ceil_div(terms, TERMS_PER_STEP), fetch, use);
+    run_pipeline<WARPGROUPS>(shared.stages, ceil_div(terms, TERMS_PER_STEP), fetch, use);
     slice.add_to(args.gradient.copy(blockIdx.y), job.target, region_m + own_m, region_n + own_n, scale);
 }

@@ -23,7 +23,7 @@ from tests.fields.cuda.compare import (
     training_pass,
     upload,
 )
-from tests.host.device import HOPPER
+from tests.host.device import older
 
 DUAL = Algebra(0, 1)
 GRID = cn.HashGrid(n_levels=6, log2_hashmap_size=9, base_resolution=3, per_level_scale=1.7)
@@ -292,11 +292,10 @@ def test_a_new_batch_size_compiles_nothing(gpu):
 @pytest.mark.parametrize("path", PATHS)
 @pytest.mark.parametrize("capability", [75, 80])
 def test_the_instructions_of_older_cards(gpu, capability, path):
-    from cupynn.runtime.cuda import Cuda
-
-    older = Cuda(gpu.index)
-    older.limits = replace(HOPPER, capability=min(capability, gpu.limits.capability), shared_bytes=64 * 1024)
-    assert_matches_numpy(older, training_pass(SMOOTH, DUAL), operands_for(SMOOTH, DUAL, 601), path)
+    queue = older(gpu, capability, shared_bytes=min(gpu.limits.shared_bytes, {75: 64, 80: 163}[capability] * 1024))
+    wide = build_model(3, 3, GRID, cn.MLP(128, 3, "Tanh"), "float16")
+    for model, algebra in (SMOOTH, DUAL), (wide, REAL):
+        assert_matches_numpy(queue, training_pass(model, algebra), operands_for(model, algebra, 601), path)
 
 
 @pytest.mark.gpu
