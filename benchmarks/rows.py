@@ -27,10 +27,11 @@ def _trainer(name: str, field: cn.Field, optimizer: Any) -> cn.Trainer:
     return cn.Trainer(field, "L2" if LOSSES[name] is squared_error else LOSSES[name], optimizer)
 
 
-def _training_step(name: str) -> Step:
+def training_step(name: str, deterministic: bool = False) -> Step:
     first_order = LOSSES[name] is squared_error
     adam = cn.Adam(1e-2 if first_order else 1e-3, beta2=0.99, epsilon=1e-15, l2_reg=1e-6 if first_order else 0)
-    return partial(_trainer(name, WORKLOADS[name].field(), adam).step, *map(cn.asarray, WORKLOADS[name].data()))
+    field = WORKLOADS[name].field(deterministic=deterministic)
+    return partial(_trainer(name, field, adam).step, *map(cn.asarray, WORKLOADS[name].data()))
 
 
 def _trainer_gradient(name: str, params: np.ndarray, x: np.ndarray, targets: np.ndarray) -> np.ndarray:
@@ -48,19 +49,19 @@ def _inference_step(name: str) -> Step:
 
 
 def _surface_trainer() -> cn.Trainer:
-    from cupynn.apps.sdf import geometry, shape, training
+    from cupynn.apps.sdf import fit, training
     from cupynn.runtime.discovery import resolve
 
-    return training.build_trainer(shape.normalise(geometry.gear()), training.GPU_RECIPE, resolve("cuda"))
+    return training.build_trainer(fit.load_shape(None), training.GPU_RECIPE, resolve("cuda"))
 
 
 def _check_surface() -> float:
     """The mean distance that the fitted field gives to points of the surface."""
-    from cupynn.apps.sdf import geometry, shape
+    from cupynn.apps.sdf.fit import load_shape
 
     trainer = _surface_trainer()
     trainer.fit(2000, progress=False)
-    error = float(cn.mean(abs(trainer.model(shape.normalise(geometry.gear()).points))))
+    error = float(cn.mean(abs(trainer.model(load_shape(None).points))))
     if not error < 1e-3:
         raise RuntimeError(f"the fitted surface is {error:.1e} off")
     return error
@@ -68,7 +69,7 @@ def _check_surface() -> float:
 
 ROWS = {
     f"{name}/train": Row(
-        partial(checks.check_gradient, name, partial(_trainer_gradient, name)), partial(_training_step, name)
+        partial(checks.check_gradient, name, partial(_trainer_gradient, name)), partial(training_step, name)
     )
     for name in WORKLOADS
 }
