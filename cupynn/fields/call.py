@@ -10,6 +10,7 @@ from cupynn.fields.numbers import Algebra, Number
 from cupynn.runtime.device import Memory
 
 MAX_ORDER = 4  # Of the number type. The backward pass adds one more derivative.
+VECTOR_BYTES = 16  # The widest access of the kernels. A sink must be aligned to it.
 MAX_SLOPES = 4  # A Laplacian over more axes is a sum of several passes.
 
 

@@ -133,6 +133,10 @@ Leaf = Grid | PerInput | SphericalHarmonics | Constant
 Encoding = Leaf | Concatenation | Reduction
 
 
+def side_by_side(encoding: Encoding) -> tuple[Encoding, ...]:
+    return encoding.children if isinstance(encoding, Concatenation) else (encoding,)
+
+
 def leaves(encoding: Encoding) -> Iterator[Leaf]:
     if isinstance(encoding, Concatenation | Reduction):
         for child in encoding.children:

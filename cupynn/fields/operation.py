@@ -14,6 +14,7 @@ from cupynn.autodiff.array import Array
 from cupynn.autodiff.tape import Arrays, Derivatives, Operation, bind
 from cupynn.autodiff.views import is_contiguous
 from cupynn.fields import dispatch, rule
+from cupynn.fields.call import VECTOR_BYTES
 from cupynn.fields.model import Model
 from cupynn.fields.queries import Queries
 from cupynn.fields.rule import Call, Derivative
@@ -106,7 +107,7 @@ class FieldOperation(Operation):
 
 def _can_add_to(sink: Array, params: Array) -> bool:
     device = sink.device
-    aligned = not isinstance(device, Gpu) or device.address(sink.memory) % 16 == 0  # For the vector atomics.
+    aligned = not isinstance(device, Gpu) or device.address(sink.memory) % VECTOR_BYTES == 0
     return aligned and device is params.device and sink.dtype == params.dtype and is_contiguous(sink.memory)
 
 

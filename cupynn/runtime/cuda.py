@@ -205,8 +205,9 @@ class _StreamHandle:
 
 
 @cache
-def _foreign_stream(pointer: int | None, device_index: int) -> Any:
-    return None if pointer is None else cupy.cuda.Stream.from_external(_StreamHandle(pointer))
+def foreign_stream(pointer: int, device_index: int) -> Any:
+    """Another library's stream as CuPy's. The device tells apart the default streams, whose pointers are all null."""
+    return cupy.cuda.Stream.from_external(_StreamHandle(pointer))
 
 
 def compile_options(kernel: Kernel, capability: int) -> tuple[str, ...]:

@@ -196,5 +196,5 @@ def _on_current_stream(tensor: Tensor) -> Iterator[None]:
     with torch.cuda.device(tensor.device):
         if torch.cuda.is_current_stream_capturing():
             raise RuntimeError("a wrapped function allocates from CuPy's pool, so a CUDA graph cannot capture it")
-        with cuda._foreign_stream(target.stream, tensor.device.index):
+        with cuda.foreign_stream(target.stream, tensor.device.index):
             yield

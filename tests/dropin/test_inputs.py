@@ -185,6 +185,7 @@ def test_memory_levels_off_survives_exhaustion_and_returns(cuda):
     assert reserved[-1] <= 1.5 * reserved[499] and reserved[-1] < 2**29
     with pytest.raises(torch.cuda.OutOfMemoryError):
         field(x[:1].expand(2**40, 3))
+    field.load_state_dict(small_field(cuda).state_dict())  # Training has brought the outputs to zero.
     assert_matches_twin(field, lambda module, x=x: module(x[:1000]), 1e-2)
     del field, optimizer, x
     tcnn.free_temporary_memory()

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from math import ceil
 
+from cupynn.fields import views
 from cupynn.fields.cuda.chunk import Arguments, Chunk, addresses, spread
 from cupynn.fields.cuda.encoding_source import encoding_source, encoding_type
 from cupynn.fields.cuda.features import FeatureBuffers, feature_count, wants_table_gradient
 from cupynn.fields.cuda.shared_tables import SharedTables
 from cupynn.fields.cuda.signature import Signature, mask
 from cupynn.fields.cuda.source import Source
-from cupynn.fields.model import Constant, Encoding, Grid, leaves
+from cupynn.fields.model import Constant, Encoding, Grid
 from cupynn.runtime.kernel import Kernel, ceil_div
 
 THREADS = 256
@@ -27,7 +28,7 @@ class EncodingKernels:
         self.encoding: Encoding = signature.model.encoding
         if buffers and not self.encoding.width:
             self.encoding = Constant(feature_count(signature), 0.0)
-        self.grids = grids = [leaf for leaf in leaves(self.encoding) if isinstance(leaf, Grid)]
+        self.grids = grids = views.grids(signature.model)
         self.lanes = 2 if grids else 1
         self.levels = max((len(grid.levels) for grid in grids), default=1)
         table_values = sum(level.size * grid.n_features for grid in grids for level in grid.levels)

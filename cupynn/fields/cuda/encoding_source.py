@@ -6,11 +6,11 @@ from math import gcd
 from typing import get_args, get_type_hints
 
 from cupynn.fields import model
+from cupynn.fields.call import VECTOR_BYTES
 from cupynn.fields.cuda.signature import Signature, mask
 from cupynn.fields.cuda.source import Source, known
 from cupynn.runtime.kernel import c_type, constants
 
-VECTOR_BYTES = 16
 _GRID_NAMES = {key: get_args(hint) for key, hint in get_type_hints(model.Grid).items()}
 
 

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from cupynn.fields.cuda.chunk import Arguments, Chunk, ScratchLayout
-from cupynn.fields.cuda.signature import Signature
-from cupynn.fields.model import Grid, leaves
+from cupynn.fields.cuda.signature import BLOCK, Signature
+from cupynn.fields.views import grids
 
-BLOCK = 16  # Kernels cut matrices into blocks of this side.
 SCALE_BYTES = 4
 
 
@@ -16,7 +15,7 @@ def feature_count(signature: Signature) -> int:
 
 
 def wants_table_gradient(signature: Signature) -> bool:
-    return bool(signature.pass_.dparams) and any(isinstance(leaf, Grid) for leaf in leaves(signature.model.encoding))
+    return bool(signature.pass_.dparams) and bool(grids(signature.model))
 
 
 def wants_feature_gradient(signature: Signature) -> bool:

@@ -5,32 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from cupynn.fields import model
-from cupynn.fields.cuda.chunk import Arguments, Chunk, Gradient, ScratchLayout, addresses
-from cupynn.fields.cuda.encoding_source import basis_type
-from cupynn.fields.cuda.features import BLOCK, SCALE_BYTES, FeatureBuffers, wants_feature_gradient
+from cupynn.fields.cuda.chunk import Arguments, Chunk, Gradient, ScratchLayout
+from cupynn.fields.cuda.direct import direct_features
+from cupynn.fields.cuda.features import SCALE_BYTES, FeatureBuffers, wants_feature_gradient
 from cupynn.fields.cuda.packed_weights import PackedWeights
-from cupynn.fields.cuda.paths import HALF_BLOCK_BYTES, RING_BLOCKS, FusedShape
-from cupynn.fields.cuda.signature import Signature, mask
+from cupynn.fields.cuda.paths import FusedShape
+from cupynn.fields.cuda.signature import BLOCK, mask
 from cupynn.fields.cuda.source import Source
 from cupynn.fields.cuda.weight_gradient import Blocks, Job, WeightGradient
 from cupynn.runtime.device import Queue
 from cupynn.runtime.kernel import Kernel, ceil_div, literal
-
-
-def _direct_inputs(signature: Signature) -> tuple[model.PerInput, float] | None:
-    """The encoding and its padding, if the fused kernel can compute them from x itself."""
-    encoding, n_inputs = signature.model.encoding, signature.model.n_inputs
-    first, *rest = encoding.children if isinstance(encoding, model.Concatenation) else (encoding,)
-    if not isinstance(first, model.PerInput) or first.n_dims != n_inputs or not first.width:
-        return None
-    if first.width > n_inputs and (signature.pass_.dx or signature.parts > 1):
-        return None
-    match rest:
-        case []:
-            return first, 0.0
-        case [model.Constant(_, padding)]:
-            return first, padding
-    return None
 
 
 class FusedNetwork:
@@ -39,7 +23,7 @@ class FusedNetwork:
         self.network, self.shape = network, shape
         self.row_multiple = shape.block_rows
         self.most_blocks = shape.blocks_per_multiprocessor * signature.limits.multiprocessors
-        self.direct = _direct_inputs(signature)
+        self.direct = direct_features(signature)
         self.buffers = None if self.direct else FeatureBuffers(signature, layout)
         self.packed = None if shape.holds_weights else self._weights_in_order_of_use()
         self.kernel = self._kernel()
@@ -53,13 +37,15 @@ class FusedNetwork:
         if self.signature.backward:
             for layer in reversed(layers if wants_feature_gradient(self.signature) else layers[1:]):
                 packed.add(layer.weights, layer.n_out, layer.n_in, True, 1 if layer is layers[0] else shape.group)
-        return packed
+        return packed.finish()
 
     def _reserve_streams(self, layout: ScratchLayout) -> WeightGradient:
         shape, parts = self.shape, self.signature.parts
 
         def matrices(*widths: int) -> list[Blocks]:
-            return [Blocks(layout.reserve(width * parts * HALF_BLOCK_BYTES // BLOCK), width) for width in widths]
+            return [
+                Blocks(layout.reserve(width * parts * self.signature.block_bytes // BLOCK), width) for width in widths
+            ]
 
         inputs = matrices(shape.inputs, *[shape.hidden] * shape.depth)
         deltas = matrices(*[shape.hidden] * shape.depth, shape.outputs)
@@ -77,9 +63,7 @@ class FusedNetwork:
         )
         source.define(HAS_BIAS=any(layer.bias is not None for layer in network.layers))
         source.define(WANTS_INPUT_GRADIENT=wants_feature_gradient(signature), N_INPUTS=signature.model.n_inputs)
-        direct = bool(self.direct)
-        source.define(X_PARTS=mask(signature.x) * direct, X_PAIRED=mask(signature.x_paired) * direct)
-        source.define(WANTED_DX=mask(signature.pass_.dx) * direct)
+        source.define(WANTED_DX=mask(signature.pass_.dx) * bool(self.direct))
         source.layers("LAYERS", network.layers)
         source.activation("Activation", network.activation)
         source.activation("OutputActivation", network.output_activation)
@@ -88,10 +72,10 @@ class FusedNetwork:
             source.include(f"fields/mlp/fused_{header}.cuh")
         inputs, weights = "EncodedInputs", "HeldWeights"
         if self.direct:
-            inputs = f"DirectInputs<{basis_type(source, self.direct[0])}, {source.number(self.direct[1])}>"
+            inputs = f"DirectInputs<{self.direct.declare(source)}>"
         if self.packed:
             step = shape.step_blocks
-            weights = f"PassingWeights<{ceil_div(self.packed.blocks, step)}, {step}, {RING_BLOCKS // step}>"
+            weights = f"PassingWeights<{ceil_div(self.packed.blocks, step)}, {step}, {shape.ring_blocks // step}>"
         resident = f"ResidentGradient<{literal(shape.keep == 'AsInputs')}, {literal(shape.holds_sums)}>"
         gradient = {"none": "NoGradient", "resident": resident, "streamed": "StreamedGradient"}[shape.gradient]
         source.alias(Inputs=inputs, Weights=weights, Gradient=gradient)
@@ -108,18 +92,24 @@ class FusedNetwork:
         smallest = self.shape.hidden * min(self.shape.inputs, self.shape.hidden, self.shape.outputs)
         return self._blocks(capacity) * ceil_div(self.shape.warps, smallest)  # Spare warps take turns at a slice.
 
-    def start(self, queue: Queue, params: list[int], gradient: Gradient, capacity: int) -> Callable[[Chunk], None]:
-        """Returns what runs a chunk of at most `capacity` rows through the network."""
-        shape, buffers = self.shape, self.buffers
-        packed = self.packed.pack(queue, params)[0] if self.packed else None
-        kept = None
-        if shape.keep == "InScratch":
-            kept_blocks = self._blocks(capacity) * shape.warps * shape.slabs * shape.depth * shape.hidden
-            kept = queue.empty((kept_blocks * HALF_BLOCK_BYTES,), "uint8")
+    def extra_bytes(self, capacity: int) -> int:
+        """The scratch memory that does not grow with each row: packed weights, and then what warps keep."""
+        shape = self.shape
+        kept_blocks = self._blocks(capacity) * shape.warps * shape.slabs * shape.depth * shape.hidden
+        return (self.packed.bytes if self.packed else 0) + kept_blocks * self.signature.block_bytes * (
+            shape.keep == "InScratch"
+        )
+
+    def start(self, queue: Queue, params: list[int], gradient: Gradient, extra: int) -> Callable[[Chunk], None]:
+        """Returns what runs a chunk through the network. `extra` is the address of `extra_bytes`."""
+        buffers, kept = self.buffers, extra
+        if self.packed:
+            self.packed.pack(queue, params, extra)
+            kept += self.packed.bytes
 
         def run(chunk: Chunk) -> None:
             arguments = buffers.features(chunk) + buffers.gradients(chunk) if buffers else chunk.x() + chunk.dx()
-            arguments += (*chunk.y(), *chunk.cotangents(), chunk.rows, params[0], *addresses(queue, (packed, kept)))
+            arguments += (*chunk.y(), *chunk.cotangents(), chunk.rows, params[0], extra, kept)
             queue.launch(self.kernel, self._blocks(chunk.rows), *arguments, *self._gradient_arguments(chunk, gradient))
             if self.weight_gradient:
                 self.weight_gradient.add(chunk, gradient)

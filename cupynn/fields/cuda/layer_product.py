@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from cupynn.fields.cuda.chunk import Arguments, Chunk
-from cupynn.fields.cuda.features import BLOCK
-from cupynn.fields.cuda.signature import Signature, mask
+from cupynn.fields.cuda.signature import BLOCK, Signature, mask
 from cupynn.fields.cuda.source import Source
 from cupynn.fields.cuda.weight_gradient import pipeline_stages
 from cupynn.fields.model import Activation
@@ -43,7 +42,7 @@ class LayerProduct:
 
         depth_per_step = 4 if warpgroups else 2 if signature.scaled else 1
         stage_blocks = (self.block_rows // BLOCK * signature.parts + self.block_columns) * depth_per_step
-        stage_bytes = stage_blocks * BLOCK * BLOCK * signature.operand_bytes
+        stage_bytes = stage_blocks * signature.block_bytes
         stages = pipeline_stages(signature, stage_bytes, BLOCKS_PER_MULTIPROCESSOR)
 
         source = Source(signature)

@@ -6,11 +6,12 @@ import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
-from cupynn.fields.cuda.chunk import Arguments, Chunk, Gradient, ScratchLayout, addresses
-from cupynn.fields.cuda.features import BLOCK, SCALE_BYTES, FeatureBuffers, feature_count, wants_feature_gradient
+from cupynn.fields.cuda.chunk import Arguments, Chunk, Gradient, ScratchLayout
+from cupynn.fields.cuda.direct import direct_features
+from cupynn.fields.cuda.features import SCALE_BYTES, FeatureBuffers, feature_count, wants_feature_gradient
 from cupynn.fields.cuda.layer_product import LayerProduct
 from cupynn.fields.cuda.packed_weights import PackedWeights
-from cupynn.fields.cuda.signature import Signature
+from cupynn.fields.cuda.signature import BLOCK, Signature
 from cupynn.fields.cuda.source import Source
 from cupynn.fields.cuda.weight_gradient import Blocks, Job, WeightGradient
 from cupynn.fields.model import Activation, Layer, Network
@@ -40,6 +41,7 @@ class LayeredNetwork:
     def __init__(self, signature: Signature, network: Network, layout: ScratchLayout) -> None:
         self.signature, self.layers = signature, network.layers
         self.buffers = FeatureBuffers(signature, layout)
+        self.direct = direct_features(signature)
         self._reserve(network, layout)
         self.packed = PackedWeights(signature)
         self.places: dict[_Matrix, int] = {}
@@ -50,6 +52,7 @@ class LayeredNetwork:
             if layer.skip is not None:
                 n_in = self.layers[0].n_in
                 self.places[_Matrix(layer, True, forward)] = self.packed.add(layer.skip, layer.n_out, n_in, forward)
+        self.packed.finish()
         self.weight_gradients = [self._weight_gradient(i) for i in range(len(self.layers)) if signature.pass_.dparams]
 
         def product(ending: str, width: int, activation: Activation = Activation("None")) -> LayerProduct:  # noqa: B008
@@ -106,18 +109,27 @@ class LayeredNetwork:
         if name == "layer_outputs":
             source.activation("OutputActivation", network.output_activation)
             source.outputs()
+        elif self.direct:
+            source.define(N_INPUTS=self.signature.model.n_inputs)
+            source.alias(Source=self.direct.declare(source))
+        else:
+            source.include("fields/buffers.cuh")
+            source.alias(Source="Features")
         return source.kernel(f"mlp/{name}.cu", name, EDGE_THREADS)
 
     def adders(self, capacity: int) -> int:
         """How many may add to one weight's gradient in a launch."""
         return max(each.adders(capacity) for each in self.weight_gradients)
 
-    def start(self, queue: Queue, params: list[int], gradient: Gradient, capacity: int) -> Callable[[Chunk], None]:
-        """Returns what runs a chunk of at most `capacity` rows through the network."""
-        packed = self.packed.pack(queue, params)
+    def extra_bytes(self, capacity: int) -> int:
+        """The scratch memory that does not grow with each row."""
+        return self.packed.bytes
+
+    def start(self, queue: Queue, params: list[int], gradient: Gradient, extra: int) -> Callable[[Chunk], None]:
+        """Returns what runs a chunk through the network. `extra` is the address of `extra_bytes`."""
+        parameters = _Parameters(params, gradient, self.packed.pack(queue, params, extra))
 
         def run(chunk: Chunk) -> None:
-            parameters = _Parameters(params, gradient, addresses(queue, packed))
             self._forward(chunk, parameters)
             if self.signature.backward:
                 self._backward(chunk, parameters)
@@ -133,7 +145,8 @@ class LayeredNetwork:
 
     def _forward(self, chunk: Chunk, parameters: _Parameters) -> None:
         rows, scales = round_up(chunk.rows, self.row_multiple), chunk.row_values(self.forward_scales)
-        inputs = self.buffers.features(chunk) + [chunk.rows] + scales + self.values[0].arguments(chunk)
+        features = chunk.x() if self.direct else self.buffers.features(chunk)
+        inputs = features + [chunk.rows] + scales + self.values[0].arguments(chunk)
         chunk.queue.launch(self.load_inputs, rows // EDGE_ROWS, *inputs)
         for index, layer in enumerate(self.layers):
             products = self._product(chunk, parameters, self.values[index], _Matrix(layer, False, True))

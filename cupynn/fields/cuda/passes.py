@@ -10,9 +10,8 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from cupynn.fields.call import Operands, Pass, Results
+from cupynn.fields.call import VECTOR_BYTES, Operands, Pass, Results
 from cupynn.fields.cuda.chunk import ABSENT, Chunk, Strided, addresses, spread, strided
-from cupynn.fields.cuda.encoding_source import VECTOR_BYTES
 from cupynn.fields.cuda.paths import Path
 from cupynn.fields.cuda.plan import SCRATCH_BYTES, Plan
 from cupynn.fields.cuda.signature import ITEM_BYTES, Signature
@@ -84,9 +83,9 @@ class _Job:
     def __init__(self, inputs: _Inputs) -> None:
         self.inputs, self.plan = inputs, _plan(_signature(inputs), inputs.fastest)
         self.capacity = self.plan.chunk_capacity(inputs.batch)
-        self.scratch_bytes = self.capacity * self.plan.layout.bytes_per_row
+        self.scratch_bytes = self.plan.scratch_bytes(self.capacity)
         # The real features are all of them only over the reals.
-        self.reads_residual = inputs.pass_.algebra == REAL and self.plan.buffers is not None
+        self.reads_residual = inputs.pass_.algebra == REAL and self.plan.network is not None and self.plan.encodes
         self.residual_bytes = 0
         if self.reads_residual and self.plan.buffers and not self.plan.signature.backward:
             size = inputs.batch * self.plan.buffers.real_bytes_per_row

@@ -7,22 +7,21 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Literal
 
-from cupynn.fields.cuda.features import BLOCK, feature_count
-from cupynn.fields.cuda.signature import Signature
+from cupynn.fields.cuda.features import feature_count
+from cupynn.fields.cuda.signature import BLOCK, Signature
 from cupynn.fields.model import Network
 from cupynn.runtime.kernel import ceil_div
 
 Path = Literal["resident", "streamed", "layered"]
 PATHS: tuple[Path, ...] = ("resident", "streamed", "layered")  # The fastest first.
 
-HALF_BLOCK_BYTES = 512
-RING_BLOCKS = 128  # Of PassingWeights.
-FRAGMENT_REGISTERS, SUM_REGISTERS = 4, 8  # For a lane's share of one block.
+RING_BYTES = 64 * 1024  # Of PassingWeights.
 OTHER_REGISTERS = 32  # Addresses, scales and an activation's temporaries; the backward pass needs as many again.
 MOST_REGISTERS = 255
 REGISTER_FILE, MOST_WARPS = 65536, 16
 RESERVED_SHARED_BYTES = 1024  # The driver takes this much for each block.
 WIDEST_FUSED = 16  # In blocks.
+WIDEST_FUSED_IN_FULL = 4  # Products of 32 and 64 bits take many more instructions, which soon outgrow their cache.
 
 
 @dataclass(frozen=True)
@@ -34,6 +33,7 @@ class FusedShape:
     hidden: int
     outputs: int
     depth: int
+    row_tiles: int
     warps: int = 8
     gradient: Literal["none", "resident", "streamed"] = "none"
     keep: Literal["Nothing", "Signs", "AsInputs", "InShared", "InScratch"] = "Nothing"
@@ -43,17 +43,17 @@ class FusedShape:
     group: int = 1  # Blocks of columns in a product: 4 on warpgroups.
 
     @property
-    def row_tiles(self) -> int:
-        """With fewer than two products for each weight fragment, shared memory cannot feed the tensor cores."""
-        return 2 if self.signature.parts == 1 else 1
-
-    @property
     def slabs(self) -> int:
         return self.row_tiles * self.signature.parts
 
     @property
     def step_blocks(self) -> int:
-        return 32 if self.group == 1 else 64
+        """A quarter of the ring, or half where that is needed to hold a group."""
+        return self.ring_blocks // (4 if self.group == 1 and self.signature.scaled else 2)
+
+    @property
+    def ring_blocks(self) -> int:
+        return RING_BYTES // self.signature.block_bytes
 
     @property
     def block_rows(self) -> int:
@@ -66,10 +66,11 @@ class FusedShape:
     @property
     def registers(self) -> int:
         """An estimate."""
+        fragment, block_of_sums = 2 * self.signature.operand_bytes, 2 * self.signature.real_bytes
         fragments = max(self.hidden, self.inputs) + (self.hidden - self.group + 1) * (not self.hands_over)
-        layer = FRAGMENT_REGISTERS * fragments + SUM_REGISTERS * self.group
-        last_layer = FRAGMENT_REGISTERS * self.hidden + SUM_REGISTERS * self.outputs
-        sums = ceil_div(self.weight_blocks * SUM_REGISTERS, self.warps) * self.holds_sums
+        layer = fragment * fragments + block_of_sums * self.group
+        last_layer = fragment * self.hidden + block_of_sums * self.outputs
+        sums = ceil_div(self.weight_blocks * block_of_sums, self.warps) * self.holds_sums
         return self.slabs * max(layer, last_layer) + sums + OTHER_REGISTERS
 
     @property
@@ -80,10 +81,12 @@ class FusedShape:
             for_each_slab += self.inputs + kept + self.outputs
         elif self.gradient == "resident":
             for_each_slab = max(self.hidden, self.inputs) + max(self.hidden, self.outputs)
-        blocks = (self.weight_blocks if self.holds_weights else RING_BLOCKS) + self.warps * self.slabs * for_each_slab
+        blocks = (
+            self.weight_blocks if self.holds_weights else self.ring_blocks
+        ) + self.warps * self.slabs * for_each_slab
         signs = kept * self.row_tiles * 32 * self.warps * (self.keep == "Signs")
-        biases, padding = 4 * (kept + self.outputs) * BLOCK, 64
-        return blocks * HALF_BLOCK_BYTES + signs + biases + padding
+        biases, padding = self.signature.real_bytes * (kept + self.outputs) * BLOCK, 96
+        return blocks * self.signature.block_bytes + signs + biases + padding
 
     @property
     def blocks_per_multiprocessor(self) -> int:
@@ -93,6 +96,8 @@ class FusedShape:
         return min(REGISTER_FILE // (32 * self.warps * registers), MOST_WARPS // self.warps, by_shared)
 
     def fits(self, least_warps: int) -> bool:
+        if not self.holds_weights and self.group * self.inputs > self.step_blocks:
+            return False
         return self.registers <= MOST_REGISTERS - 16 and self.blocks_per_multiprocessor * self.warps >= least_warps
 
 
@@ -100,25 +105,27 @@ def choose_path(signature: Signature, network: Network, fastest: Path = "residen
     """The shape of the fused kernel, or None for the layered path. Paths ahead of `fastest` are not considered."""
     layers = network.layers
     hidden, outputs = ceil_div(layers[0].n_out, BLOCK), ceil_div(layers[-1].n_out, BLOCK)
-    plain = len(layers) > 1 and hidden <= WIDEST_FUSED and all(layer.skip is None for layer in layers)
-    if fastest == "layered" or not signature.scaled or not plain:
+    widest = WIDEST_FUSED if signature.scaled else WIDEST_FUSED_IN_FULL * (signature.parts == 1)
+    if fastest == "layered" or hidden > widest or len(layers) < 2 or any(layer.skip is not None for layer in layers):
         return None
-    bare = FusedShape(signature, feature_count(signature) // BLOCK, hidden, outputs, len(layers) - 1)
-    shapes = list(_candidates(bare, network.activation.name == "ReLU", fastest))
+    # With fewer than two products for each weight fragment, shared memory cannot feed 16-bit tensor cores.
+    row_tiles = 2 if signature.scaled and signature.parts == 1 else 1
+    bare = FusedShape(signature, feature_count(signature) // BLOCK, hidden, outputs, len(layers) - 1, row_tiles)
+    shapes = list(_candidates(bare, network.activation.name == "ReLU" and signature.scaled, fastest))
     # Fewer than eight warps leave the tensor cores idle, but still beat a trip to memory for each layer.
     return next((shape for least_warps in (8, 4) for shape in shapes if shape.fits(least_warps)), None)
 
 
-def _candidates(bare: FusedShape, relu: bool, fastest: Path) -> Iterator[FusedShape]:
+def _candidates(bare: FusedShape, signs: bool, fastest: Path) -> Iterator[FusedShape]:
     """The best first. Small blocks come before large ones: one multiplies while another waits."""
     if not bare.signature.backward:
         variants = [bare]
     elif not bare.signature.pass_.dparams:
-        variants = [replace(bare, keep="Signs" if relu else "InShared"), replace(bare, keep="InScratch")]
+        variants = [replace(bare, keep="Signs" if signs else "InShared"), replace(bare, keep="InScratch")]
     else:
         if fastest == "resident":
             yield from _resident_candidates(replace(bare, gradient="resident"))
-        variants = [replace(bare, gradient="streamed", keep="Signs")] * relu
+        variants = [replace(bare, gradient="streamed", keep="Signs")] * signs
         variants.append(replace(bare, gradient="streamed", keep="AsInputs"))
     for variant in variants:
         for group in _groups(bare):

@@ -28,6 +28,7 @@ class PlainCopy:
             self.signature = replace(signature, params=everything, pass_=pass_)
         self.forward = self._kernel(False, self.signature.params)
         self.backward = self._kernel(True, self.signature.pass_.dparams)
+        self.sum_copies = Source(signature).kernel("mlp/sum_copies.cu", "sum_copies", 512, 512 * signature.real_bytes)
         self.blocks = ceil_div(32 * max(layer.n_out for layer in network.layers), THREADS), len(network.layers)
 
     def _place(self, layer: Layer) -> Layer:
@@ -53,10 +54,13 @@ class PlainCopy:
         signature, dtype = self.signature, self.signature.model.dtype
         plain = spread(signature.parts, signature.params, [queue.empty((self.size,), dtype) for _ in signature.params])
         wanted = signature.pass_.dparams
-        queue.launch(self.forward, self.blocks, *params, *addresses(queue, plain), *[0] * (signature.parts + 2))
+        queue.launch(self.forward, self.blocks, *params, *addresses(queue, plain), *[0] * signature.parts)
         return plain, spread(signature.parts, wanted, [queue.zeros((copies, self.size), dtype) for _ in wanted])
 
     def pull(self, chunk: Chunk, gradient: list[Memory | None], copies: int) -> None:
+        queue = chunk.queue
+        for part in gradient:
+            if part is not None and copies > 1:
+                queue.launch(self.sum_copies, ceil_div(self.size, 32), queue.address(part), self.size, copies)
         if self.original.pass_.dparams:
-            arguments = *chunk.params, *addresses(chunk.queue, gradient), *chunk.dparams, copies, self.size
-            chunk.queue.launch(self.backward, self.blocks, *arguments)
+            queue.launch(self.backward, self.blocks, *chunk.params, *addresses(queue, gradient), *chunk.dparams)

@@ -33,6 +33,10 @@ class Plan:
                 self.network = LayeredNetwork(inner, network, self.layout)
         self.buffers = self.network.buffers if self.network else None
         self.encoding = EncodingKernels(signature, self.buffers) if self.buffers or not self.network else None
+        self.encodes = not (self.network and self.network.direct)
+
+    def scratch_bytes(self, capacity: int) -> int:
+        return capacity * self.layout.bytes_per_row + (self.network.extra_bytes(capacity) if self.network else 0)
 
     def chunk_capacity(self, batch: int) -> int:
         """The rows of a chunk: the batch in equal shares, each within the scratch budget."""
@@ -46,10 +50,11 @@ class Plan:
             plain, plain_gradient = self.plain_copy.make(queue, params, copies)
             params = addresses(queue, plain)
             gradient = Gradient(addresses(queue, plain_gradient), self.plain_copy.size * (copies > 1))
-        run_network = self.network.start(queue, params, gradient, chunk.capacity) if self.network else None
+        extra = chunk.scratch(self.layout.bytes_per_row)
+        run_network = self.network.start(queue, params, gradient, extra) if self.network else None
         for first_row in range(0, chunk.whole_batch, chunk.capacity):
             chunk.first_row, chunk.rows = first_row, min(chunk.capacity, chunk.whole_batch - first_row)
-            if self.encoding and not features_are_known:
+            if self.encoding and self.encodes and not features_are_known:
                 self.encoding.encode(chunk)
             if run_network:
                 run_network(chunk)

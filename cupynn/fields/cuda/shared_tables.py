@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from itertools import takewhile
 
+from cupynn.fields import views
 from cupynn.fields.cuda.chunk import Arguments, Chunk
 from cupynn.fields.cuda.encoding_source import encoding_source, grid_settings
 from cupynn.fields.cuda.features import wants_table_gradient
 from cupynn.fields.cuda.signature import Signature
-from cupynn.fields.model import Concatenation, Encoding, Grid, leaves
+from cupynn.fields.model import Grid, Model, side_by_side
 from cupynn.runtime.kernel import Kernel
 
 THREADS = 1024
@@ -17,10 +18,9 @@ LEAST_ROWS = 2**15
 ROWS_FOR_AN_ENTRY = 1  # In each block, to repay moving the table in or out.
 
 
-def _only_grid(encoding: Encoding) -> tuple[Grid, int] | None:
+def _only_grid(model: Model) -> tuple[Grid, int] | None:
     """The grid and its first column, if there is just one and its values are not combined with others."""
-    children = encoding.children if isinstance(encoding, Concatenation) else (encoding,)
-    grids = [leaf for leaf in leaves(encoding) if isinstance(leaf, Grid)]
+    children, grids = side_by_side(model.encoding), views.grids(model)
     if len(grids) != 1 or grids[0] not in children:
         return None
     return grids[0], sum(child.width for child in children[: children.index(grids[0])])
@@ -32,7 +32,7 @@ class SharedTables:
     def __init__(self, signature: Signature, has_network: bool) -> None:
         self.signature, self.has_network = signature, has_network
         self.gathers = self.scatters = None
-        found = _only_grid(signature.model.encoding)
+        found = _only_grid(signature.model)
         if not found or signature.params != (0,) or signature.parts * found[0].n_dims > MOST_VALUES:
             return
         self.grid, self.column = found

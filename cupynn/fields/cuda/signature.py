@@ -10,6 +10,7 @@ from cupynn.fields.call import Pass
 from cupynn.fields.model import Model
 from cupynn.runtime.device import Limits
 
+BLOCK = 16  # Kernels cut matrices into blocks of this side.
 ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
 
 # Each order multiplies values by an activation's curvature once more, which soon outgrows one scale for a row.
@@ -58,6 +59,10 @@ class Signature:
     @cached_property
     def operand_bytes(self) -> int:
         return ITEM_BYTES[self.operand]
+
+    @cached_property
+    def block_bytes(self) -> int:
+        return BLOCK * BLOCK * self.operand_bytes
 
     @cached_property
     def scaled(self) -> bool:

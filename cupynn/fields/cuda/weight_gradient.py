@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from cupynn.fields.cuda.chunk import Arguments, Chunk, Gradient
-from cupynn.fields.cuda.features import BLOCK, SCALE_BYTES
-from cupynn.fields.cuda.signature import Signature
+from cupynn.fields.cuda.features import SCALE_BYTES
+from cupynn.fields.cuda.signature import BLOCK, Signature
 from cupynn.fields.cuda.source import Source
 from cupynn.fields.model import Activation, Layer
 from cupynn.runtime.kernel import ceil_div

@@ -21,7 +21,7 @@ struct Arguments {
     Inputs inputs;
     Outputs outputs;
     int64 rows;
-    const float* parameters;
+    const Real* parameters;
     const Block* packed_weights;
     Block* scratch;
     Gradient::Arguments gradient;
@@ -48,7 +48,7 @@ public:
         : args(args), shared(shared), weights(weights), gradient(gradient), tile(tile) {}
 
     // Returns this lane's share of a named loss.
-    DEVICE float run() {
+    DEVICE Real run() {
         #pragma unroll
         for (int r = 0; r < ROW_TILES; ++r) forward[r] = input_scales(args.inputs, args.rows, tile + r, INPUT_BLOCKS);
         const Rows<INPUT_BLOCKS> inputs = load_inputs();
@@ -80,7 +80,7 @@ private:
     Gradient& gradient;
     const int64 tile;
     RowScales forward, backward;
-    float loss = 0;
+    Real loss = 0;
 
     DEVICE Rows<INPUT_BLOCKS> load_inputs() const {
         Rows<INPUT_BLOCKS> inputs;
@@ -221,7 +221,7 @@ KERNEL(fused_network, Arguments, MIN_BLOCKS) {
     shared.biases.fill(args.parameters);
     sync_block();
     Gradient gradient(args.gradient, shared.gradient);
-    float loss = 0;
+    Real loss = 0;
     for (int64 first = blockIdx.x * BLOCK_TILES; first * BLOCK < args.rows; first += gridDim.x * BLOCK_TILES) {
         loss += Trip<Shared>(args, shared, weights, gradient, first + warp_id() * ROW_TILES).run();
     }

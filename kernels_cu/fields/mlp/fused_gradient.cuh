@@ -162,9 +162,7 @@ struct ResidentGradient {
         #pragma unroll
         for (int i = 0; i < SLABS * WIDTH; ++i) {
             const int r = i / (PARTS * WIDTH), part = i / WIDTH % PARTS;
-            Fragment fragment = deltas.at[r][i % WIDTH][part];
-            #pragma unroll
-            for (int q = 0; q < QUARTERS; ++q) fragment.quarters[q] = fragment.quarters[q] * factors[r][part][q % 2];
+            const Fragment fragment = rescaled(deltas.at[r][i % WIDTH][part], [&](int q) { return factors[r][part][q % 2]; });
             stage.deltas_of(layer)[warp_id() * SLABS * WIDTH + i].put(fragment);
         }
     }

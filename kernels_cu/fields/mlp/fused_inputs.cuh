@@ -1,6 +1,6 @@
 // Where the fused kernel's inputs come from, and where their gradient goes.
 //
-// Generated: N_INPUTS, X_PARTS, X_PAIRED, WANTED_DX.
+// Generated: N_INPUTS, WANTED_DX.
 #pragma once
 #include "fields/encodings/bases.cuh"
 #include "fields/mlp/fused_shape.cuh"
@@ -31,28 +31,16 @@ struct EncodedInputs {
     }
 };
 
-// Straight from x, for an encoding that is one basis on every input, and padding. Only a basis of one column can give
-// its gradient here, because other columns of the same input are in other lanes.
-template <class Basis, class Padding>
-struct DirectInputs {
-    static constexpr uint32 COUNT = Basis::COUNT, WIDTH = N_INPUTS * COUNT;
-    static_assert(COUNT == 1 || !WANTED_DX);
-
-    InputMatrix<Real, X_PARTS, X_PAIRED> x;
+// From DirectFeatures. Only a basis of one column can give its gradient here: other columns of the same input would be
+// in other lanes.
+template <class Direct>
+struct DirectInputs : Direct {
+    static_assert(Direct::COUNT == 1 || !WANTED_DX);
     OutputMatrix<Real, WANTED_DX, N_INPUTS> dx;
 
-    DEVICE NumberPair get_pair(int64 row, uint32 column) const {
-        const NumberPair inputs = inputs_of(row, column);
-        NumberPair values;
-        #pragma unroll
-        for (int i = 0; i < 2; ++i) {
-            const Number value = basis_function<Basis>((column | i) % COUNT, inputs[i]);
-            values[i] = select((column | i) < WIDTH, value, Number::constant(Padding::VALUE));
-        }
-        return values;
+    DEVICE void prefetch_tiles(int64 rows, int64 tile) const {
+        this->x.template prefetch_row<N_INPUTS>(own_row(rows, tile));
     }
-
-    DEVICE void prefetch_tiles(int64 rows, int64 tile) const { x.prefetch_row<N_INPUTS>(own_row(rows, tile)); }
 
     DEVICE void put_gradient(int64 rows, int64 tile, int block, const Parts<Sums>& sums, const Scales& scales) const {
         #pragma unroll
@@ -60,15 +48,9 @@ struct DirectInputs {
             const int64 row = tile * BLOCK + row_in_block(q);
             const int column = block * BLOCK + column_in_block(q);
             if (row >= rows) continue;
-            const NumberPair g = scales.true_values(get_numbers(sums, q), q), inputs = inputs_of(row, column);
-            dx.put_pair(row, column, {g[0] * basis_function<Basis, 1>(0, inputs[0]), g[1] * basis_function<Basis, 1>(0, inputs[1])});
+            const NumberPair g = scales.true_values(get_numbers(sums, q), q), x = this->inputs_of(row, column);
+            const auto pulled = [&](int i) { return g[i] * basis_function<typename Direct::Basis, 1>(0, x[i]); };
+            dx.put_pair(row, column, {pulled(0), pulled(1)});
         }
-    }
-
-private:
-    DEVICE NumberPair inputs_of(int64 row, uint32 column) const {
-        const auto input_of = [&](uint32 c) { return x.get(row, smaller(c / COUNT, N_INPUTS - 1u)); };
-        if constexpr (COUNT == 1) return x.get_pair<N_INPUTS>(row, column);
-        else return {input_of(column), input_of(column | 1)};
     }
 };

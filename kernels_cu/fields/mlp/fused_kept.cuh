@@ -14,20 +14,21 @@ enum class Keep {
 
 constexpr int LAYER_BLOCKS = SLABS * HIDDEN_BLOCKS;  // Of one warp.
 
+template <class T>  // Of 16 bits.
 struct KeptSigns {
     unsigned char bits[DEPTH][HIDDEN_BLOCKS][ROW_TILES][THREADS];
 
-    DEVICE void put(int layer, int r, int column, const Fragment& values) {
+    DEVICE void put(int layer, int r, int column, const FragmentOf<T>& values) {
         uint32 word = 0;
         #pragma unroll
-        for (int q = 0; q < QUARTERS; ++q) word |= where_nonzero(values.quarters[q], Pair<Operand>{BOTH << q}).bits;
+        for (int q = 0; q < QUARTERS; ++q) word |= where_nonzero(values.quarters[q], Packed<T>{BOTH << q}).bits;
         bits[layer][column][r][threadIdx.x] = word | word >> 12;
     }
 
     // Values that are zero just where the kept ones were.
-    DEVICE Parts<Fragment> get(int layer, int r, int column) const {
+    DEVICE Parts<FragmentOf<T>> get(int layer, int r, int column) const {
         const uint32 byte = bits[layer][column][r][threadIdx.x], word = byte | byte << 12;
-        Parts<Fragment> gates = {};
+        Parts<FragmentOf<T>> gates = {};
         #pragma unroll
         for (int q = 0; q < QUARTERS; ++q) gates[0].quarters[q].bits = word & BOTH << q;
         return gates;
@@ -41,4 +42,4 @@ struct KeptBlocks { Block blocks[WARPS][DEPTH * LAYER_BLOCKS]; };
 struct NoStorage {};
 
 template <Keep KEEP>
-using KeptStorage = Choose<KEEP == Keep::Signs, KeptSigns, Choose<KEEP == Keep::InShared, KeptBlocks, NoStorage>>;
+using KeptStorage = Choose<KEEP == Keep::Signs, KeptSigns<Operand>, Choose<KEEP == Keep::InShared, KeptBlocks, NoStorage>>;

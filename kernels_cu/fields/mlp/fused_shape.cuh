@@ -52,10 +52,9 @@ struct WeightColumns {
     DEVICE SharedOperand<Operand> at(int k) const { return {start.first + 2 * k * start.k_stride, start.n_stride, start.k_stride}; }
 
     DEVICE Fragment fragment(int k) const {
-        const int row = lane_id() / 16 * start.n_stride + lane_id() / 8 % 2 * start.k_stride + lane_id() % 8 * 8;
-        Fragment right;
-        load_matrices<TRANSPOSED>(right.quarters, at(k).first + row);
-        return right;
+        return load_quarters<TRANSPOSED>([&](int i) {
+            return at(k).first + i / 2 * start.n_stride + i % 2 * start.k_stride;
+        });
     }
 };
 
@@ -63,11 +62,11 @@ template <int COLUMNS>
 struct ColumnSums {
     Parts<Sums> at[COLUMNS][ROW_TILES] = {};
 
-    DEVICE void start_from(const float* bias) {
+    DEVICE void start_from(const Real* bias) {
         #pragma unroll
         for (int i = 0; HAS_BIAS && i < COLUMNS * ROW_TILES * QUARTERS; ++i) {
             const int column = i / (ROW_TILES * QUARTERS), r = i / QUARTERS % ROW_TILES, q = i % QUARTERS;
-            const auto pair = load<Vector<float, 2>>(bias + column * BLOCK + column_in_block(q));
+            const auto pair = load<Vector<Real, 2>>(bias + column * BLOCK + column_in_block(q));
             at[column][r][0].at(q, 0) = pair[0];
             at[column][r][0].at(q, 1) = pair[1];
         }
@@ -99,5 +98,5 @@ struct ColumnSums {
     }
 
 private:
-    DEVICE float& in_warpgroup_order(int slab, int i) { return at[i / 8][slab / PARTS][slab % PARTS].halves[i / 4 % 2][i % 4]; }
+    DEVICE Real& in_warpgroup_order(int slab, int i) { return at[i / 8][slab / PARTS][slab % PARTS].halves[i / 4 % 2][i % 4]; }
 };

@@ -1,15 +1,15 @@
-// How the weights reach shared memory. Every launch rounds the float32 parameters anew, so no 16-bit copy can be stale.
+// How the weights reach shared memory. Every launch rounds the parameters anew, so no 16-bit copy can be stale.
 #pragma once
 #include "fields/mlp/fused_shape.cuh"
 #include "fields/mlp/pipeline.cuh"
 
-struct Biases {
-    float values[(DEPTH * HIDDEN_BLOCKS + OUTPUT_BLOCKS) * BLOCK];
+struct alignas(16) Biases {
+    Real values[(DEPTH * HIDDEN_BLOCKS + OUTPUT_BLOCKS) * BLOCK];
 
-    DEVICE float* of(int layer) { return values + layer * HIDDEN_BLOCKS * BLOCK; }
+    DEVICE Real* of(int layer) { return values + layer * HIDDEN_BLOCKS * BLOCK; }
 
-    DEVICE void fill(const float* parameters) {
-        for (int i = threadIdx.x; HAS_BIAS && i < int(sizeof(values) / sizeof(float)); i += THREADS) {
+    DEVICE void fill(const Real* parameters) {
+        for (int i = threadIdx.x; HAS_BIAS && i < int(sizeof(values) / sizeof(Real)); i += THREADS) {
             const int l = smaller(i / (HIDDEN_BLOCKS * BLOCK), DEPTH), neuron = i - l * HIDDEN_BLOCKS * BLOCK;
             values[i] = neuron < LAYERS[l].n_out && LAYERS[l].bias >= 0 ? parameters[LAYERS[l].bias + neuron] : 0;
         }
@@ -21,7 +21,7 @@ struct HeldWeights {
     struct Storage { Block blocks[HIDDEN_BLOCKS * (INPUT_BLOCKS + MIDDLE_LAYERS * HIDDEN_BLOCKS + OUTPUT_BLOCKS)]; };
     Storage& storage;
 
-    DEVICE HeldWeights(Storage& storage, const float* parameters, const Block*) : storage(storage) {
+    DEVICE HeldWeights(Storage& storage, const Real* parameters, const Block*) : storage(storage) {
         #pragma unroll 1
         for (int l = 0; l <= DEPTH; ++l) {
             const Layer layer = LAYERS[l];
@@ -54,7 +54,7 @@ struct PassingWeights {
     const Block* packed;
     int next_step = 0, stage = RING - 1, used = STEP_BLOCKS;
 
-    DEVICE PassingWeights(Storage& storage, const float*, const Block* packed) : storage(storage), packed(packed) {
+    DEVICE PassingWeights(Storage& storage, const Real*, const Block* packed) : storage(storage), packed(packed) {
         for (int ahead = 0; ahead < RING - 1; ++ahead) fetch_into(ahead);
     }
 

@@ -17,6 +17,16 @@ struct GradientTarget {
     int64 rows, columns;
 };
 
+// Brings deltas to the scale of the sums. `factors(q)` gives the pair that multiplies a lane's values in quarter q.
+template <class T, class Factors>
+DEVICE FragmentOf<T> rescaled(FragmentOf<T> fragment, const Factors& factors) {
+    if constexpr (is_half<T>) {
+        #pragma unroll
+        for (int q = 0; q < QUARTERS; ++q) fragment.quarters[q] = fragment.quarters[q] * factors(q);
+    }
+    return fragment;
+}
+
 template <int M, int N>
 struct GradientSlice {
     Sums weights[M][N];

@@ -1,9 +1,11 @@
 // Features to scaled blocks, for layer.cu. A warp owns a tile.
+//
+// Generated: Source (Features, or DirectFeatures).
 #include "generated.cuh"
 #include "fields/mlp/inputs.cuh"
 
 struct Arguments {
-    Features features;
+    Source features;
     int64 rows;
     RowValues forward;
     BlockMatrix inputs;
@@ -13,7 +15,7 @@ KERNEL(layer_inputs, Arguments, 1) {
     const int64 tile = global_thread_id() / WARP_SIZE;
     const Scales scales = input_scales(args.features, args.rows, tile, args.inputs.width);
     scales.save(args.forward, tile);
-    #pragma unroll 1
+    #pragma unroll (PARTS == 1 ? 2 : 1)
     for (int column = 0; column < args.inputs.width; ++column) {
         args.inputs.put(tile, column, input_block(args.features, args.rows, tile, column, scales));
     }

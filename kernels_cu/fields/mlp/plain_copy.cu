@@ -1,5 +1,5 @@
 // A change of parameters: the network runs on a compact, plain copy of its own. Under weight normalisation the copy's
-// rows are gain · v / |v|. Going back, this also sums a deterministic gradient's many copies.
+// rows are gain · v / |v|. A deterministic gradient uses it for its size, since each adder needs a copy of that.
 // A warp owns one neuron's row of weights, its skip weights and its bias; blockIdx.y is the layer.
 //
 // Generated: LAYERS, PLAIN_LAYERS, PARAMETER_PARTS, PLAIN_PARTS, WANTED_DPARAMS, BACKWARD.
@@ -11,7 +11,6 @@ struct Arguments {
     Parameters<PARAMETER_PARTS> parameters;
     Parts<Real*> plain;     // Forward, the plain parameters to write; backward, their gradient.
     Parts<Real*> gradient;  // Backward only.
-    int64 copies, stride;   // The plain gradient is the sum, in order, of so many copies.
 };
 
 struct InverseRoot {
@@ -57,12 +56,7 @@ struct Neuron {
     }
 
     DEVICE Number plain_gradient(int64 at) const {
-        Number sum{};
-        #pragma unroll (PARTS > 2 ? 1 : 16)
-        for (int64 copy = 0; copy < args.copies; ++copy) {
-            sum += Number::from_parts([&](int i) { return has_part(PLAIN_PARTS, i) ? args.plain[i][copy * args.stride + at] : Real(0); });
-        }
-        return sum;
+        return Number::from_parts([&](int i) { return has_part(PLAIN_PARTS, i) ? args.plain[i][at] : Real(0); });
     }
 
     DEVICE void add_gradient(int64 at, const Number& value) const {

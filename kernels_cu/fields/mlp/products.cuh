@@ -2,21 +2,29 @@
 #pragma once
 #include "fields/mlp/blocks.cuh"
 
-template <bool TRANSPOSED, bool ACROSS_FIRST, class T>
-DEVICE FragmentOf<T> load_operand(const BlockOf<T>& block) {
+// The fragment of the four 8x8 matrices that start at quarter_at(0) to quarter_at(3).
+template <bool TRANSPOSED, class T = Operand, class QuarterAt>
+DEVICE FragmentOf<T> load_quarters(const QuarterAt& quarter_at) {
     FragmentOf<T> fragment;
     if constexpr (is_half<T>) {
-        const int index = lane_id() / 8, quarter = TRANSPOSED == ACROSS_FIRST ? index : index % 2 * 2 + index / 2;
-        load_matrices<TRANSPOSED>(fragment.quarters, block.values[quarter][lane_id() % 8]);
+        load_matrices<TRANSPOSED>(fragment.quarters, quarter_at(lane_id() / 8) + lane_id() % 8 * 8);
     } else {
+        const int row = row_in_block(0), column = column_in_block(0);
         #pragma unroll
-        for (int index = 0; index < QUARTERS; ++index) {
-            const auto& quarter = block.values[TRANSPOSED == ACROSS_FIRST ? index : index % 2 * 2 + index / 2];
-            const int row = row_in_block(0), column = column_in_block(0);
-            fragment.quarters[index] = TRANSPOSED ? Pair<T>{{quarter[column][row], quarter[column + 1][row]}} : load<Pair<T>>(&quarter[row][column]);
+        for (int i = 0; i < QUARTERS; ++i) {
+            const T* values = quarter_at(i);
+            if (TRANSPOSED) fragment.quarters[i] = {{values[8 * column + row], values[8 * column + 8 + row]}};
+            else fragment.quarters[i] = load<Pair<T>>(values + 8 * row + column);
         }
     }
     return fragment;
+}
+
+template <bool TRANSPOSED, bool ACROSS_FIRST>
+DEVICE Fragment load_operand(const Block& block) {
+    return load_quarters<TRANSPOSED>([&](int i) {
+        return block.values[TRANSPOSED == ACROSS_FIRST ? i : i % 2 * 2 + i / 2][0];
+    });
 }
 
 template <bool TRANSPOSED>

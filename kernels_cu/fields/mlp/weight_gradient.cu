@@ -53,19 +53,6 @@ DEVICE float largest_term_scale(const RowValues& scales, int64 first_row, int ro
     return largest;
 }
 
-// Brings a transposed block of deltas, whose columns are rows of the batch, to the scale of the sums.
-template <class T>
-DEVICE FragmentOf<T> rescaled(FragmentOf<T> fragment, const float* scales, float inverse) {
-    if constexpr (is_half<T>) {
-        #pragma unroll
-        for (int q = 0; q < QUARTERS; ++q) {
-            const auto pair = load<Vector<float, 2>>(scales + column_in_block(q));
-            fragment.quarters[q] = fragment.quarters[q] * to_pair<T>(pair[0] * inverse, pair[1] * inverse);
-        }
-    }
-    return fragment;
-}
-
 KERNEL(weight_gradient, Arguments, MIN_BLOCKS) {
     Shared& shared = shared_memory<Shared>();
     int index = 0, region = blockIdx.x;
@@ -107,7 +94,10 @@ KERNEL(weight_gradient, Arguments, MIN_BLOCKS) {
             if (!SCALED && quotient(part, delta_part(0)) < 0) continue;
             const auto deltas = [&](int k, int m) {
                 const Fragment stored = load_left<true>(stage.deltas[(first + k) * REGION_HEIGHT + own_m + m]);
-                return rescaled(stored, stage.scales[first + k], inverse_of_scale(scale));
+                return rescaled(stored, [&](int q) {  // Transposed, so a lane's two values are of different rows.
+                    const auto pair = load<Vector<float, 2>>(stage.scales[first + k] + column_in_block(q));
+                    return to_pair<Operand>(pair[0] * inverse_of_scale(scale), pair[1] * inverse_of_scale(scale));
+                });
             };
             const auto inputs = [&](int k, int n) -> const Block& { return stage.inputs[(first + k) * REGION_WIDTH + own_n + n]; };
             slice.add<TERMS_AT_ONCE, WARPGROUPS>(deltas, inputs, [&](int k) { return has_bias && delta_part(k) == part; });

@@ -199,6 +199,15 @@ def test_fixed_point_sums_at_any_scale_and_order(gpu, factor):
         assert all(np.isnan(part[model.encoding.children[0].levels[0].offset]) for part in actual.values())
 
 
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("precision, activation", [("float32", "ReLU"), ("float64", "SiLU")])
+def test_every_path_in_full_precision(gpu, precision, activation, path):
+    model = build_model(3, 3, GRID, cn.MLP(24, 2, activation, bias=True), precision)
+    queue = Limited(gpu, multiprocessors=1)
+    assert_matches_numpy(queue, training_pass(model, REAL), operands_for(model, REAL, 301), path)
+    assert any(kernel.entry == "fused_network" for kernel in queue.launched) == (path != "layered")
+
+
 def test_the_largest_number_type_on_the_smallest_card(gpu):
     model, algebra = build_model(3, 1, None, cn.MLP(40, 1, "Tanh"), "float64"), Algebra(4, 2)
     queue = Limited(gpu, shared_bytes=64 * 1024)
