@@ -111,6 +111,14 @@ DEVICE float approximate_tanh(float x) { asm("tanh.approx.f32 %0, %0;" : "+f"(x)
 DEVICE float approximate_sin(float x) { return __sinf(x); }
 DEVICE float approximate_cos(float x) { return __cosf(x); }
 
+// The compiler never contracts these into a fused multiply-add.
+DEVICE float plus(float a, float b) { return __fadd_rn(a, b); }
+DEVICE float minus(float a, float b) { return __fsub_rn(a, b); }
+DEVICE float times(float a, float b) { return __fmul_rn(a, b); }
+DEVICE double plus(double a, double b) { return __dadd_rn(a, b); }
+DEVICE double minus(double a, double b) { return __dsub_rn(a, b); }
+DEVICE double times(double a, double b) { return __dmul_rn(a, b); }
+
 // Unlike fmaxf, it keeps a NaN.
 DEVICE float maximum(float a, float b) {
 #if CAPABILITY >= 80
@@ -159,7 +167,9 @@ DEVICE float atomic_add(float* address, float value) { return atomicAdd(address,
 DEVICE double atomic_add(double* address, double value) { return atomicAdd(address, value); }
 DEVICE int atomic_add(int* address, int value) { return atomicAdd(address, value); }
 DEVICE uint32 atomic_add(uint32* address, uint32 value) { return atomicAdd(address, value); }
-DEVICE int64 atomic_add(int64* address, int64 value) { return atomicAdd(reinterpret_cast<uint64*>(address), uint64(value)); }
+DEVICE int64 atomic_add(int64* address, int64 value) {
+    return atomicAdd(reinterpret_cast<uint64*>(address), uint64(value));
+}
 DEVICE int atomic_max(int* address, int value) { return atomicMax(address, value); }
 
 // Adds to global memory. From sm_90 on, up to four floats travel to L2 as one request.
@@ -169,8 +179,8 @@ DEVICE void atomic_add(T* address, const Vector<T, N>& values) {
     if constexpr (VECTORISED && N % 4 == 0) {
         #pragma unroll
         for (int i = 0; i < N; i += 4) {
-            asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};"
-                         ::"l"(address + i), "f"(values[i]), "f"(values[i + 1]), "f"(values[i + 2]), "f"(values[i + 3]));
+            asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(address + i), "f"(values[i]),
+                         "f"(values[i + 1]), "f"(values[i + 2]), "f"(values[i + 3]));
         }
     } else if constexpr (VECTORISED && N == 2) {
         asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(address), "f"(values[0]), "f"(values[1]));
@@ -223,7 +233,8 @@ DEVICE void load_matrices(Packed<T> (&matrices)[4], const T* row) {
     }
 }
 
-// sum (16x8) += a (16x16) times the transpose of b (8x16). The 8x8 matrices of `a` and `sum` go down first, then across.
+// sum (16x8) += a (16x16) times the transpose of b (8x16). The 8x8 matrices of `a` and `sum` go down first, then
+// across.
 template <class T>
 DEVICE void mma(float (&sum)[4], const Packed<T> (&a)[4], Packed<T> b_left, Packed<T> b_right) {
 #if CAPABILITY >= 80
@@ -262,7 +273,8 @@ DEVICE void mma_by_shuffles(T (&sum)[4], const Vector<T, 2>& upper, const Vector
     }
 }
 
-DEVICE void mma_eight_deep(double (&sum)[4], const Vector<double, 2>& upper, const Vector<double, 2>& lower, const Vector<double, 2>& b) {
+DEVICE void mma_eight_deep(double (&sum)[4], const Vector<double, 2>& upper, const Vector<double, 2>& lower,
+                           const Vector<double, 2>& b) {
 #if CAPABILITY >= 90
     asm("mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
         : "+d"(sum[0]), "+d"(sum[1]), "+d"(sum[2]), "+d"(sum[3])
@@ -279,14 +291,16 @@ DEVICE void mma_eight_deep(double (&sum)[4], const Vector<double, 2>& upper, con
 }
 
 // A float is the sum of two TF32 values, to 22 bits. Three of their four products give a float's accuracy.
-DEVICE void mma_eight_deep(float (&sum)[4], const Vector<float, 2>& upper, const Vector<float, 2>& lower, const Vector<float, 2>& b) {
+DEVICE void mma_eight_deep(float (&sum)[4], const Vector<float, 2>& upper, const Vector<float, 2>& lower,
+                           const Vector<float, 2>& b) {
 #if CAPABILITY >= 80
     const auto high = [](float x) { return __float_as_uint(x) + 0x1000 & 0xffffe000; };
     const auto low = [&](float x) { return __float_as_uint(x - __uint_as_float(high(x))); };
     const auto product = [&](const auto& of_a, const auto& of_b) {
         asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
             : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
-            : "r"(of_a(upper[0])), "r"(of_a(lower[0])), "r"(of_a(upper[1])), "r"(of_a(lower[1])), "r"(of_b(b[0])), "r"(of_b(b[1])));
+            : "r"(of_a(upper[0])), "r"(of_a(lower[0])), "r"(of_a(upper[1])), "r"(of_a(lower[1])), "r"(of_b(b[0])),
+              "r"(of_b(b[1])));
     };
     product(low, high);
     product(high, low);
@@ -318,17 +332,21 @@ struct SharedOperand {
     const T* first;
     int n_stride, k_stride;
 
-    DEVICE uint64 descriptor() const { return shared_address(first) / 16 | k_stride / 8 << 16 | uint64(n_stride / 8) << 32; }
+    DEVICE uint64 descriptor() const {
+        return shared_address(first) / 16 | k_stride / 8 << 16 | uint64(n_stride / 8) << 32;
+    }
 };
 
-#define EIGHT_SUMS(i) \
-    "+f"(sum[i]), "+f"(sum[i + 1]), "+f"(sum[i + 2]), "+f"(sum[i + 3]), "+f"(sum[i + 4]), "+f"(sum[i + 5]), "+f"(sum[i + 6]), "+f"(sum[i + 7])
-#define WARPGROUP_MMA(type)                                                                                                \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type " "                                           \
-                 "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, "   \
-                 "%22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, {%32, %33, %34, %35}, %36, 1, 1, 1, %37;"             \
-                 : EIGHT_SUMS(0), EIGHT_SUMS(8), EIGHT_SUMS(16), EIGHT_SUMS(24)                                            \
-                 : "r"(a[0].bits), "r"(a[1].bits), "r"(a[2].bits), "r"(a[3].bits), "l"(b.descriptor()), "n"(int(TRANSPOSED)))
+#define EIGHT_SUMS(i)                                                                                       \
+    "+f"(sum[i]), "+f"(sum[i + 1]), "+f"(sum[i + 2]), "+f"(sum[i + 3]), "+f"(sum[i + 4]), "+f"(sum[i + 5]), \
+        "+f"(sum[i + 6]), "+f"(sum[i + 7])
+#define WARPGROUP_MMA(type)                                                                                     \
+    asm volatile(                                                                                               \
+        "wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type " "                                         \
+        "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, " \
+        "%22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, {%32, %33, %34, %35}, %36, 1, 1, 1, %37;"           \
+        : EIGHT_SUMS(0), EIGHT_SUMS(8), EIGHT_SUMS(16), EIGHT_SUMS(24)                                          \
+        : "r"(a[0].bits), "r"(a[1].bits), "r"(a[2].bits), "r"(a[3].bits), "l"(b.descriptor()), "n"(int(TRANSPOSED)))
 
 // As eight calls of mma, side by side, but asynchronous. With TRANSPOSED, each 8x8 matrix of b is stored transposed.
 template <bool TRANSPOSED, class T>
@@ -342,7 +360,9 @@ template <int N, class Products>
 DEVICE void run_warpgroup_products(float (&sums)[N][32], const Products& products) {
     const auto pin_in_registers = [&] {  // So that the compiler moves no use of them across this point.
         #pragma unroll
-        for (auto& sum : sums) asm volatile("" : EIGHT_SUMS(0), EIGHT_SUMS(8), EIGHT_SUMS(16), EIGHT_SUMS(24)::"memory");
+        for (auto& sum : sums) {
+            asm volatile("" : EIGHT_SUMS(0), EIGHT_SUMS(8), EIGHT_SUMS(16), EIGHT_SUMS(24)::"memory");
+        }
     };
     pin_in_registers();
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");

@@ -15,18 +15,10 @@ template <class T, class From>
 DEVICE Value<T> as(From value) { return convert<Value<T>>(convert<T>(value)); }
 
 // A pending value may be evaluated by several kernels, which must agree: think of a cell's index and the weight within
-// it. So on a GPU these are the forms that the compiler never contracts into a fused multiply-add.
+// it. So for floats, the hardware header has forms of these that never become a fused multiply-add.
 template <class T> DEVICE T plus(T a, T b) { return a + b; }
 template <class T> DEVICE T minus(T a, T b) { return a - b; }
 template <class T> DEVICE T times(T a, T b) { return a * b; }
-#ifdef __CUDA_ARCH__
-DEVICE float plus(float a, float b) { return __fadd_rn(a, b); }
-DEVICE float minus(float a, float b) { return __fsub_rn(a, b); }
-DEVICE float times(float a, float b) { return __fmul_rn(a, b); }
-DEVICE double plus(double a, double b) { return __dadd_rn(a, b); }
-DEVICE double minus(double a, double b) { return __dsub_rn(a, b); }
-DEVICE double times(double a, double b) { return __dmul_rn(a, b); }
-#endif
 
 // Both keep a NaN.
 template <class T> DEVICE T largest(T a, T b) { return a > b || a != a ? a : b; }

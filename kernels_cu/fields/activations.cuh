@@ -98,7 +98,9 @@ struct Sine {
     static constexpr Real OMEGA = Omega::VALUE;
     static constexpr float CURVATURE = OMEGA < 0 ? -OMEGA : OMEGA;
     template <class Math, int N>
-    static DEVICE void derivatives(Real x, Real (&d)[N]) { sine_wave(Math::sine(OMEGA * x), Math::cosine(OMEGA * x), OMEGA, d); }
+    static DEVICE void derivatives(Real x, Real (&d)[N]) {
+        sine_wave(Math::sine(OMEGA * x), Math::cosine(OMEGA * x), OMEGA, d);
+    }
 };
 
 struct Sigmoid {

@@ -128,7 +128,8 @@ struct Parameters {
 };
 
 // Values on their way between an encoding and a network. Each pair of columns is a plane with its rows together,
-// so that both sides move whole sectors: an encoding's warp has one pair of many rows, a network's has four pairs of eight.
+// so that both sides move whole sectors: an encoding's warp has one pair of many rows, a network's has four pairs of
+// eight.
 template <class T>
 struct Planes {
     Pair<T>* pairs;

@@ -22,7 +22,9 @@ struct Seeds {
 struct GivenCotangents {
     InputMatrix<Output, G_PARTS, G_PAIRED> g;
 
-    DEVICE Seeds get(int64 row, int column, const NumberPair&, Real) const { return {g.get_pair<N_OUTPUTS>(row, column), {}}; }
+    DEVICE Seeds get(int64 row, int column, const NumberPair&, Real) const {
+        return {g.get_pair<N_OUTPUTS>(row, column), {}};
+    }
     DEVICE void prefetch_row(int64 row) const { g.prefetch_row<N_OUTPUTS>(row); }
     DEVICE void report(Real) const {}
 };
@@ -35,7 +37,8 @@ struct LossCotangents {
 
     DEVICE Seeds get(int64 row, int column, const NumberPair& y, Real luminance) const {
         const Vector<Real, 2> targets = target.get_pair<N_OUTPUTS>(row, column, has_part(G_PAIRED, 0));
-        const Vector<Real, 2> densities = HAS_PDF ? pdf.get_pair<N_OUTPUTS>(row, column, has_part(G_PAIRED, 1)) : Vector<Real, 2>{{1, 1}};
+        const Vector<Real, 2> densities =
+            HAS_PDF ? pdf.get_pair<N_OUTPUTS>(row, column, has_part(G_PAIRED, 1)) : Vector<Real, 2>{{1, 1}};
         Seeds seeds;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {

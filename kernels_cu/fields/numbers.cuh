@@ -21,8 +21,12 @@ struct Linear {
 
     static DEVICE Self constant(Real value) { return from_parts([&](int i) { return i ? Real(0) : value; }); }
 
-    friend DEVICE Self operator+(const Self& a, const Self& b) { return from_parts([&](int i) { return a[i] + b[i]; }); }
-    friend DEVICE Self operator-(const Self& a, const Self& b) { return from_parts([&](int i) { return a[i] - b[i]; }); }
+    friend DEVICE Self operator+(const Self& a, const Self& b) {
+        return from_parts([&](int i) { return a[i] + b[i]; });
+    }
+    friend DEVICE Self operator-(const Self& a, const Self& b) {
+        return from_parts([&](int i) { return a[i] - b[i]; });
+    }
     friend DEVICE Self operator*(const Self& a, Real b) { return from_parts([&](int i) { return a[i] * b; }); }
     friend DEVICE Self operator+(Self a, Real b) { return a[0] += b, a; }
     friend DEVICE Self operator-(Real a, const Self& b) { return b * Real(-1) + a; }

@@ -88,6 +88,7 @@ inline float approximate_reciprocal(float x) { return 1 / x; }
 inline float approximate_rsqrt(float x) { return rsqrt(x); }
 inline float approximate_sin(float x) { return sin(x); }
 inline float approximate_cos(float x) { return cos(x); }
+// Nothing is contracted on the host, so the generic plus, minus and times serve.
 inline float maximum(float a, float b) { return a > b || a != a ? a : b; }
 inline int floor_to_int(double x) { return x == x ? int(fmin(fmax(floor(x), -2147483648.0), 2147483647.0)) : 0; }
 inline uint32 multiply_high(uint32 a, uint32 b) { return uint64(a) * b >> 32; }
@@ -97,7 +98,9 @@ inline int count_trailing_zeros(uint32 bits) { return bits ? __builtin_ctz(bits)
 template <class T>
 struct Exchanged {
     const Slot* slots;
-    explicit Exchanged(const T& value) : slots(twin_exchange(&value, sizeof(T))) { static_assert(sizeof(T) <= sizeof(Slot)); }
+    explicit Exchanged(const T& value) : slots(twin_exchange(&value, sizeof(T))) {
+        static_assert(sizeof(T) <= sizeof(Slot));
+    }
     const T& operator[](int lane) const { return *reinterpret_cast<const T*>(slots + lane % 32); }
 };
 
@@ -176,7 +179,8 @@ void load_matrices(Packed<T> (&matrices)[4], const T* row) {
 }
 
 template <class T>
-__attribute__((noinline)) void mma(T (&sum)[4], const Vector<T, 2> (&a)[4], const Vector<T, 2>& b_left, const Vector<T, 2>& b_right) {
+__attribute__((noinline)) void mma(T (&sum)[4], const Vector<T, 2> (&a)[4], const Vector<T, 2>& b_left,
+                                   const Vector<T, 2>& b_right) {
     struct Operands { Vector<T, 2> a[4], b[2]; };
     const Exchanged<Operands> lanes({{a[0], a[1], a[2], a[3]}, {b_left, b_right}});
     for (int i = 0; i < 4; ++i) {
@@ -210,7 +214,8 @@ __attribute__((noinline)) void warpgroup_mma(float (&sum)[32], const Packed<T> (
         const int row = threadIdx.x % 32 / 4, lower = i / 2 % 2, column = threadIdx.x % 4 * 2 + i % 2;
         for (int k = 0; k < 16; ++k) {
             const T* matrix = b.first + i / 4 * b.n_stride + k / 8 * b.k_stride;
-            sum[i] += lanes[4 * row + k % 8 / 2].a[k / 8 * 2 + lower][k % 2] * widen(matrix[TRANSPOSED ? k % 8 * 8 + column : column * 8 + k % 8]);
+            sum[i] += lanes[4 * row + k % 8 / 2].a[k / 8 * 2 + lower][k % 2] *
+                      widen(matrix[TRANSPOSED ? k % 8 * 8 + column : column * 8 + k % 8]);
         }
     }
 }

@@ -81,7 +81,8 @@ KERNEL(operations, Arguments, 1) {
     exact(multiply_high(bit_cast<uint32>(x[0]), bit_cast<uint32>(x[1])) % 65536);
     exact(count_trailing_zeros(ballot(x[0] > 1) >> lane_id()));
     exact(shuffle(x[0], lane_id() - 2) + shuffle(x[1], lane_id() + 16) + shuffle_xor(x[2], 5));
-    approximate(approximate_exp2(x[0]) + approximate_log2(size) + approximate_reciprocal(size) + approximate_rsqrt(size));
+    approximate(approximate_exp2(x[0]) + approximate_log2(size) + approximate_reciprocal(size) +
+                approximate_rsqrt(size));
     approximate(approximate_sin(x[0]) + approximate_cos(x[1]) + approximate_tanh(x[2]) / 100);
 
     float* landing = shared_memory<float[THREADS][4]>()[threadIdx.x];

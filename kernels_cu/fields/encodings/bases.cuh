@@ -81,10 +81,13 @@ private:
         Real left[N], right[N];
         mass_before(bin - x * BINS, left);
         mass_before(bin + 1 - x * BINS, right);
-        const auto reached = [&](int offset, Real mass) { return bin + offset < -BINS || bin + offset >= 2 * BINS ? 0 : mass; };
+        const auto reached = [&](int offset, Real mass) {
+            return bin + offset < -BINS || bin + offset >= 2 * BINS ? 0 : mass;
+        };
         #pragma unroll
         for (int n = 0; n < N; ++n) {
-            const Real masses[3] = {reached(-1, left[n]), reached(0, right[n] - left[n]), reached(1, (n == 0) - right[n])};
+            const Real masses[3] = {reached(-1, left[n]), reached(0, right[n] - left[n]),
+                                    reached(1, (n == 0) - right[n])};
             Real own = 0, others = 0;
             #pragma unroll
             for (uint32 i = 0; i < 3; ++i) {
@@ -100,7 +103,8 @@ private:
     template <int N>
     static DEVICE void mass_before(Real unclamped, Real (&d)[N]) {
         const Real u = unclamped < -1 ? -1 : unclamped > 1 ? 1 : unclamped, s = u * u;
-        const Real terms[6] = {8 + u * (15 + s * (3 * s - 10)), 15 * (1 - s) * (1 - s), 60 * u * (s - 1), 180 * s - 60, 360 * u, 360};
+        const Real terms[6] = {
+            8 + u * (15 + s * (3 * s - 10)), 15 * (1 - s) * (1 - s), 60 * u * (s - 1), 180 * s - 60, 360 * u, 360};
         #pragma unroll
         for (int n = 0; n < N; ++n) d[n] = n < 3 || (n < 6 && s < 1) ? terms[n % 6] * Real(0.0625) : 0;
     }

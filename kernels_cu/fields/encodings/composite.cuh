@@ -72,21 +72,29 @@ struct Reduction {
 
     template <int COLUMN, class Cotangent>
     static DEVICE void pull_input(const Sample& sample, const Cotangent& g, InputGradient& dx) {
-        pull<COLUMN>(sample, g, [&](auto child, const Sample& whole, const auto& own) { child.template pull_input<0>(whole, own, dx); });
+        pull<COLUMN>(sample, g, [&](auto child, const Sample& whole, const auto& own) {
+            child.template pull_input<0>(whole, own, dx);
+        });
     }
 
     template <int COLUMN, class Cotangent, class Target>
     static DEVICE void pull_parameters(const Sample& sample, const Cotangent& g, Target& target) {
-        pull<COLUMN>(sample, g, [&](auto child, const Sample& whole, const auto& own) { child.template pull_parameters<0>(whole, own, target); });
+        pull<COLUMN>(sample, g, [&](auto child, const Sample& whole, const auto& own) {
+            child.template pull_parameters<0>(whole, own, target);
+        });
     }
 
 private:
     struct Values {
         mutable Number at[larger(COUNT * WIDTH, 1)];
 
-        DEVICE_CALL explicit Values(const Sample& sample) { Concatenation<Children...>::template encode<0>(sample, *this); }
+        DEVICE_CALL explicit Values(const Sample& sample) {
+            Concatenation<Children...>::template encode<0>(sample, *this);
+        }
         DEVICE void put(int column, const Number& value) const { at[column] = value; }
-        DEVICE void put_pair(int column, const NumberPair& pair) const { at[column] = pair[0], at[column + 1] = pair[1]; }
+        DEVICE void put_pair(int column, const NumberPair& pair) const {
+            at[column] = pair[0], at[column + 1] = pair[1];
+        }
 
         DEVICE_CALL Number combined(int column, int left_out) const {
             Number total = Number::constant(PRODUCT);
@@ -107,7 +115,8 @@ private:
         if constexpr (PRODUCT) {
             const Values values(whole);
             for_each_child<0, 0, Children...>([&](auto child, int position, auto) {
-                pull_child(child, whole, [&](int column) { return g(COLUMN + column) * values.combined(column, position); });
+                pull_child(child, whole,
+                           [&](int column) { return g(COLUMN + column) * values.combined(column, position); });
             });
         } else {
             for_each_child<0, 0, Children...>([&](auto child, auto, auto) {

@@ -14,7 +14,8 @@ KERNEL(fixed_to_float, Arguments, 1) {
     for (int part = 0; part < PARTS; ++part) {
         if (!has_part(WANTED_DPARAMS, part) || index >= args.end) continue;
         const int64 sum = args.fixed.sums[part][index];
-        if (args.fixed.largest[part] == FixedPoint::NOT_FINITE) args.gradient[part][index] = bit_cast<float>(0x7fc00000);
+        if (args.fixed.largest[part] == FixedPoint::NOT_FINITE)
+            args.gradient[part][index] = bit_cast<float>(0x7fc00000);
         else if (sum) args.gradient[part][index] += Real(sum * FixedPoint::power_of_two(-args.fixed.shift(part)));
     }
 }

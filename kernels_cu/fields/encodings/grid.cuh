@@ -36,9 +36,10 @@ struct Grid {
         for (int l = sample.first_level; l < smaller(sample.active_levels, int(LEVELS)); l += sample.level_step) {
             Own cell(x, Settings::level(l));
             cell.snap_if_stochastic(sample.arguments, sample.row, l);
-            scatter(cell, level_cotangent(g, COLUMN + l * FEATURES).at, sample.in_batch, [&](int part, const auto& corner, const auto& shares) {
-                target.template add<Settings::ALIGNMENT>(part, cell.index(corner), shares);
-            });
+            scatter(cell, level_cotangent(g, COLUMN + l * FEATURES).at, sample.in_batch,
+                    [&](int part, const auto& corner, const auto& shares) {
+                        target.template add<Settings::ALIGNMENT>(part, cell.index(corner), shares);
+                    });
         }
     }
 
@@ -69,7 +70,8 @@ private:
         for (int f = 0; f < FEATURES; ++f) values[f] = sum_parts_across<Own::SIDES>(values[f]);
     }
 
-    static DEVICE void add_slopes(const Sample& sample, const Own& cell, const LevelCotangent& g, Number (&sums)[DIMS]) {
+    static DEVICE void add_slopes(const Sample& sample, const Own& cell, const LevelCotangent& g,
+                                  Number (&sums)[DIMS]) {
         #pragma unroll (Own::UNROLL)
         for (int number = 0; number < Own::CORNERS; ++number) {
             const auto corner = cell.corner(number);

@@ -22,7 +22,8 @@ struct SphericalHarmonics : WithoutParameters {
             #pragma unroll
             for (int i = 0; i < 3; ++i) inputs[i] = {{}, sample.input(BEGIN + i), Number::constant(i == axis)};
             Number sum{};
-            for_each_harmonic(inputs, [&](int column, const Dual<Number>& value) { sum += g(COLUMN + column) * value.epsilon; });
+            for_each_harmonic(
+                inputs, [&](int column, const Dual<Number>& value) { sum += g(COLUMN + column) * value.epsilon; });
             dx[BEGIN + axis] += sum;
         }
     }
@@ -32,7 +33,8 @@ private:
     template <class T, class Visit>
     static DEVICE void for_each_harmonic(const T (&inputs)[3], const Visit& visit) {
         constexpr int UNROLL = PARTS == 1 ? DEGREE : 1;
-        const T x = inputs[0] * Real(2) + Real(-1), y = inputs[1] * Real(2) + Real(-1), z = inputs[2] * Real(2) + Real(-1);
+        const T x = inputs[0] * Real(2) + Real(-1), y = inputs[1] * Real(2) + Real(-1),
+                z = inputs[2] * Real(2) + Real(-1);
         T real = T::constant(1), imaginary{};
         Real diagonal = 0.28209479177387814;  // The constant times the derivative, at l = a.
         #pragma unroll (UNROLL)

@@ -21,7 +21,8 @@ struct EncodingArguments {
 };
 
 // A launch is cut into slices along blockIdx.y, so that the tables of one fit in L2. The first also has everything but
-// grids. Levels are dealt out in turn: coarse ones are bound by arithmetic and fine ones by L2, so a mix overlaps the two.
+// grids. Levels are dealt out in turn: coarse ones are bound by arithmetic and fine ones by L2, so a mix overlaps the
+// two.
 struct Sample {
     const EncodingArguments& arguments;
     int64 row;  // Lanes past the end repeat the last row, so that they can take part in shuffles.
@@ -50,7 +51,9 @@ struct Sample {
 using InputGradient = Number[N_INPUTS];
 
 // Unrolling keeps indices constant and arrays in registers, but the work of compiling grows with the number type.
-constexpr int unroll_up_to(int budget, int count) { return PARTS <= 6 && count * PARTS <= budget ? larger(count, 1) : 1; }
+constexpr int unroll_up_to(int budget, int count) {
+    return PARTS <= 6 && count * PARTS <= budget ? larger(count, 1) : 1;
+}
 
 // The sink for one row of a buffer.
 template <class Buffer>

@@ -1,6 +1,6 @@
 // Small levels of a grid under a large batch. Shared memory serves scattered accesses several times faster than the
-// caches do, and has none of L2's queues at popular addresses. A block holds GROUP features of one level (blockIdx.x) for
-// a share of the batch (blockIdx.y), and a thread owns a row at a time.
+// caches do, and has none of L2's queues at popular addresses. A block holds GROUP features of one level (blockIdx.x)
+// for a share of the batch (blockIdx.y), and a thread owns a row at a time.
 //
 // Generated: Settings, COLUMN (the grid's first), GROUP, CAPACITY (in entries), SCATTERS, Cotangent.
 #include "generated.cuh"
@@ -53,10 +53,11 @@ struct Job {
             for (int f = 0; f < GROUP; ++f) table[f][entry] = values[f];
         }
         sync_block();
-        for_each_row([&](int row) { return Point<Settings>(encoding, row); }, [&](int row, bool in_batch, const Point<Settings>& x) {
+        const auto fetch = [&](int row) { return Point<Settings>(encoding, row); };
+        for_each_row(fetch, [&](int row, bool in_batch, const Point<Settings>& x) {
             Number values[GROUP] = {};
             if (active) gather(Cell<Settings>(x, level), values);
-            if (in_batch) put_all<COLUMN % 2 == 0 && GROUP % 2 == 0>(RowOf<Features>{features, row, true}, column, values);
+            put_all<COLUMN % 2 == 0 && GROUP % 2 == 0>(RowOf<Features>{features, row, in_batch}, column, values);
         });
     }
 

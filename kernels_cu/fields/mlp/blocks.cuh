@@ -1,7 +1,7 @@
 // Every matrix in a network is cut into 16x16 blocks, which have one layout in global memory, in shared memory and in
-// registers: four 8x8 quarters, down first and then across. A lane holds two adjacent values of each quarter. A warp thus
-// moves a quarter as one contiguous line, with no padding and no bank conflict, and one layer's sums are, lane for lane,
-// the next layer's operands.
+// registers: four 8x8 quarters, down first and then across. A lane holds two adjacent values of each quarter. A warp
+// thus moves a quarter as one contiguous line, with no padding and no bank conflict, and one layer's sums are, lane for
+// lane, the next layer's operands.
 #pragma once
 #include "fields/buffers.cuh"
 #include "fields/mlp/layer_shape.cuh"
@@ -75,7 +75,9 @@ DEVICE NumberPair get_numbers(const Parts<FragmentOf<T>>& fragments, int quarter
 template <class T>
 DEVICE void put_numbers(Parts<FragmentOf<T>>& fragments, int quarter, const NumberPair& numbers) {
     #pragma unroll
-    for (int part = 0; part < PARTS; ++part) fragments[part].quarters[quarter] = to_pair<T>(numbers[0][part], numbers[1][part]);
+    for (int part = 0; part < PARTS; ++part) {
+        fragments[part].quarters[quarter] = to_pair<T>(numbers[0][part], numbers[1][part]);
+    }
 }
 
 // A matrix of numbers in memory. A tile is 16 rows; the blocks of each of its parts lie together.
@@ -84,7 +86,9 @@ struct BlockMatrixOf {
     BlockOf<T>* blocks;
     int64 width;  // In blocks.
 
-    DEVICE BlockOf<T>& block(int64 tile, int part, int column) const { return blocks[(tile * PARTS + part) * width + column]; }
+    DEVICE BlockOf<T>& block(int64 tile, int part, int column) const {
+        return blocks[(tile * PARTS + part) * width + column];
+    }
 
     DEVICE Parts<FragmentOf<T>> get(int64 tile, int column) const {
         Parts<FragmentOf<T>> fragments;
@@ -102,8 +106,8 @@ struct BlockMatrixOf {
 using BlockMatrix = BlockMatrixOf<Operand>;
 
 // Rounds a matrix into blocks, with zeros past its edges. A warp does a block, and has several in flight.
-// With GRID, each row of blocks has all its upper quarters and then all its lower ones. The matrix is then a plain grid of
-// quarters, evenly spaced both ways, as a warpgroup product needs it.
+// With GRID, each row of blocks has all its upper quarters and then all its lower ones. The matrix is then a plain grid
+// of quarters, evenly spaced both ways, as a warpgroup product needs it.
 template <bool GRID>
 DEVICE void pack_matrix(Block* blocks, const Real* parameters, const StoredMatrix& matrix, int warp, int warps) {
     constexpr int IN_FLIGHT = 4;
@@ -121,8 +125,10 @@ DEVICE void pack_matrix(Block* blocks, const Real* parameters, const StoredMatri
         #pragma unroll
         for (int i = 0; i < IN_FLIGHT * QUARTERS; ++i) {
             const int index = first + i / QUARTERS * warps, q = i % QUARTERS, column = index % matrix.pitch;
-            const int quarter = GRID ? QUARTERS * (index - column) + q % 2 * 2 * matrix.pitch + 2 * column + q / 2 : QUARTERS * index + q;
-            Operand* place = reinterpret_cast<Operand*>(blocks + matrix.first_block) + quarter * QUARTER_VALUES + 2 * lane_id();
+            const int quarter = GRID ? QUARTERS * (index - column) + q % 2 * 2 * matrix.pitch + 2 * column + q / 2
+                                     : QUARTERS * index + q;
+            Operand* place =
+                reinterpret_cast<Operand*>(blocks + matrix.first_block) + quarter * QUARTER_VALUES + 2 * lane_id();
             if (index < count) store(place, values[i / QUARTERS].rounded().quarters[q]);
         }
     }

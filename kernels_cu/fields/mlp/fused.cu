@@ -1,5 +1,5 @@
-// A whole network, forward and backward, on tensor cores. A warp owns ROW_TILES tiles of 16 rows, and carries them through
-// every layer in registers. Blocks stay resident until the batch is done.
+// A whole network, forward and backward, on tensor cores. A warp owns ROW_TILES tiles of 16 rows, and carries them
+// through every layer in registers. Blocks stay resident until the batch is done.
 //
 // Generated: Inputs, Weights, Gradient, KEEP, HANDS_OVER, WANTS_INPUT_GRADIENT, MIN_BLOCKS.
 #include "generated.cuh"
@@ -28,7 +28,8 @@ struct Arguments {
 };
 
 // With HANDS_OVER, a layer's result waits in memory until its input is done with, so that a loop can compute it and
-// only one of the two takes registers. Beside a resident gradient's stage there is no room, so it borrows other buffers.
+// only one of the two takes registers. Beside a resident gradient's stage there is no room, so it borrows other
+// buffers.
 constexpr bool BORROWS = HANDS_OVER && HAS_GRADIENT && !WRITES_EARLY;
 struct Handover { Block blocks[WARPS][LAYER_BLOCKS]; };
 
@@ -96,8 +97,9 @@ private:
 
     DEVICE BlockMatrix kept(int layer) const {
         if constexpr (KEEP == Keep::AsInputs) return gradient_inputs(layer + 1);
-        else if constexpr (KEEP == Keep::InShared) return {shared.kept.blocks[warp_id()] + layer * LAYER_BLOCKS, HIDDEN_BLOCKS};
-        else return {args.scratch + ((blockIdx.x * WARPS + warp_id()) * DEPTH + layer) * LAYER_BLOCKS, HIDDEN_BLOCKS};
+        Block* own = args.scratch + (blockIdx.x * WARPS + warp_id()) * DEPTH * LAYER_BLOCKS;
+        if constexpr (KEEP == Keep::InShared) own = shared.kept.blocks[warp_id()];
+        return {own + layer * LAYER_BLOCKS, HIDDEN_BLOCKS};
     }
 
     DEVICE void keep(int layer, int r, int column, const Forward& result) {
@@ -166,11 +168,15 @@ private:
             TileFinisher finisher{args.outputs, args.rows, tile + r, forward[r]};
             Parts<FragmentOf<Real>> true_deltas[OUTPUT_BLOCKS];
             #pragma unroll
-            for (int column = 0; column < OUTPUT_BLOCKS; ++column) true_deltas[column] = finisher.finish(column, rounded<Real>(sums[column].at[0][r]));
+            for (int column = 0; column < OUTPUT_BLOCKS; ++column) {
+                true_deltas[column] = finisher.finish(column, rounded<Real>(sums[column].at[0][r]));
+            }
             if constexpr (HAS_COTANGENT) {
                 finisher.backward.choose_for_deltas(forward[r]);
                 #pragma unroll
-                for (int column = 0; column < OUTPUT_BLOCKS; ++column) deltas.at[r][column] = finisher.stored(true_deltas[column]);
+                for (int column = 0; column < OUTPUT_BLOCKS; ++column) {
+                    deltas.at[r][column] = finisher.stored(true_deltas[column]);
+                }
                 backward[r] = finisher.backward;
                 loss += finisher.loss;
             }
@@ -185,14 +191,19 @@ private:
         const Rows<HIDDEN_BLOCKS> earlier = collect(handover(kept(layer - 1).blocks), [&](int first, const auto& put) {
             Parts<Fragment> recalled[GROUP * ROW_TILES];  // Asked for first, so that the product hides the wait.
             #pragma unroll
-            for (int i = 0; i < GROUP * ROW_TILES; ++i) recalled[i] = recall(layer - 1, i % ROW_TILES, first + i / ROW_TILES);
+            for (int i = 0; i < GROUP * ROW_TILES; ++i) {
+                recalled[i] = recall(layer - 1, i % ROW_TILES, first + i / ROW_TILES);
+            }
             const auto sums = product<true, GROUP>(layer, first, deltas);
             #pragma unroll
             for (int i = 0; i < GROUP * ROW_TILES; ++i) {
                 const int r = i % ROW_TILES, column = first + i / ROW_TILES;
-                const Backward result = pull_activation(sums.at[i / ROW_TILES][r], recalled[i], forward[r], backward[r]);
+                const Backward result =
+                    pull_activation(sums.at[i / ROW_TILES][r], recalled[i], forward[r], backward[r]);
                 put(r, column, result.deltas);
-                if (HAS_GRADIENT && !(KEEPS_OUTPUT && WRITES_EARLY)) gradient_inputs(layer).put(r, column, result.values);
+                if (HAS_GRADIENT && !(KEEPS_OUTPUT && WRITES_EARLY)) {
+                    gradient_inputs(layer).put(r, column, result.values);
+                }
             }
         });
         gradient.end_layer(layer);
@@ -207,7 +218,9 @@ private:
             for (int column = 0; column < INPUT_BLOCKS; ++column) {
                 const auto sums = product<true, 1>(0, column, deltas);
                 #pragma unroll
-                for (int r = 0; r < ROW_TILES; ++r) args.inputs.put_gradient(args.rows, tile + r, column, sums.at[0][r], backward[r]);
+                for (int r = 0; r < ROW_TILES; ++r) {
+                    args.inputs.put_gradient(args.rows, tile + r, column, sums.at[0][r], backward[r]);
+                }
             }
         }
         gradient.end_layer(0);

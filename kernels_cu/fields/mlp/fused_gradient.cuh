@@ -1,5 +1,6 @@
 // The three things that the fused kernel can do about the weight gradient. A warp writes each layer's input to
-// `inputs(layer)`. Going backward, it calls begin_layer with a layer's deltas, and end_layer once that input is written.
+// `inputs(layer)`. Going backward, it calls begin_layer with a layer's deltas, and end_layer once that input is
+// written.
 #pragma once
 #include "fields/mlp/fused_shape.cuh"
 #include "fields/mlp/gradient_slice.cuh"
@@ -36,7 +37,8 @@ struct StreamedGradient {
     DEVICE StreamedGradient(const Arguments& args, Storage&) : args(args) {}
 
     DEVICE Block* inputs(int layer) const {
-        return layer ? args.values + ((layer - 1) * args.tiles + tile) * PARTS * HIDDEN_BLOCKS : args.inputs + tile * PARTS * INPUT_BLOCKS;
+        return layer ? args.values + ((layer - 1) * args.tiles + tile) * PARTS * HIDDEN_BLOCKS
+                     : args.inputs + tile * PARTS * INPUT_BLOCKS;
     }
 
     DEVICE void begin_trip(int64 first_tile) { tile = first_tile; }
@@ -48,7 +50,8 @@ struct StreamedGradient {
 
     template <int WIDTH>
     DEVICE void begin_layer(int layer, const Rows<WIDTH>& deltas) {
-        deltas.write_to((layer == DEPTH ? args.output_deltas : args.deltas + layer * args.tiles * PARTS * WIDTH) + tile * PARTS * WIDTH);
+        deltas.write_to((layer == DEPTH ? args.output_deltas : args.deltas + layer * args.tiles * PARTS * WIDTH) +
+                        tile * PARTS * WIDTH);
     }
 
     DEVICE void end_layer(int) {}
@@ -68,21 +71,25 @@ struct Split {
 };
 
 // The warps stage their inputs and deltas in shared memory, and each sums one slice of every layer's gradient in
-// registers. With EVERY_LAYER, each layer's input has a stage of its own. With HOLDS_SUMS, the sums stay in registers over
-// all the rows that the block ever sees; without, they go to global memory after each layer of each trip.
+// registers. With EVERY_LAYER, each layer's input has a stage of its own. With HOLDS_SUMS, the sums stay in registers
+// over all the rows that the block ever sees; without, they go to global memory after each layer of each trip.
 template <bool EVERY_LAYER, bool HOLDS_SUMS>
 struct ResidentGradient {
     static constexpr bool INDEXES_REGISTERS = HOLDS_SUMS;
     static constexpr int TERMS = WARPS * SLABS;
+    static constexpr int INPUTS_WIDTH =
+        EVERY_LAYER ? INPUT_BLOCKS + DEPTH * HIDDEN_BLOCKS : larger(HIDDEN_BLOCKS, INPUT_BLOCKS);
 
     struct Arguments { GradientCopies gradient; };
 
     struct Storage {
         Block deltas[TERMS * larger(EVERY_LAYER ? 0 : HIDDEN_BLOCKS, OUTPUT_BLOCKS)];
-        Block inputs[TERMS * (EVERY_LAYER ? INPUT_BLOCKS + DEPTH * HIDDEN_BLOCKS : larger(HIDDEN_BLOCKS, INPUT_BLOCKS))];
+        Block inputs[TERMS * INPUTS_WIDTH];
         float largest[WARPS];
 
-        DEVICE Block* inputs_of(int layer) { return inputs + (EVERY_LAYER && layer ? TERMS * (INPUT_BLOCKS + (layer - 1) * HIDDEN_BLOCKS) : 0); }
+        DEVICE Block* inputs_of(int layer) {
+            return inputs + (EVERY_LAYER && layer ? TERMS * (INPUT_BLOCKS + (layer - 1) * HIDDEN_BLOCKS) : 0);
+        }
 
         // A hidden layer's values have been summed by the time that its deltas are known.
         DEVICE Block* deltas_of(int layer) { return EVERY_LAYER && layer < DEPTH ? inputs_of(layer + 1) : deltas; }
@@ -145,7 +152,9 @@ struct ResidentGradient {
         for (int r = 0; r < ROW_TILES; ++r) {
             terms[r] = term_scales(forward[r], backward[r]);
             #pragma unroll
-            for (int part = 0; part < PARTS; ++part) largest = fmaxf(largest, fmaxf(terms[r].rows[0][part], terms[r].rows[1][part]));
+            for (int part = 0; part < PARTS; ++part) {
+                largest = fmaxf(largest, fmaxf(terms[r].rows[0][part], terms[r].rows[1][part]));
+            }
         }
         raise_scale(largest_in_block(largest));
         #pragma unroll
@@ -162,7 +171,8 @@ struct ResidentGradient {
         #pragma unroll
         for (int i = 0; i < SLABS * WIDTH; ++i) {
             const int r = i / (PARTS * WIDTH), part = i / WIDTH % PARTS;
-            const Fragment fragment = rescaled(deltas.at[r][i % WIDTH][part], [&](int q) { return factors[r][part][q % 2]; });
+            const Fragment fragment =
+                rescaled(deltas.at[r][i % WIDTH][part], [&](int q) { return factors[r][part][q % 2]; });
             stage.deltas_of(layer)[warp_id() * SLABS * WIDTH + i].put(fragment);
         }
     }

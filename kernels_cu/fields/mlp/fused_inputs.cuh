@@ -20,7 +20,9 @@ struct EncodedInputs {
             for (int column = 2 * lane_id(); column < INPUT_BLOCKS * BLOCK; column += 2 * WARP_SIZE) {
                 prefetch(&features.real.pair(row, column));
                 #pragma unroll
-                for (int i = 2; i < 2 * PARTS; ++i) prefetch(&features.rest[i / 2].pair(smaller(row + i % 2 * 8, rows - 1), column));
+                for (int i = 2; i < 2 * PARTS; ++i) {
+                    prefetch(&features.rest[i / 2].pair(smaller(row + i % 2 * 8, rows - 1), column));
+                }
             }
         }
     }

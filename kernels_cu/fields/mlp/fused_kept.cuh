@@ -42,4 +42,5 @@ struct KeptBlocks { Block blocks[WARPS][DEPTH * LAYER_BLOCKS]; };
 struct NoStorage {};
 
 template <Keep KEEP>
-using KeptStorage = Choose<KEEP == Keep::Signs, KeptSigns<Operand>, Choose<KEEP == Keep::InShared, KeptBlocks, NoStorage>>;
+using KeptStorage =
+    Choose<KEEP == Keep::Signs, KeptSigns<Operand>, Choose<KEEP == Keep::InShared, KeptBlocks, NoStorage>>;

@@ -19,22 +19,28 @@ struct Rows {
 
     DEVICE void write_to(Block* blocks) const {
         #pragma unroll
-        for (int i = 0; i < ROW_TILES * WIDTH; ++i) BlockMatrix{blocks, WIDTH}.put(i / WIDTH, i % WIDTH, at[i / WIDTH][i % WIDTH]);
+        for (int i = 0; i < ROW_TILES * WIDTH; ++i) {
+            BlockMatrix{blocks, WIDTH}.put(i / WIDTH, i % WIDTH, at[i / WIDTH][i % WIDTH]);
+        }
     }
 
     DEVICE void read_from(Block* blocks) {
         #pragma unroll
-        for (int i = 0; i < ROW_TILES * WIDTH; ++i) at[i / WIDTH][i % WIDTH] = BlockMatrix{blocks, WIDTH}.get(i / WIDTH, i % WIDTH);
+        for (int i = 0; i < ROW_TILES * WIDTH; ++i) {
+            at[i / WIDTH][i % WIDTH] = BlockMatrix{blocks, WIDTH}.get(i / WIDTH, i % WIDTH);
+        }
     }
 };
 
 // One of a warp's rows for each lane.
-DEVICE int64 own_row(int64 rows, int64 tile) { return smaller(tile * BLOCK + lane_id() % (ROW_TILES * BLOCK), rows - 1); }
+DEVICE int64 own_row(int64 rows, int64 tile) {
+    return smaller(tile * BLOCK + lane_id() % (ROW_TILES * BLOCK), rows - 1);
+}
 
 using RowScales = Scales[ROW_TILES];
 
-// A hidden layer is computed GROUP blocks of columns at a time: one, which keeps few accumulators alive, or the four of a
-// warpgroup product.
+// A hidden layer is computed GROUP blocks of columns at a time: one, which keeps few accumulators alive, or the four of
+// a warpgroup product.
 static_assert(GROUP == 1 || (GROUP == 4 && HIDDEN_BLOCKS % GROUP == 0 && WARPS % 4 == 0));
 
 // The weights behind some columns of a layer's results, in a grid of quarters.
@@ -49,7 +55,9 @@ struct WeightColumns {
         start.first += 2 * column * start.n_stride;
     }
 
-    DEVICE SharedOperand<Operand> at(int k) const { return {start.first + 2 * k * start.k_stride, start.n_stride, start.k_stride}; }
+    DEVICE SharedOperand<Operand> at(int k) const {
+        return {start.first + 2 * k * start.k_stride, start.n_stride, start.k_stride};
+    }
 
     DEVICE Fragment fragment(int k) const {
         return load_quarters<TRANSPOSED>([&](int i) {
@@ -79,7 +87,9 @@ struct ColumnSums {
             for (int k = 0; k < WIDTH; ++k) {
                 const Fragment right = weights.fragment(k);
                 #pragma unroll
-                for (int i = 0; i < SLABS; ++i) multiply(at[0][i / PARTS][i % PARTS], rows.at[i / PARTS][k][i % PARTS], right);
+                for (int i = 0; i < SLABS; ++i) {
+                    multiply(at[0][i / PARTS][i % PARTS], rows.at[i / PARTS][k][i % PARTS], right);
+                }
             }
         } else {
             float sums[SLABS][32];
@@ -89,7 +99,8 @@ struct ColumnSums {
                 #pragma unroll
                 for (int i = 0; i < WIDTH * SLABS; ++i) {
                     const int k = i / SLABS, slab = i % SLABS;
-                    warpgroup_mma<TRANSPOSED>(sums[slab], rows.at[slab / PARTS][k][slab % PARTS].quarters, weights.at(k));
+                    warpgroup_mma<TRANSPOSED>(sums[slab], rows.at[slab / PARTS][k][slab % PARTS].quarters,
+                                              weights.at(k));
                 }
             });
             #pragma unroll
@@ -98,5 +109,7 @@ struct ColumnSums {
     }
 
 private:
-    DEVICE Real& in_warpgroup_order(int slab, int i) { return at[i / 8][slab / PARTS][slab % PARTS].halves[i / 4 % 2][i % 4]; }
+    DEVICE Real& in_warpgroup_order(int slab, int i) {
+        return at[i / 8][slab / PARTS][slab % PARTS].halves[i / 4 % 2][i % 4];
+    }
 };

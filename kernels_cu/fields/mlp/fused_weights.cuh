@@ -25,7 +25,8 @@ struct HeldWeights {
         #pragma unroll 1
         for (int l = 0; l <= DEPTH; ++l) {
             const Layer layer = LAYERS[l];
-            const StoredMatrix stored = {layer.n_out, layer.n_in, layer.n_in, 1, l ? HIDDEN_BLOCKS : INPUT_BLOCKS, layer.weights, 0};
+            const int pitch = l ? HIDDEN_BLOCKS : INPUT_BLOCKS;
+            const StoredMatrix stored = {layer.n_out, layer.n_in, layer.n_in, 1, pitch, layer.weights, 0};
             pack_matrix<true>(matrix(l), parameters, stored, warp_id(), WARPS);
         }
         if constexpr (GROUP > 1) publish_to_warpgroups();

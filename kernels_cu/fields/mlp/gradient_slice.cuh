@@ -32,8 +32,8 @@ struct GradientSlice {
     Sums weights[M][N];
     Real bias[M][4];  // The product with a column of ones, in mma's layout; every lane of a row has the same sum.
 
-    // Adds K terms of 16 rows each. `deltas(k, m)` gives transposed fragments, and `inputs(k, n)` blocks in shared memory.
-    // `to_bias(k)` says whether a term's input is the real part: the bias counts only those.
+    // Adds K terms of 16 rows each. `deltas(k, m)` gives transposed fragments, and `inputs(k, n)` blocks in shared
+    // memory. `to_bias(k)` says whether a term's input is the real part: the bias counts only those.
     template <int K, bool WARPGROUPS = false, class Deltas, class Inputs, class ToBias>
     DEVICE void add(const Deltas& deltas, const Inputs& inputs, const ToBias& to_bias) {
         Fragment left[K][M];
@@ -42,7 +42,9 @@ struct GradientSlice {
         multiply_blocks<WARPGROUPS, N>([&](int m, int n) -> Sums& { return weights[m][n]; }, left, inputs);
         #pragma unroll
         for (int i = 0; i < K * M; ++i) {
-            if (to_bias(i / M)) mma(bias[i % M], left[i / M][i % M].quarters, to_pair<Operand>(1, 1), to_pair<Operand>(1, 1));
+            if (to_bias(i / M)) {
+                mma(bias[i % M], left[i / M][i % M].quarters, to_pair<Operand>(1, 1), to_pair<Operand>(1, 1));
+            }
         }
     }
 
@@ -50,7 +52,9 @@ struct GradientSlice {
         #pragma unroll
         for (int m = 0; m < M; ++m) {
             #pragma unroll
-            for (int i = 0; i < N * 2 * QUARTERS; ++i) weights[m][i / (2 * QUARTERS)].at(i / 2 % QUARTERS, i % 2) *= factor;
+            for (int i = 0; i < N * 2 * QUARTERS; ++i) {
+                weights[m][i / (2 * QUARTERS)].at(i / 2 % QUARTERS, i % 2) *= factor;
+            }
             bias[m][0] *= factor;
             bias[m][2] *= factor;
         }
@@ -58,12 +62,16 @@ struct GradientSlice {
 
     // The slice starts at block (first_m, first_n) of the target, and may reach past its edges.
     DEVICE void add_to(Real* gradient, const GradientTarget& target, int first_m, int first_n, Real scale) const {
-        const bool paired = target.columns % 2 == 0 && reinterpret_cast<uint64>(gradient + target.weights) % (2 * sizeof(Real)) == 0;
+        const bool paired =
+            target.columns % 2 == 0 && reinterpret_cast<uint64>(gradient + target.weights) % (2 * sizeof(Real)) == 0;
         #pragma unroll
         for (int i = 0; i < M * N * QUARTERS; ++i) {
             const int m = i / (N * QUARTERS), n = i / QUARTERS % N, q = i % QUARTERS;
-            const int row = (first_m + m) * BLOCK + row_in_block(q), column = (first_n + n) * BLOCK + column_in_block(q);
-            if (row < target.rows && column == 0 && target.bias >= 0) atomic_add(gradient + target.bias + row, bias[m][q % 2 * 2] * scale);
+            const int row = (first_m + m) * BLOCK + row_in_block(q),
+                      column = (first_n + n) * BLOCK + column_in_block(q);
+            if (row < target.rows && column == 0 && target.bias >= 0) {
+                atomic_add(gradient + target.bias + row, bias[m][q % 2 * 2] * scale);
+            }
             if (row >= target.rows || column >= target.columns) continue;
             Real* address = gradient + target.weights + row * target.columns + column;
             const Vector<Real, 2> pair = {{weights[m][n].at(q, 0) * scale, weights[m][n].at(q, 1) * scale}};

@@ -3,7 +3,9 @@
 #include "fields/mlp/scales.cuh"
 
 // Rows past the end repeat the last one. Their deltas are zero, and nothing of them is written out.
-DEVICE int64 clamped_row(int64 tile, int quarter, int64 rows) { return smaller(tile * BLOCK + row_in_block(quarter), rows - 1); }
+DEVICE int64 clamped_row(int64 tile, int quarter, int64 rows) {
+    return smaller(tile * BLOCK + row_in_block(quarter), rows - 1);
+}
 
 template <class Source>
 DEVICE NumberPair input_pair(const Source& source, int64 rows, int64 tile, int column, int quarter) {
@@ -29,16 +31,20 @@ template <class Source>
 DEVICE Parts<Fragment> input_block(const Source& source, int64 rows, int64 tile, int column, const Scales& scales) {
     Parts<Fragment> fragments;
     #pragma unroll
-    for (int q = 0; q < QUARTERS; ++q) put_numbers(fragments, q, scales.stored_values(input_pair(source, rows, tile, column, q), q));
+    for (int q = 0; q < QUARTERS; ++q) {
+        put_numbers(fragments, q, scales.stored_values(input_pair(source, rows, tile, column, q), q));
+    }
     return fragments;
 }
 
 // The planes have whole tiles of rows. With `add`, the sums join those of another connection to the inputs.
-DEVICE void put_feature_gradients(const FeatureGradients& gradients, int64 tile, int column, const Parts<Sums>& sums, bool add) {
+DEVICE void put_feature_gradients(const FeatureGradients& gradients, int64 tile, int column, const Parts<Sums>& sums,
+                                  bool add) {
     #pragma unroll
     for (int i = 0; i < PARTS * QUARTERS; ++i) {
         const int part = i / QUARTERS, q = i % QUARTERS;
-        Pair<Operand>& pair = gradients.parts[part].pair(tile * BLOCK + row_in_block(q), column * BLOCK + column_in_block(q));
+        Pair<Operand>& pair =
+            gradients.parts[part].pair(tile * BLOCK + row_in_block(q), column * BLOCK + column_in_block(q));
         Real first = sums[part].at(q, 0), second = sums[part].at(q, 1);
         if (add) first += unpack(pair)[0], second += unpack(pair)[1];
         pair = to_pair<Operand>(first, second);

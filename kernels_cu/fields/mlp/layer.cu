@@ -30,14 +30,16 @@ struct Stage {
 using WarpSums = Parts<Sums>[ROW_TILES][COLUMNS];
 
 // Adds the rows times one part of the weights. Each part of the sums takes the part of the rows that leads to it.
-DEVICE void add_product(WarpSums& sums, const Product& product, int weight_part, int width, int64 first_tile, int first_column) {
+DEVICE void add_product(WarpSums& sums, const Product& product, int weight_part, int width, int64 first_tile,
+                        int first_column) {
     const int depth = product.rows.width;
     const auto fetch = [&](int step, Stage& stage) {
-        copy_blocks<BLOCK_TILES * PARTS * DEPTH_PER_STEP>(stage.rows, &product.rows.block(first_tile, 0, 0), [&](uint32 i) {
-            const int slab = i / DEPTH_PER_STEP, k = step * DEPTH_PER_STEP + i % DEPTH_PER_STEP;
-            const int part = PARAMETER_PARTS == 1 ? slab % PARTS : quotient(slab % PARTS, weight_part);
-            return k < depth && part >= 0 ? (slab / PARTS * PARTS + part) * depth + k : -1;
-        });
+        copy_blocks<BLOCK_TILES * PARTS * DEPTH_PER_STEP>(
+            stage.rows, &product.rows.block(first_tile, 0, 0), [&](uint32 i) {
+                const int slab = i / DEPTH_PER_STEP, k = step * DEPTH_PER_STEP + i % DEPTH_PER_STEP;
+                const int part = PARAMETER_PARTS == 1 ? slab % PARTS : quotient(slab % PARTS, weight_part);
+                return k < depth && part >= 0 ? (slab / PARTS * PARTS + part) * depth + k : -1;
+            });
         copy_blocks<BLOCK_COLUMNS * DEPTH_PER_STEP>(stage.weights, product.weights[weight_part], [&](uint32 i) {
             const int n = first_column + i % BLOCK_COLUMNS, k = step * DEPTH_PER_STEP + i / BLOCK_COLUMNS;
             return k < depth && n < width ? k * width + n : -1;
@@ -48,9 +50,12 @@ DEVICE void add_product(WarpSums& sums, const Product& product, int weight_part,
         const Block* own_weights = stage.weights + warp_id() % WARPS_ACROSS * COLUMNS;
         Fragment rows[DEPTH_PER_STEP][SLABS];
         #pragma unroll
-        for (int i = 0; i < SLABS * DEPTH_PER_STEP; ++i) rows[i % DEPTH_PER_STEP][i / DEPTH_PER_STEP] = load_left<false>(own_rows[i]);
-        multiply_blocks<WARPGROUPS, COLUMNS>([&](int slab, int n) -> Sums& { return sums[slab / PARTS][n][slab % PARTS]; }, rows,
-                                             [&](int k, int n) -> const Block& { return own_weights[k * BLOCK_COLUMNS + n]; });
+        for (int i = 0; i < SLABS * DEPTH_PER_STEP; ++i) {
+            rows[i % DEPTH_PER_STEP][i / DEPTH_PER_STEP] = load_left<false>(own_rows[i]);
+        }
+        multiply_blocks<WARPGROUPS, COLUMNS>(
+            [&](int slab, int n) -> Sums& { return sums[slab / PARTS][n][slab % PARTS]; }, rows,
+            [&](int k, int n) -> const Block& { return own_weights[k * BLOCK_COLUMNS + n]; });
     };
     run_pipeline<WARPGROUPS>(shared_memory<Stage[STAGES]>(), ceil_div(depth, DEPTH_PER_STEP), fetch, use);
 }
@@ -64,7 +69,9 @@ KERNEL(layer, Arguments, MIN_BLOCKS) {
     for (int i = 0; i < 2 * PARTS; ++i) {
         const Product& product = args.products[i / PARTS];
         const int weight_part = PARAMETER_PARTS == 1 ? 0 : i % PARTS;
-        if (product.rows.width && has_part(PARAMETER_PARTS, i % PARTS)) add_product(sums, product, weight_part, args.width, first_tile, first_column);
+        if (product.rows.width && has_part(PARAMETER_PARTS, i % PARTS)) {
+            add_product(sums, product, weight_part, args.width, first_tile, first_column);
+        }
     }
     #pragma unroll
     for (int r = 0; r < ROW_TILES; ++r) {
@@ -73,7 +80,9 @@ KERNEL(layer, Arguments, MIN_BLOCKS) {
         const auto scales = args.ending.scales(tile);
         decltype(args.ending.recall(0, 0)) recalled[COLUMNS];
         #pragma unroll
-        for (int n = 0; n < COLUMNS; ++n) recalled[n] = args.ending.recall(tile, smaller(column + n, int(args.width) - 1));
+        for (int n = 0; n < COLUMNS; ++n) {
+            recalled[n] = args.ending.recall(tile, smaller(column + n, int(args.width) - 1));
+        }
         #pragma unroll
         for (int n = 0; n < COLUMNS; ++n) {
             if (column + n < args.width) args.ending.finish(tile, column + n, sums[r][n], scales, recalled[n]);

@@ -60,11 +60,14 @@ struct ToHiddenDeltas {
 
     struct BothScales { Scales forward, backward; };
 
-    DEVICE BothScales scales(int64 tile) const { return {Scales::load<true>(forward, tile), Scales::load<false>(backward, tile)}; }
+    DEVICE BothScales scales(int64 tile) const {
+        return {Scales::load<true>(forward, tile), Scales::load<false>(backward, tile)};
+    }
 
     DEVICE Parts<Fragment> recall(int64 tile, int column) const { return kept.get(tile, column); }
 
-    DEVICE void finish(int64 tile, int column, const Parts<Sums>& sums, const BothScales& scales, const Parts<Fragment>& recalled) const {
+    DEVICE void finish(int64 tile, int column, const Parts<Sums>& sums, const BothScales& scales,
+                       const Parts<Fragment>& recalled) const {
         deltas.put(tile, column, pull_activation(sums, recalled, scales.forward, scales.backward).deltas);
     }
 };

@@ -24,7 +24,9 @@ KERNEL(layer_outputs, Arguments, 1) {
         finisher.backward.save(args.backward, tile);
         term_scales(forward, finisher.backward).save(args.term_scales, tile);
         #pragma unroll 1
-        for (int column = 0; column < OUTPUT_BLOCKS; ++column) args.deltas.put(tile, column, finisher.stored(args.sums.get(tile, column)));
+        for (int column = 0; column < OUTPUT_BLOCKS; ++column) {
+            args.deltas.put(tile, column, finisher.stored(args.sums.get(tile, column)));
+        }
         args.outputs.cotangents.report(finisher.loss);
     }
 }

@@ -34,7 +34,9 @@ DEVICE Forward activate(const Parts<Sums>& sums, const Scales& scales) {
     Forward result;
     if constexpr (KEEPS_OUTPUT) {
         #pragma unroll
-        for (int q = 0; q < QUARTERS; ++q) result.values[0].quarters[q] = rectified<Operand>(sums[0].at(q, 0), sums[0].at(q, 1));
+        for (int q = 0; q < QUARTERS; ++q) {
+            result.values[0].quarters[q] = rectified<Operand>(sums[0].at(q, 0), sums[0].at(q, 1));
+        }
         #pragma unroll
         for (int part = 1; part < PARTS; ++part) result.values[part] = gated(result.values[0], sums[part]);
         result.kept = result.values;
@@ -50,7 +52,8 @@ DEVICE Forward activate(const Parts<Sums>& sums, const Scales& scales) {
 }
 
 // From the gradient at a layer's values to that at its sums. It gives the values again too, for the weight gradient.
-DEVICE Backward pull_activation(const Parts<Sums>& sums, const Parts<Fragment>& kept, const Scales& forward, const Scales& backward) {
+DEVICE Backward pull_activation(const Parts<Sums>& sums, const Parts<Fragment>& kept, const Scales& forward,
+                                const Scales& backward) {
     Backward result;
     if constexpr (KEEPS_OUTPUT) {
         #pragma unroll
@@ -62,7 +65,8 @@ DEVICE Backward pull_activation(const Parts<Sums>& sums, const Parts<Fragment>& 
         for (int q = 0; q < QUARTERS; ++q) {
             const NumberPair z = forward.true_values(get_numbers(kept, q), q);
             const Hidden first(z[0]), second(z[1]);
-            const NumberPair gradient = MIXES_PARTS ? backward.true_values(get_numbers(sums, q), q) : get_numbers(sums, q);
+            const NumberPair gradient =
+                MIXES_PARTS ? backward.true_values(get_numbers(sums, q), q) : get_numbers(sums, q);
             const NumberPair deltas = {first.pull(gradient[0]), second.pull(gradient[1])};
             put_numbers(result.deltas, q, MIXES_PARTS ? backward.stored_values(deltas, q) : deltas);
             put_numbers(result.values, q, forward.stored_values({first.value, second.value}, q));

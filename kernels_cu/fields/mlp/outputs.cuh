@@ -27,7 +27,8 @@ struct TileFinisher {
         #pragma unroll
         for (int q = 0; q < QUARTERS; ++q) {
             const bool all_padding = column * BLOCK + q / 2 * 8 >= N_OUTPUTS;
-            const NumberPair pair = all_padding ? NumberPair{} : finish_pair(column, q, forward.true_values(get_numbers(sums, q), q));
+            const NumberPair pair =
+                all_padding ? NumberPair{} : finish_pair(column, q, forward.true_values(get_numbers(sums, q), q));
             backward.observe(pair, q);
             put_numbers(deltas, q, pair);
         }
@@ -51,7 +52,8 @@ struct TileFinisher {
         if (WANTED_Y && row < rows) outputs.y.put_pair(row, column, y);
         if (!HAS_COTANGENT) return {};
         if (USES_LUMINANCE && block == 0 && quarter < 2) {
-            luminance[quarter] = sum_across<4>(share_of_luminance(column, y[0][0]) + share_of_luminance(column + 1, y[1][0]));
+            luminance[quarter] =
+                sum_across<4>(share_of_luminance(column, y[0][0]) + share_of_luminance(column + 1, y[1][0]));
         }
         const Seeds seeds = outputs.cotangents.get(clamped_row(tile, quarter, rows), column, y, luminance[quarter % 2]);
         NumberPair deltas;

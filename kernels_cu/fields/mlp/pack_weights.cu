@@ -12,5 +12,6 @@ struct Arguments {
 KERNEL(pack_weights, Arguments, 1) {
     if (!args.parameters[blockIdx.z]) return;
     const int warp = blockIdx.x * WARPS + warp_id();
-    pack_matrix<GRID>(args.blocks[blockIdx.z], args.parameters[blockIdx.z], MATRICES[blockIdx.y], warp, gridDim.x * WARPS);
+    pack_matrix<GRID>(args.blocks[blockIdx.z], args.parameters[blockIdx.z], MATRICES[blockIdx.y], warp,
+                      gridDim.x * WARPS);
 }

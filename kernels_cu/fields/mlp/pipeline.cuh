@@ -13,13 +13,14 @@ DEVICE void copy_blocks(Block* shared, const Block* source, const IndexOf& index
         #pragma unroll
         for (int byte = 0; byte < int(sizeof(Block)); byte += 16 * WARP_SIZE) {
             const int offset = byte + 16 * lane_id();
-            copy_async(reinterpret_cast<char*>(shared + i) + offset, reinterpret_cast<const char*>(source + larger(index, 0)) + offset, index >= 0);
+            copy_async(reinterpret_cast<char*>(shared + i) + offset,
+                       reinterpret_cast<const char*>(source + larger(index, 0)) + offset, index >= 0);
         }
     }
 }
 
-// Calls fetch(step, stage), and later use(step, stage), for each step. One barrier a step does two things: it shows that
-// this step's copies have landed, and that the stage about to be refilled has been used.
+// Calls fetch(step, stage), and later use(step, stage), for each step. One barrier a step does two things: it shows
+// that this step's copies have landed, and that the stage about to be refilled has been used.
 template <bool WARPGROUPS, class Stage, int STAGES, class Fetch, class Use>
 DEVICE void run_pipeline(Stage (&stages)[STAGES], int steps, const Fetch& fetch, const Use& use) {
     static_assert(STAGES > 1 || !WARPGROUPS);

@@ -39,7 +39,9 @@ struct Neuron {
         }
     }
 
-    DEVICE Number gain() const { return layer.gain < 0 ? Number::constant(1) : args.parameters.get(layer.gain + index); }
+    DEVICE Number gain() const {
+        return layer.gain < 0 ? Number::constant(1) : args.parameters.get(layer.gain + index);
+    }
 
     DEVICE Number inverse_norm() const {
         if (layer.gain < 0) return Number::constant(1);
@@ -81,7 +83,9 @@ struct Neuron {
             along = sum_parts_across<WARP_SIZE>(along) * inverse;
         }
         const Number radial = along * inverse;
-        for_each_weight([&](const Number& v, int64 own, int64 at) { add_gradient(own, factor * (plain_gradient(at) - v * radial)); });
+        for_each_weight([&](const Number& v, int64 own, int64 at) {
+            add_gradient(own, factor * (plain_gradient(at) - v * radial));
+        });
         if (layer.gain >= 0 && lane_id() == 0) add_gradient(layer.gain + index, along);
         if (layer.bias >= 0 && lane_id() == 0) add_gradient(layer.bias + index, plain_gradient(plain.bias + index));
     }

@@ -1,6 +1,7 @@
 // Derivatives do not fit the range of float16, so each part of each row is stored divided by a power of two of its own.
 // A layer is linear, so the scales pass through it unchanged; an activation mixes parts, and works on true values.
-// The forward pass takes its scales from the features (the real part's is 1), the backward pass from the output's deltas.
+// The forward pass takes its scales from the features (the real part's is 1), the backward pass from the output's
+// deltas.
 //
 // Generated: Activation.
 #pragma once
@@ -23,7 +24,9 @@ DEVICE float inverse_of_scale(float scale) { return bit_cast<float>(0x7f000000 -
 struct Scales {
     Number rows[2];
 
-    DEVICE NumberPair true_values(const NumberPair& stored, int quarter) const { return times(stored, rows[quarter % 2]); }
+    DEVICE NumberPair true_values(const NumberPair& stored, int quarter) const {
+        return times(stored, rows[quarter % 2]);
+    }
 
     DEVICE NumberPair stored_values(const NumberPair& values, int quarter) const {
         return times(values, Number::from_parts([&](int part) { return inverse_of_scale(rows[quarter % 2][part]); }));
@@ -76,15 +79,18 @@ private:
             #pragma unroll
             for (int factor = 1; factor < PARTS; ++factor) {
                 const int lower = quotient(part, factor);
-                if (CROSS_TERM > 0 && lower >= int(FEATURES)) size = fmaxf(size, CROSS_TERM * rows[row][lower] * forward.rows[row][factor]);
+                if (CROSS_TERM > 0 && lower >= int(FEATURES)) {
+                    size = fmaxf(size, CROSS_TERM * rows[row][lower] * forward.rows[row][factor]);
+                }
             }
             rows[row][part] = scale_for(size);
         }
     }
 };
 
-// The top part of a weight gradient sums, over rows and parts, a delta's part times the complementary part of the layer's
-// input. This is the scale of each such term. Terms are brought to the largest one's scale before they are summed.
+// The top part of a weight gradient sums, over rows and parts, a delta's part times the complementary part of the
+// layer's input. This is the scale of each such term. Terms are brought to the largest one's scale before they are
+// summed.
 DEVICE Scales term_scales(const Scales& forward, const Scales& backward) {
     Scales terms;
     #pragma unroll

@@ -1,6 +1,7 @@
-// One part of several matrices' gradients, Σ deltasᵀ · inputs, from blocks in global memory. blockIdx.x picks a region of a
-// matrix and blockIdx.y a share of the batch. A warp owns HEIGHT x WIDTH blocks; the warps form a grid WARPS_ACROSS wide.
-// The more matrices a launch has, the longer each share is, and the fewer atomics there are at the end.
+// One part of several matrices' gradients, Σ deltasᵀ · inputs, from blocks in global memory. blockIdx.x picks a region
+// of a matrix and blockIdx.y a share of the batch. A warp owns HEIGHT x WIDTH blocks; the warps form a grid
+// WARPS_ACROSS wide. The more matrices a launch has, the longer each share is, and the fewer atomics there are at the
+// end.
 //
 // Generated: HEIGHT, WIDTH, WARPS_ACROSS, TERMS_PER_STEP, STAGES, WARPGROUPS, MOST_JOBS, MIN_BLOCKS.
 #include "generated.cuh"
@@ -63,7 +64,8 @@ KERNEL(weight_gradient, Arguments, MIN_BLOCKS) {
     const int own_m = warp_id() % (WARPS / WARPS_ACROSS) * HEIGHT, own_n = warp_id() / (WARPS / WARPS_ACROSS) * WIDTH;
     const int64 first_tile = blockIdx.y * args.tiles_per_share;
     const int tiles = smaller(args.tiles_per_share, args.tiles - first_tile), terms = tiles * PARTS;
-    const float scale = SCALED ? largest_term_scale(args.term_scales, first_tile * BLOCK, tiles * BLOCK, shared.largest) : 1;
+    const float scale =
+        SCALED ? largest_term_scale(args.term_scales, first_tile * BLOCK, tiles * BLOCK, shared.largest) : 1;
     const int part = SCALED ? TOP : args.part;
 
     const auto fetch = [&](int step, Stage& stage) {
@@ -79,7 +81,8 @@ KERNEL(weight_gradient, Arguments, MIN_BLOCKS) {
         if (SCALED && threadIdx.x < TERMS_PER_STEP * 4) {
             const int term = step * TERMS_PER_STEP + threadIdx.x / 4, row = threadIdx.x % 4 * 4;
             const int64 tile = first_tile + smaller(term, terms - 1) / PARTS;
-            copy_async(&stage.scales[threadIdx.x / 4][row], &args.term_scales.at(tile * BLOCK + row, term % PARTS), term < terms);
+            copy_async(&stage.scales[threadIdx.x / 4][row], &args.term_scales.at(tile * BLOCK + row, term % PARTS),
+                       term < terms);
         }
     };
 
@@ -99,8 +102,11 @@ KERNEL(weight_gradient, Arguments, MIN_BLOCKS) {
                     return to_pair<Operand>(pair[0] * inverse_of_scale(scale), pair[1] * inverse_of_scale(scale));
                 });
             };
-            const auto inputs = [&](int k, int n) -> const Block& { return stage.inputs[(first + k) * REGION_WIDTH + own_n + n]; };
-            slice.add<TERMS_AT_ONCE, WARPGROUPS>(deltas, inputs, [&](int k) { return has_bias && delta_part(k) == part; });
+            const auto inputs = [&](int k, int n) -> const Block& {
+                return stage.inputs[(first + k) * REGION_WIDTH + own_n + n];
+            };
+            slice.add<TERMS_AT_ONCE, WARPGROUPS>(deltas, inputs,
+                                                 [&](int k) { return has_bias && delta_part(k) == part; });
         }
     };
 

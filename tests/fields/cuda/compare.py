@@ -1,13 +1,20 @@
-"""Runs one pass on the kernels and on NumPy."""
+"""Runs one pass on the kernels and on NumPy. Tests share these models, since each new one must be compiled."""
 
 from dataclasses import replace
 
 import numpy as np
 
+import cupynn as cn
 from cupynn.fields import cuda, reference
 from cupynn.fields.call import Operands, Pass
+from cupynn.fields.layout import build_model
+from cupynn.fields.numbers import Algebra
 from tests.fields.random_models import random_params, random_points
 
+DUAL = Algebra(0, 1)
+GRID = cn.HashGrid(n_levels=6, log2_hashmap_size=9, base_resolution=3, per_level_scale=1.7)
+SMOOTH = build_model(3, 3, GRID, cn.MLP(32, 2, "Softplus", bias=True), "float16")
+RELU = build_model(3, 3, GRID, cn.MLP(48, 2, "ReLU", bias=True), "float16")
 TOLERANCES = {"float16": 1e-2, "bfloat16": 8e-2, "float32": 1e-4, "float64": 1e-10}
 
 
@@ -62,3 +69,22 @@ def assert_close(actual, expected, tolerance):
 def assert_matches_numpy(gpu, pass_, operands, path="resident"):
     expected = flat(reference.run(pass_, operands))
     assert_close(on_kernels(gpu, pass_, operands, path), expected, TOLERANCES[pass_.model.precision])
+
+
+class Limited:
+    """A queue that plans for a smaller card, and notes what it launches."""
+
+    def __init__(self, gpu, **limits):
+        self.gpu, self.limits, self.launched = gpu, replace(gpu.limits, **limits), []
+
+    def __getattr__(self, name):
+        return getattr(self.gpu, name)
+
+    def launch(self, kernel, *arguments):
+        assert kernel.shared_bytes <= self.limits.shared_bytes
+        self.launched.append(kernel)
+        self.gpu.launch(kernel, *arguments)
+
+
+def operands_for(model, algebra, batch, seed=0):
+    return random_operands(model, algebra, np.random.default_rng(seed), batch)

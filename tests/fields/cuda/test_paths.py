@@ -1,0 +1,135 @@
+"""Every way of running a network gives the same results."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import cupynn as cn
+from cupynn.fields import reference
+from cupynn.fields.call import Operands, Pass
+from cupynn.fields.cuda.paths import PATHS
+from cupynn.fields.layout import build_model
+from cupynn.fields.numbers import REAL, Algebra
+from tests.fields.cuda.compare import (
+    DUAL,
+    GRID,
+    RELU,
+    SMOOTH,
+    Limited,
+    assert_close,
+    assert_matches_numpy,
+    flat,
+    on_kernels,
+    operands_for,
+    training_pass,
+)
+from tests.host.device import older
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_each_path_over_several_rounds_of_blocks(gpu, path):
+    queue = Limited(gpu, multiprocessors=1)
+    assert_matches_numpy(queue, training_pass(SMOOTH, DUAL), operands_for(SMOOTH, DUAL, 601), path)
+    entries = {kernel.entry for kernel in queue.launched}
+    assert ("layer" in entries, "weight_gradient" in entries) == (path == "layered", path != "resident")
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_relu_away_from_its_kinks(gpu, path):
+    torch = pytest.importorskip("torch")
+    from tests.fields.oracle import kink_distance
+
+    operands = operands_for(RELU, DUAL, 400)
+    clear = kink_distance(RELU, torch.tensor(operands.x[0]).double(), torch.tensor(operands.params[0]).double()) > 2e-3
+    x, g = ([part[clear.numpy()] for part in number] for number in (operands.x, operands.g))
+    assert len(x[0]) > 100
+    assert_matches_numpy(gpu, training_pass(RELU, DUAL), replace(operands, x=x, g=g), path)
+
+
+@pytest.mark.parametrize("shared_kib", [64, 99])
+def test_small_cards_get_a_path_that_fits(gpu, shared_kib):
+    model = build_model(3, 1, None, cn.MLP(128, 3, "Tanh"), "float16")
+    queue = Limited(gpu, shared_bytes=shared_kib * 1024)
+    assert_matches_numpy(queue, training_pass(model, REAL), operands_for(model, REAL, 33))
+
+
+@pytest.mark.parametrize("algebra", [REAL, DUAL], ids=str)
+@pytest.mark.parametrize("width, activation", [(256, "ReLU"), (200, "Tanh")])
+def test_weights_too_large_to_hold_pass_through_shared_memory(gpu, width, activation, algebra):
+    model = build_model(3, 3, GRID, cn.MLP(width, 4, activation, bias=True), "float16")
+    operands, queue = operands_for(model, algebra, 300), Limited(gpu, multiprocessors=1)
+    pass_ = training_pass(model, algebra)
+    fused, layered = (on_kernels(queue, pass_, operands, path) for path in ("streamed", "layered"))
+    assert_close(fused, layered, 3e-2 if activation == "ReLU" else 2e-3)
+    assert_close(fused, flat(reference.run(pass_, operands)), 0.1 if activation == "ReLU" else 1e-2)
+    assert gpu.limits.shared_bytes < 200_000 or any("PassingWeights<" in kernel.generated for kernel in queue.launched)
+
+
+def test_a_laplacian_too_large_for_its_sums_to_stay_in_registers(gpu):
+    model, algebra = build_model(3, 1, None, cn.MLP(64, 3, "Tanh", bias=True), "float16"), Algebra(3, 0)
+    queue = Limited(gpu, multiprocessors=1)
+    assert_matches_numpy(queue, training_pass(model, algebra), operands_for(model, algebra, 200))
+    assert gpu.limits.shared_bytes < 200_000 or "ResidentGradient<false, false>" in queue.launched[0].generated
+
+
+@pytest.mark.parametrize("activation", ["ReLU", "Tanh"])
+def test_an_input_gradient_alone_is_the_same(gpu, activation):
+    model = build_model(3, 3, GRID, cn.MLP(48, 2, activation, bias=True), "float16")
+    operands = operands_for(model, REAL, 99)
+    alone = on_kernels(gpu, Pass(model, REAL, dx=(0,)), operands)
+    assert_close(on_kernels(gpu, training_pass(model, REAL), operands), alone, 1e-6)
+
+
+@pytest.mark.parametrize(
+    "encoding", [cn.OneBlob(64, formulas="tcnn"), cn.OneBlob(4), cn.Frequency(3), cn.TriangleWave(5)]
+)
+def test_encodings_computed_inside_the_network(gpu, encoding):
+    model, queue = build_model(2, 2, encoding, cn.MLP(16, 1, "Tanh"), "float16"), Limited(gpu)
+    operands = operands_for(model, REAL, 301)
+    operands.x[0][:] = np.random.default_rng(4).uniform(-1.5, 2.5, (301, 2))
+    assert_matches_numpy(queue, Pass(model, REAL, y=(0,), dparams=(0,)), operands)
+    assert [kernel.entry for kernel in queue.launched] == ["fused_network"]
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("precision, activation", [("float32", "ReLU"), ("float64", "SiLU")])
+def test_every_path_in_full_precision(gpu, precision, activation, path):
+    model = build_model(3, 3, GRID, cn.MLP(24, 2, activation, bias=True), precision)
+    queue = Limited(gpu, multiprocessors=1)
+    assert_matches_numpy(queue, training_pass(model, REAL), operands_for(model, REAL, 301), path)
+    assert any(kernel.entry == "fused_network" for kernel in queue.launched) == (path != "layered")
+
+
+def test_the_largest_number_type_on_the_smallest_card(gpu):
+    model, algebra = build_model(3, 1, None, cn.MLP(40, 1, "Tanh"), "float64"), Algebra(4, 2)
+    queue = Limited(gpu, shared_bytes=64 * 1024)
+    assert_matches_numpy(queue, training_pass(model, algebra), operands_for(model, algebra, 5))
+
+
+def test_a_network_without_inputs_learns_its_biases(gpu):
+    model = build_model(2, 3, cn.Empty(), cn.MLP(16, 1, "Tanh", bias=True), "float16")
+    x, params, g = (np.random.default_rng(0).random(shape, np.float32) for shape in [(21, 2), model.n_params, (21, 3)])
+    for path in PATHS:
+        assert_matches_numpy(gpu, training_pass(model, REAL), Operands([x], [params], [g]), path)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("capability", [75, 80])
+def test_the_instructions_of_older_cards(gpu, capability, path):
+    queue = older(gpu, capability, shared_bytes=min(gpu.limits.shared_bytes, {75: 64, 80: 163}[capability] * 1024))
+    wide = build_model(3, 3, GRID, cn.MLP(128, 3, "Tanh"), "float16")
+    for model, algebra in (SMOOTH, DUAL), (wide, REAL):
+        assert_matches_numpy(queue, training_pass(model, algebra), operands_for(model, algebra, 601), path)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("algebra", [REAL, DUAL, Algebra(3, 0), Algebra(0, 2)], ids=str)
+@pytest.mark.parametrize("width, depth, inputs, outputs", [(64, 4, 3, 1), (128, 5, 100, 3), (300, 2, 39, 257)])
+def test_large_networks_on_every_path(gpu, width, depth, inputs, outputs, algebra):
+    model = build_model(inputs, outputs, None, cn.MLP(width, depth, "Tanh", bias=True), "float16")
+    operands, pass_ = operands_for(model, algebra, 2003), training_pass(model, algebra)
+    expected = flat(reference.run(pass_, operands))
+    for path in PATHS:
+        assert_close(on_kernels(Limited(gpu, multiprocessors=3), pass_, operands, path), expected, 1e-2)

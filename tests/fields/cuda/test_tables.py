@@ -1,0 +1,81 @@
+"""A grid's gradient, however it is summed."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import cupynn as cn
+from cupynn.fields import reference
+from cupynn.fields.call import Pass
+from cupynn.fields.cuda import shared_tables
+from cupynn.fields.cuda.paths import PATHS
+from cupynn.fields.layout import build_model
+from cupynn.fields.numbers import REAL, Algebra
+from tests.fields.cuda.compare import (
+    DUAL,
+    GRID,
+    SMOOTH,
+    Limited,
+    assert_close,
+    assert_matches_numpy,
+    flat,
+    on_kernels,
+    operands_for,
+    random_operands,
+    training_pass,
+)
+
+
+@pytest.mark.parametrize("algebra", [REAL, DUAL], ids=str)
+@pytest.mark.parametrize("shared_kib, launches", [(64, 2), (30, 2), (15, 1)])
+def test_tables_in_shared_memory(gpu, monkeypatch, shared_kib, launches, algebra):
+    monkeypatch.setattr(shared_tables, "LEAST_ROWS", 1)
+    monkeypatch.setattr(shared_tables, "ROWS_FOR_AN_ENTRY", 0)
+    grid = replace(GRID, log2_hashmap_size=12, n_features_per_level=4, include_input=True)
+    model = build_model(3, 2, grid, cn.MLP(16, 1, "Tanh"), "float16")
+    operands = replace(operands_for(model, algebra, 2100), max_level=np.array([5], np.int32))
+    queue = Limited(gpu, multiprocessors=12, shared_bytes=shared_kib * 1024)
+    assert_matches_numpy(queue, training_pass(model, algebra), operands)
+    assert [kernel.entry for kernel in queue.launched].count("shared_tables") == launches
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("batch", [1201, pytest.param(100_003, marks=pytest.mark.gpu)])
+def test_a_deterministic_gradient_has_the_same_bits_every_time(gpu, batch, path):
+    operands, pass_ = replace(operands_for(SMOOTH, DUAL, batch), deterministic=True), training_pass(SMOOTH, DUAL)
+    first = on_kernels(gpu, pass_, operands, path)
+    assert_close(first, flat(reference.run(pass_, operands)), 1e-2)
+    for _ in range(2):
+        np.testing.assert_array_equal(on_kernels(gpu, pass_, operands, path)["dparams[0]"], first["dparams[0]"])
+        cn.ones(1, device=gpu) + 1  # On the host, one more launch reverses the order of all that follow.
+
+
+@pytest.mark.parametrize("factor", [0, 1e-200, 1e200, np.nan, np.inf])
+def test_fixed_point_sums_at_any_scale_and_order(gpu, factor):
+    model, algebra = build_model(3, 2, GRID, cn.MLP(5, 1, "Tanh", weight_norm=True), "float64"), Algebra(0, 2)
+    operands = random_operands(model, algebra, np.random.default_rng(5), 70, real_params=False)
+    pass_ = Pass(model, algebra, dparams=(1, 3))
+    expected = flat(reference.run(pass_, operands))
+    actual = on_kernels(gpu, pass_, replace(operands, g=[part * factor for part in operands.g], deterministic=True))
+    if factor == 0:
+        assert not any(part.any() for part in actual.values())
+    elif np.isfinite(factor):
+        assert_close({name: part / factor for name, part in actual.items()}, expected, 1e-10)
+    else:
+        assert all(np.isnan(part[model.encoding.children[0].levels[0].offset]) for part in actual.values())
+
+
+def test_rows_along_rays_share_their_atomics(gpu):
+    model = build_model(3, None, GRID, None, "float32")
+    operands = operands_for(model, DUAL, 1003)
+    steps = np.random.default_rng(2).exponential(0.01, (1003, 3)) * (np.arange(1003) % 200 > 40)[:, None]
+    operands.x[0][:] = steps.cumsum(0) % 1  # Runs of every length, up to whole warps at one point.
+    assert_matches_numpy(gpu, training_pass(model, DUAL), operands)
+
+
+@pytest.mark.parametrize("max_level", [0, 4])
+def test_stochastic_gradients_and_max_level(gpu, max_level):
+    model = build_model(3, None, replace(GRID, stochastic_interpolation=True), None, "float32")
+    operands = replace(operands_for(model, REAL, 300), max_level=np.array([max_level], np.int32))
+    assert_matches_numpy(gpu, training_pass(model, REAL), operands)
