@@ -97,9 +97,19 @@ def report(card: str, results: dict[str, Result], options: argparse.Namespace) -
             steps = (rows.ROWS | torch_rows.ROWS)[name].steps_in_row
             setups = [] if options.no_peers else peers.setups(name)
             result["peer_setups"] = {setup.name: runner.outcome(setup, steps) for setup in setups}
+            if name in torch_rows.ROWS and "wall_ms" in result:
+                _time_in_turns(runner, name, setups, result)
             result |= _comparison(name, card, result)
             print(*_lines(name, result, options.kernels), sep="\n", flush=True)
             save()
+
+
+def _time_in_turns(runner: peers.Runner, name: str, setups: list[peers.Setup], result: Result) -> None:
+    """Replaces the times of a row that the host bounds, and of its peers, with ones taken side by side."""
+    working = [setup for setup in setups if "wall_ms" in result["peer_setups"][setup.name]]
+    if working:
+        result["wall_ms"], *times = runner.in_turns(peers.Setup(name, "benchmarks.torch_rows:work", (name,)), *working)
+        result["peer_setups"] |= {setup.name: {"wall_ms": time} for setup, time in zip(working, times, strict=True)}
 
 
 def _comparison(name: str, card: str, result: Result) -> Result:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from benchmarks.measure import release_memory, wall_time
+from benchmarks.measure import on_gpu, release_memory
 from benchmarks.rows import training_step
+from benchmarks.timing import wall_times
 from benchmarks.workloads import WORKLOADS
 
 
 def main() -> None:
     print(f"{'workload':16} {'usual ms':>9} {'deterministic':>14} {'ratio':>6}")
     for name in WORKLOADS:
-        usual, deterministic = (wall_time(training_step(name, deterministic=flag), 0.1) for flag in (False, True))
+        usual, deterministic = wall_times(*[on_gpu(training_step(name, flag)) for flag in (False, True)])
         print(f"{name:16} {usual:9.3f} {deterministic:14.3f} {deterministic / usual:6.2f}")
         release_memory()
 

@@ -5,33 +5,19 @@ from __future__ import annotations
 import gc
 import statistics
 import sys
-import time
 from collections import defaultdict
 from collections.abc import Callable
 
 import cupy
 
 from benchmarks.rows import Step
+from benchmarks.timing import STEPS, Work, milliseconds_per_step, wall_times
 from cupynn.runtime.cuda import Cuda
 from cupynn.runtime.discovery import resolve
 
-STEPS, REPEATS = 20, 11
 
-
-def milliseconds_per_step(step: Step, count: int) -> float:
-    start = time.perf_counter()
-    for _ in range(count):
-        step()
-    cupy.cuda.runtime.deviceSynchronize()
-    return 1e3 * (time.perf_counter() - start) / count
-
-
-def wall_time(step: Step, seconds: float = 0.25) -> float:
-    """The median over runs of steps with one synchronisation each. They span enough time to outlast a hiccup."""
-    runs: list[float] = []
-    while len(runs) < REPEATS or STEPS * sum(runs) < 1e3 * seconds:
-        runs.append(milliseconds_per_step(step, STEPS))
-    return statistics.median(runs)
+def on_gpu(step: Step) -> Work:
+    return Work(step, cupy.cuda.runtime.deviceSynchronize)
 
 
 def _gpu() -> Cuda:
@@ -59,7 +45,7 @@ def wall_and_memory(set_up: Callable[[], Step]) -> dict[str, float]:
     for _ in range(STEPS):
         step()
         peak = max(peak, _reserved_bytes())
-    wall = wall_time(step)
+    (wall,) = wall_times(on_gpu(step))
     return {"wall_ms": wall, "peak_mib": (max(peak, _reserved_bytes()) - before) / 2**20}
 
 
@@ -67,9 +53,9 @@ def kernel_times(step: Step) -> dict[str, list[float]]:
     """The microseconds of each launch of a step, by kernel. It uses PyTorch's profiler, which slows later launches."""
     from torch.profiler import DeviceType, ProfilerActivity, profile
 
-    milliseconds_per_step(step, STEPS)
+    milliseconds_per_step(on_gpu(step))
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
-        milliseconds_per_step(step, STEPS)
+        milliseconds_per_step(on_gpu(step))
     times = defaultdict(list)
     for event in sorted(profiler.events(), key=lambda event: event.time_range.start):
         if event.device_type == DeviceType.CUDA and not event.is_user_annotation:

@@ -8,31 +8,23 @@ from __future__ import annotations
 import faulthandler
 import multiprocessing
 import os
-import statistics
-import time
-from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib import import_module
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
+from benchmarks.timing import Work, wall_times
 from benchmarks.workloads import LOSSES, poisson, squared_error
 
-STEPS, MOST_REPEATS, FEWEST_REPEATS = 20, 11, 3
-ENOUGH_MILLISECONDS = 400  # Slow steps are bound by the GPU, and steady.
 DEADLINE_SECONDS = 120
+SECONDS_IN_TURNS = 2
 GRID_PRECISIONS = "autocast", "half grid, TF32", "TF32"
 
 
 class Unavailable(Exception):
     """The peer is not installed, or cannot use the GPU."""
-
-
-class Work(NamedTuple):
-    step: Callable[[], Any]
-    wait: Callable[[], Any]  # Returns once the steps so far have finished.
 
 
 @dataclass(frozen=True)
@@ -78,26 +70,13 @@ def _with_torch(name: str, function: str, *arguments: Any) -> Setup:
     return Setup(name, f"benchmarks.peers_torch:{function}", arguments)
 
 
-def _milliseconds_per_step(setup: Setup, deadline: float) -> float:
+def _wall_times(setups: list[Setup], deadline: float) -> list[float]:
     faulthandler.dump_traceback_later(deadline, exit=True)
     try:
-        work, blocks = setup.build(), []
-        _run_block(work)
-        for _ in range(MOST_REPEATS):
-            blocks.append(_run_block(work))
-            if len(blocks) >= FEWEST_REPEATS and sum(blocks) > ENOUGH_MILLISECONDS:
-                break
-        return statistics.median(blocks) / STEPS
+        works = [setup.build() for setup in setups]
+        return wall_times(*works) if len(works) == 1 else wall_times(*works, seconds=SECONDS_IN_TURNS)
     finally:
         faulthandler.cancel_dump_traceback_later()
-
-
-def _run_block(work: Work) -> float:
-    start = time.perf_counter()
-    for _ in range(STEPS):
-        work.step()
-    work.wait()
-    return 1e3 * (time.perf_counter() - start)
 
 
 class Runner:
@@ -115,10 +94,14 @@ class Runner:
         outcome = self._outcomes[setup]
         return {"wall_ms": steps * outcome["wall_ms"]} if "wall_ms" in outcome else outcome
 
-    def _run(self, setup: Setup) -> dict[str, Any]:
+    def in_turns(self, *setups: Setup) -> list[float]:
+        """Their times, from alternating runs in one process. The host's speed drifts, and some rows are bound by it."""
         self._process = self._process or ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        return self._process.submit(_wall_times, list(setups), self._deadline).result()
+
+    def _run(self, setup: Setup) -> dict[str, Any]:
         try:
-            return {"wall_ms": self._process.submit(_milliseconds_per_step, setup, self._deadline).result()}
+            return {"wall_ms": self.in_turns(setup)[0]}
         except Unavailable as reason:
             return {"unavailable": str(reason)}
         except Exception as error:

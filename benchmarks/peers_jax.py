@@ -12,7 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from benchmarks.peers import Unavailable, Work
+from benchmarks.peers import Unavailable
+from benchmarks.timing import Work
 from benchmarks.workloads import WORKLOADS
 
 Layers = list[tuple[Any, Any]]  # Matrices of shape (inputs, outputs), and biases.

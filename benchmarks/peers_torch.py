@@ -21,7 +21,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from benchmarks.floors import surface_workload
-from benchmarks.peers import Unavailable, Work, require
+from benchmarks.peers import Unavailable, require
+from benchmarks.timing import Work
 from benchmarks.workloads import LOSSES, WORKLOADS, Workload, supervised_eikonal
 from cupynn.apps.sdf import geometry, guide, shape, training
 

@@ -18,8 +18,9 @@ from pathlib import Path
 from typing import Any
 
 import cupynn as cn
-from benchmarks.measure import milliseconds_per_step, release_memory
+from benchmarks.measure import on_gpu, release_memory
 from benchmarks.rows import Step
+from benchmarks.timing import milliseconds_per_step
 from cupynn.fields.model import Grid, leaves
 
 OUTPUTS = 16
@@ -113,9 +114,10 @@ def torch_steps(point: Point, field: cn.Field) -> tuple[Step, Step]:
 
 def _milliseconds(step: Step) -> float:
     """The best of three runs of about 5 ms."""
-    milliseconds_per_step(step, 3)
-    count = max(1, min(20, round(5 / milliseconds_per_step(step, 1))))
-    return min(milliseconds_per_step(step, count) for _ in range(3))
+    work = on_gpu(step)
+    milliseconds_per_step(work, 3)
+    count = max(1, min(20, round(5 / milliseconds_per_step(work, 1))))
+    return min(milliseconds_per_step(work, count) for _ in range(3))
 
 
 def main() -> None:

@@ -10,6 +10,7 @@ import numpy as np
 
 from benchmarks import checks
 from benchmarks.rows import Row, Step
+from benchmarks.timing import Work
 from benchmarks.workloads import WORKLOADS
 
 Setting = tuple[Any, Callable[[Any, Any], Any]]  # A module, and its loss at points and targets.
@@ -85,3 +86,10 @@ def _row(name: str, build: Callable[[str], Setting]) -> Row:
 
 ROWS = {"eikonal/torch_field": _row("eikonal", _field)}
 ROWS |= {f"{name}/dropin": _row(name, _drop_in) for name in ("eikonal", "image", "nerf_rays")}
+
+
+def work(row: str) -> Work:
+    """For the process that times the peers."""
+    import torch
+
+    return Work(ROWS[row].set_up(), torch.cuda.synchronize)

@@ -1,4 +1,4 @@
-// One part of several matrices' gradients, Σ deltasᵀ · inputs, from blocks in global memory. blockIdx.x picks a region
+// One part of several matrices' gradients, Σ deltasᵀ·inputs, from blocks in global memory. blockIdx.x picks a region
 // of a matrix and blockIdx.y a share of the batch. A warp owns HEIGHT x WIDTH blocks; the warps form a grid
 // WARPS_ACROSS wide. The more matrices a launch has, the longer each share is, and the fewer atomics there are at the
 // end.
