@@ -192,7 +192,10 @@ class Cuda(Gpu):
 def _copy_to_device(values: np.ndarray) -> Memory:
     memory = cupy.ndarray(values.shape, values.dtype)
     if values.size:
-        memory.set(values, cupy.cuda.get_current_stream())
+        stream = cupy.cuda.get_current_stream()
+        memory.set(values, stream)
+        if cupy.cuda.pinned_memory.is_memory_pinned(values.ctypes.data):
+            stream.synchronize()  # The copy has not read it yet, and the caller may refill it.
     return memory
 
 

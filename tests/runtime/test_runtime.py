@@ -83,6 +83,18 @@ def test_a_dropped_graph_gives_its_memory_back(gpu):
 
 
 @pytest.mark.gpu
+def test_pinned_memory_is_read_before_an_upload_returns(gpu):
+    import cupyx
+
+    pinned = cupyx.zeros_pinned(2**24, np.float32)
+    for _ in range(20):  # Work that the copy has to wait for.
+        gpu.zeros((2**28,), np.uint8)
+    memory = gpu.upload(pinned)
+    pinned[-1] = 1
+    assert not gpu.download(memory).any()
+
+
+@pytest.mark.gpu
 def test_launches_follow_the_current_stream(gpu, tmp_path):
     import cupy
 

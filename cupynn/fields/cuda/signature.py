@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from cupynn.fields.call import Pass
+from cupynn.fields.cuda.half_range import fits_float16
 from cupynn.fields.model import Model
 from cupynn.runtime.device import Limits
 
@@ -47,12 +48,12 @@ class Signature:
     @cached_property
     def operand(self) -> str:
         """The type of the matrix operands: the model's precision, or float32 where 16 bits will not do."""
-        precision = self.model.precision
+        precision, order = self.model.precision, self.pass_.algebra.order
         fits_half = (
-            self.pass_.algebra.order <= HIGHEST_HALF_ORDER
+            order <= HIGHEST_HALF_ORDER
             and self.params == (0,)
             and self.pass_.dparams in ((), (self.parts - 1,))
-            and (precision == "float16" or self.limits.capability >= 80)
+            and (fits_float16(self.model, order) if precision == "float16" else self.limits.capability >= 80)
         )
         return precision if fits_half else self.model.dtype
 

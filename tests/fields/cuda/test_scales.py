@@ -1,8 +1,11 @@
 """Very large, very small and non-finite values, in 16-bit operands."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
+import cupynn as cn
 from cupynn.fields import reference
 from cupynn.fields.cuda.paths import PATHS
 from tests.fields.cuda.compare import (
@@ -54,3 +57,29 @@ def test_wild_coordinates_spoil_no_other_row(gpu, path):
     wild = on_kernels(gpu, pass_, operands, path)
     for name in ("y[0]", "y[1]", "dx[0]", "dx[1]"):
         np.testing.assert_array_equal(*(np.delete(result[name], [3, 4, 20, 21, 39], 0) for result in (wild, clean)))
+
+
+def coordinates_beside(encoding):
+    return cn.Composite(
+        [cn.Identity(n_dims_to_encode=2), replace(encoding, n_dims_to_encode=2, dims_to_encode_begin=0)]
+    )
+
+
+SPHERE = cn.MLP(32, 4, cn.Softplus(100), bias=True, init="sphere")  # Its weights ignore all but the coordinates.
+FLAT_FIELDS = {
+    "6 octaves": (coordinates_beside(cn.Frequency(6)), SPHERE),
+    "12 octaves": (coordinates_beside(cn.Frequency(12)), SPHERE),
+    "fine grid": (cn.HashGrid(log2_hashmap_size=6, interpolation="Smoothstep", include_input=True), SPHERE),
+    "5 sigmoids": (None, cn.MLP(32, 5, "Sigmoid", bias=True)),
+    "8 sigmoids": (None, cn.MLP(32, 8, "Sigmoid", bias=True)),
+}
+
+
+@pytest.mark.parametrize("name", FLAT_FIELDS)
+def test_the_laplacian_of_a_field_far_flatter_than_its_features(gpu, name):
+    x = np.random.default_rng(0).random((60, 2), np.float32)
+    field, exact = (
+        cn.Field(2, 1, *FLAT_FIELDS[name], kind, device=on) for kind, on in [("float16", gpu), ("float64", "cpu")]
+    )
+    actual, expected = (each.value_grad_laplacian(x)[2].numpy() for each in (field, exact))
+    assert relative_error(actual, expected) < 1e-2
