@@ -356,3 +356,11 @@ def test_activations_are_finite_for_any_finite_input(name, dtype):
     with np.errstate(all="ignore"):
         for _, derivative in zip(range(7), ACTIVATIONS[name](np.concatenate([sizes, -sizes]), 100.0), strict=False):
             assert np.isfinite(derivative).all()
+
+
+def test_high_octaves_of_a_triangle_wave_keep_their_phase_in_float32():
+    x = np.random.default_rng(0).uniform(-2, 2, (200, 1)).astype(np.float32)
+    model = build_model(1, None, config.TriangleWave(26), None, "float32")
+    (y,) = reference.run(Pass(model, REAL, y=(0,)), Operands([x], [np.zeros(0, np.float32)])).y
+    expected = oracle.evaluate(model, torch.tensor(x).double(), torch.zeros(0).double())
+    np.testing.assert_allclose(y, expected, atol=1e-6)

@@ -65,7 +65,8 @@ def frequency(node: model.Frequency, x: np.ndarray) -> Derivatives:
 def triangle_wave(node: model.TriangleWave, x: np.ndarray) -> Derivatives:
     k = np.arange(node.n_frequencies)[:, None]
     rate = np.exp2(k - 1).astype(x.dtype)
-    phase = rate * x + (k / 4).astype(x.dtype)
+    turns = rate * x  # Exact. Whole turns go first, so that adding the phase loses nothing at high octaves.
+    phase = turns - np.floor(turns) + (k % 4 / 4).astype(x.dtype)
     phase -= np.floor(phase)
     yield 4 * np.abs(phase - 0.5) - 1
     yield np.copysign(4 * rate, phase - 0.5)
