@@ -9,6 +9,8 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --editable
 ONE_THREAD := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 MKL_NUM_THREADS=1
 
+SANITIZED := --no-pool -m "not gpu" $(foreach name,passes paths scales tables,tests/fields/cuda/test_$(name).py)
+
 # cuda12 or cuda13, or nothing without a driver that we can use. Recipes expand it once the package is installed.
 CUDA = $(shell $(BIN)/python -c 'from cupynn.runtime.discovery import driver_version; \
 	major = driver_version() or 0; print(f"cuda{min(major, 13)}" if major >= 12 else "")')
@@ -29,8 +31,9 @@ lint: $(VENV)/.lint
 sanitize: $(VENV)/.test
 	@test -n "$(CUDA)" || { echo "make sanitize needs an NVIDIA GPU" >&2; exit 1; }
 	@command -v compute-sanitizer >/dev/null || { echo "make sanitize needs compute-sanitizer, from the CUDA Toolkit, on PATH" >&2; exit 1; }
-	compute-sanitizer --tool memcheck --error-exitcode 1 $(BIN)/python -m pytest tests/fields/cuda $(ARGS)
-	compute-sanitizer --tool racecheck --error-exitcode 1 $(BIN)/python -m pytest tests/fields/cuda $(ARGS)
+	for tool in memcheck racecheck initcheck; do \
+		compute-sanitizer --tool $$tool --error-exitcode 1 $(BIN)/python -m pytest $(SANITIZED) $(ARGS) || exit; \
+	done
 
 bench: $(VENV)/.cupy
 	$(BIN)/python -m benchmarks $(ARGS)

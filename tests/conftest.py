@@ -5,6 +5,19 @@ from cupynn.runtime.discovery import gpu_problem, resolve
 from tests.host.device import HostGpu
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--no-pool", action="store_true", help="allocate each array apart, so that a sanitizer sees its ends"
+    )
+
+
+def pytest_sessionstart(session):
+    if session.config.getoption("--no-pool"):
+        import cupy
+
+        cupy.cuda.set_allocator(None)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and gpu_problem():
         pytest.skip(gpu_problem())

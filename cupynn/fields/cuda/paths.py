@@ -105,7 +105,8 @@ def choose_path(signature: Signature, network: Network, fastest: Path = "residen
     """The shape of the fused kernel, or None for the layered path. Paths ahead of `fastest` are not considered."""
     layers = network.layers
     hidden, outputs = ceil_div(layers[0].n_out, BLOCK), ceil_div(layers[-1].n_out, BLOCK)
-    widest = WIDEST_FUSED if signature.scaled else WIDEST_FUSED_IN_FULL * (signature.parts == 1)
+    fuses_in_full = signature.parts == 1 and signature.limits.capability >= 80  # Turing multiplies those by shuffles.
+    widest = WIDEST_FUSED if signature.scaled else WIDEST_FUSED_IN_FULL * fuses_in_full
     if fastest == "layered" or hidden > widest or len(layers) < 2 or any(layer.skip is not None for layer in layers):
         return None
     # With fewer than two products for each weight fragment, shared memory cannot feed 16-bit tensor cores.

@@ -13,6 +13,7 @@ from cupynn.fields.model import Activation, Layer
 from cupynn.runtime.kernel import ceil_div
 
 WARPS_ON_A_MULTIPROCESSOR = 8
+ROOMY_SHARED_BYTES = 2**17  # With less, a stage must be small.
 MOST_JOBS = 8  # In one launch.
 JOB_ARGUMENTS = 9
 LEAST_TILES = 16  # For a block; fewer would spend more on the closing atomics than on the product.
@@ -66,7 +67,7 @@ class WeightGradient:
         self.most_blocks = blocks * signature.limits.multiprocessors
         self.batches = [jobs[first : first + MOST_JOBS] for first in range(0, len(jobs), MOST_JOBS)]
 
-        roomy = signature.scaled and signature.limits.shared_bytes > 2**17
+        roomy = signature.scaled and signature.limits.shared_bytes > ROOMY_SHARED_BYTES
         terms = max(1, (96 // blocks if roomy else 0) // sum(self.region))
         stage_bytes = terms * BLOCK * (sum(self.region) * BLOCK * signature.operand_bytes + SCALE_BYTES)
         stages = pipeline_stages(signature, stage_bytes, blocks)

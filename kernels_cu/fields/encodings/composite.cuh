@@ -16,7 +16,7 @@ struct Constant : WithoutParameters {
         if (WIDTH && END % 2) sink.put(END - 1, value);
     }
 
-    template <int COLUMN, class Cotangent>
+    template <int COLUMN, class Cotangent, class InputGradient>
     static DEVICE void pull_input(const Sample&, const Cotangent&, InputGradient&) {}
 };
 
@@ -41,7 +41,7 @@ struct Concatenation {
         });
     }
 
-    template <int COLUMN, class Cotangent>
+    template <int COLUMN, class Cotangent, class InputGradient>
     static DEVICE void pull_input(const Sample& sample, const Cotangent& g, InputGradient& dx) {
         for_each_child<0, COLUMN, Children...>([&](auto child, auto, auto column) {
             child.template pull_input<decltype(column)::VALUE>(sample, g, dx);
@@ -70,7 +70,7 @@ struct Reduction {
         for (int column = 0; column < WIDTH; ++column) sink.put(COLUMN + column, values.combined(column, -1));
     }
 
-    template <int COLUMN, class Cotangent>
+    template <int COLUMN, class Cotangent, class InputGradient>
     static DEVICE void pull_input(const Sample& sample, const Cotangent& g, InputGradient& dx) {
         pull<COLUMN>(sample, g, [&](auto child, const Sample& whole, const auto& own) {
             child.template pull_input<0>(whole, own, dx);

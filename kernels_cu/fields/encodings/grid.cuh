@@ -17,7 +17,7 @@ struct Grid {
         }
     }
 
-    template <int COLUMN, class Cotangent>
+    template <int COLUMN, class Cotangent, class InputGradient>
     static DEVICE void pull_input(const Sample& sample, const Cotangent& g, InputGradient& dx) {
         if constexpr (Own::TAPS > 1) {
             const Point<Settings> x(sample.arguments, sample.row);
@@ -26,7 +26,7 @@ struct Grid {
                 add_slopes(sample, Own(x, Settings::level(l)), level_cotangent(g, COLUMN + l * FEATURES), sums);
             }
             #pragma unroll
-            for (int d = 0; d < DIMS; ++d) dx[Settings::BEGIN + d] += sum_parts_across<Own::SIDES>(sums[d]);
+            for (int d = 0; d < DIMS; ++d) dx.add(Settings::BEGIN + d, sum_parts_across<Own::SIDES>(sums[d]));
         }
     }
 

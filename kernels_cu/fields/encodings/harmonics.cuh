@@ -14,7 +14,7 @@ struct SphericalHarmonics : WithoutParameters {
     }
 
     // One more ε along an axis gives that column of the Jacobian.
-    template <int COLUMN, class Cotangent>
+    template <int COLUMN, class Cotangent, class InputGradient>
     static DEVICE void pull_input(const Sample& sample, const Cotangent& g, InputGradient& dx) {
         #pragma unroll (unroll_up_to(3, 3))
         for (int axis = 0; axis < 3; ++axis) {
@@ -24,7 +24,7 @@ struct SphericalHarmonics : WithoutParameters {
             Number sum{};
             for_each_harmonic(
                 inputs, [&](int column, const Dual<Number>& value) { sum += g(COLUMN + column) * value.epsilon; });
-            dx[BEGIN + axis] += sum;
+            dx.add(BEGIN + axis, sum);
         }
     }
 

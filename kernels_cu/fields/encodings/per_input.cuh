@@ -23,7 +23,7 @@ struct PerInput : WithoutParameters {
         }
     }
 
-    template <int COLUMN, class Cotangent>
+    template <int COLUMN, class Cotangent, class InputGradient>
     static DEVICE void pull_input(const Sample& sample, const Cotangent& g, InputGradient& dx) {
         #pragma unroll (unroll_up_to(8, DIMS))
         for (int dim = 0; dim < DIMS; ++dim) {
@@ -31,7 +31,7 @@ struct PerInput : WithoutParameters {
             Number sum{};
             #pragma unroll (PARTS <= 2 ? STEP : 1)
             for (int k = 0; k < COUNT; ++k) sum += g(COLUMN + dim * COUNT + k) * basis_function<Basis, 1>(k, x);
-            dx[BEGIN + dim] += sum;
+            dx.add(BEGIN + dim, sum);
         }
     }
 };

@@ -1,7 +1,7 @@
 // What an encoding sees. An encoding is a struct with a WIDTH and three functions, where COLUMN is its first column:
 //
 //   encode<COLUMN>(sample, sink)            gives each of its values to sink.put or sink.put_pair;
-//   pull_input<COLUMN>(sample, g, dx)       adds Jᵀg to dx, where g(column) is the cotangent;
+//   pull_input<COLUMN>(sample, g, dx)       gives Jᵀg to dx.add(input, value), where g(column) is the cotangent;
 //   pull_parameters<COLUMN>(sample, g, to)  adds Jᵀg to a target of table_gradients.cuh.
 //
 // A row belongs to LANES adjacent lanes. They hold the same values throughout; only a grid divides work among them.
@@ -47,8 +47,6 @@ struct Sample {
         return whole;
     }
 };
-
-using InputGradient = Number[N_INPUTS];
 
 // Unrolling keeps indices constant and arrays in registers, but the work of compiling grows with the number type.
 constexpr int unroll_up_to(int budget, int count) {

@@ -59,13 +59,13 @@ public:
         }
         gradient.begin_trip(tile);
         if constexpr (WRITES_EARLY) inputs.write_to(gradient.inputs(0));
-        Rows<HIDDEN_BLOCKS> values = forward_layer(0, inputs);
+        Rows<HIDDEN_BLOCKS> values = forward_layer<Inputs::ALL_VARY>(0, inputs);
         #pragma unroll (LAYER_UNROLL)
         for (int layer = 1; layer < DEPTH; ++layer) values = forward_layer(layer, values);
         const Rows<OUTPUT_BLOCKS> output_deltas = output_layer(values);
         if constexpr (HAS_COTANGENT) {
             gradient.begin_backward(forward, backward);
-            Rows<HIDDEN_BLOCKS> deltas = backward_layer(DEPTH, output_deltas);
+            Rows<HIDDEN_BLOCKS> deltas = backward_layer<false>(DEPTH, output_deltas);
             #pragma unroll (LAYER_UNROLL)
             for (int layer = DEPTH - 1; layer > 0; --layer) deltas = backward_layer(layer, deltas);
             backward_first_layer(deltas);
@@ -136,18 +136,18 @@ private:
         return rows;
     }
 
-    template <bool BACKWARD, int COLUMNS, int WIDTH>
+    template <bool BACKWARD, int COLUMNS, bool ALL_VARY = true, int WIDTH>
     DEVICE ColumnSums<COLUMNS> product(int layer, int first, const Rows<WIDTH>& rows) const {
         ColumnSums<COLUMNS> sums;
         if (!BACKWARD) sums.start_from(shared.biases.of(layer) + first * BLOCK);
-        sums.add_product(rows, weights.template columns<BACKWARD, COLUMNS, WIDTH>(layer, first));
+        sums.template add_product<ALL_VARY>(rows, weights.template columns<BACKWARD, COLUMNS, WIDTH>(layer, first));
         return sums;
     }
 
-    template <int WIDTH>
+    template <bool ALL_VARY = true, int WIDTH>
     DEVICE Rows<HIDDEN_BLOCKS> forward_layer(int layer, const Rows<WIDTH>& inputs) {
         return collect(handover(gradient.inputs(1)), [&](int first, const auto& put) {
-            const auto sums = product<false, GROUP>(layer, first, inputs);
+            const auto sums = product<false, GROUP, ALL_VARY>(layer, first, inputs);
             #pragma unroll
             for (int i = 0; i < GROUP * ROW_TILES; ++i) {
                 const int r = i % ROW_TILES, column = first + i / ROW_TILES;
@@ -185,7 +185,7 @@ private:
     }
 
     // From one layer's deltas to those of the layer before.
-    template <int WIDTH>
+    template <bool ALL_VARY = true, int WIDTH>
     DEVICE Rows<HIDDEN_BLOCKS> backward_layer(int layer, const Rows<WIDTH>& deltas) {
         gradient.begin_layer(layer, deltas);
         const Rows<HIDDEN_BLOCKS> earlier = collect(handover(kept(layer - 1).blocks), [&](int first, const auto& put) {
@@ -194,7 +194,7 @@ private:
             for (int i = 0; i < GROUP * ROW_TILES; ++i) {
                 recalled[i] = recall(layer - 1, i % ROW_TILES, first + i / ROW_TILES);
             }
-            const auto sums = product<true, GROUP>(layer, first, deltas);
+            const auto sums = product<true, GROUP, ALL_VARY>(layer, first, deltas);
             #pragma unroll
             for (int i = 0; i < GROUP * ROW_TILES; ++i) {
                 const int r = i % ROW_TILES, column = first + i / ROW_TILES;

@@ -7,6 +7,7 @@
 
 // From an encoding's own kernels.
 struct EncodedInputs {
+    static constexpr bool ALL_VARY = true;
     Features features;
     FeatureGradients gradients;
 
@@ -38,6 +39,7 @@ struct EncodedInputs {
 template <class Direct>
 struct DirectInputs : Direct {
     static_assert(Direct::COUNT == 1 || !WANTED_DX);
+    static constexpr bool ALL_VARY = Direct::WIDTH % BLOCK == 0 && PARTS == 1;
     OutputMatrix<Real, WANTED_DX, N_INPUTS> dx;
 
     DEVICE void prefetch_tiles(int64 rows, int64 tile) const {

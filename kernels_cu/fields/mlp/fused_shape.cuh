@@ -59,9 +59,9 @@ struct WeightColumns {
         return {start.first + 2 * k * start.k_stride, start.n_stride, start.k_stride};
     }
 
-    DEVICE Fragment fragment(int k) const {
+    DEVICE Fragment fragment(int column, int k) const {
         return load_quarters<TRANSPOSED>([&](int i) {
-            return at(k).first + i / 2 * start.n_stride + i % 2 * start.k_stride;
+            return at(k).first + (2 * column + i / 2) * start.n_stride + i % 2 * start.k_stride;
         });
     }
 };
@@ -80,15 +80,18 @@ struct ColumnSums {
         }
     }
 
-    template <int WIDTH, bool TRANSPOSED>
+    // ALL_VARY promises that none of the rows' registers is a compile-time constant, as padding may be. ptxas 13.0 can
+    // set such a register only after a warpgroup product has read it, so those rows go through mma.
+    template <bool ALL_VARY, int WIDTH, bool TRANSPOSED>
     DEVICE void add_product(const Rows<WIDTH>& rows, const WeightColumns<TRANSPOSED>& weights) {
-        if constexpr (COLUMNS == 1) {
+        if constexpr (COLUMNS == 1 || !ALL_VARY) {
             #pragma unroll
-            for (int k = 0; k < WIDTH; ++k) {
-                const Fragment right = weights.fragment(k);
+            for (int step = 0; step < COLUMNS * WIDTH; ++step) {
+                const int column = step / WIDTH, k = step % WIDTH;
+                const Fragment right = weights.fragment(column, k);
                 #pragma unroll
                 for (int i = 0; i < SLABS; ++i) {
-                    multiply(at[0][i / PARTS][i % PARTS], rows.at[i / PARTS][k][i % PARTS], right);
+                    multiply(at[column][i / PARTS][i % PARTS], rows.at[i / PARTS][k][i % PARTS], right);
                 }
             }
         } else {

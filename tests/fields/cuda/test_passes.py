@@ -96,3 +96,9 @@ def test_a_new_batch_size_compiles_nothing(gpu):
             on_kernels(queue, training_pass(SMOOTH, DUAL), operands_for(SMOOTH, DUAL, batch), path)
             kernels.append(set(queue.launched))
         assert kernels[-1] == kernels[-2]
+
+
+def test_the_gradient_of_many_overlapping_inputs(gpu):
+    children = [cn.Identity(n_dims_to_encode=40), replace(GRID, n_dims_to_encode=3, dims_to_encode_begin=38)]
+    model = build_model(43, None, cn.Composite(children), None, "float32")
+    assert_matches_numpy(gpu, training_pass(model, DUAL), operands_for(model, DUAL, 21))

@@ -22,6 +22,7 @@ from tests.fields.cuda.compare import (
     flat,
     on_kernels,
     operands_for,
+    random_operands,
     training_pass,
 )
 from tests.host.device import older
@@ -52,6 +53,16 @@ def test_small_cards_get_a_path_that_fits(gpu, shared_kib):
     model = build_model(3, 1, None, cn.MLP(128, 3, "Tanh"), "float16")
     queue = Limited(gpu, shared_bytes=shared_kib * 1024)
     assert_matches_numpy(queue, training_pass(model, REAL), operands_for(model, REAL, 33))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("width, inputs, outputs", [(64, 3, 1), (64, 32, 16), (128, 20, 3), (192, 3, 17), (256, 16, 1)])
+@pytest.mark.parametrize("algebra", [REAL, DUAL], ids=str)
+def test_padding_and_absent_parts_beside_warpgroup_products(gpu, algebra, width, inputs, outputs):
+    model = build_model(inputs, outputs, None, cn.MLP(width, 3, "SiLU"), "float16")
+    operands = random_operands(model, algebra, np.random.default_rng(0), 515, density=0)
+    for pass_ in Pass(model, algebra, y=(0,)), Pass(model, algebra, (0,), (0,)), training_pass(model, algebra):
+        assert_matches_numpy(gpu, pass_, operands)
 
 
 @pytest.mark.parametrize("algebra", [REAL, DUAL], ids=str)
@@ -98,7 +109,9 @@ def test_every_path_in_full_precision(gpu, precision, activation, path):
     model = build_model(3, 3, GRID, cn.MLP(24, 2, activation, bias=True), precision)
     queue = Limited(gpu, multiprocessors=1)
     assert_matches_numpy(queue, training_pass(model, REAL), operands_for(model, REAL, 301), path)
-    assert any(kernel.entry == "fused_network" for kernel in queue.launched) == (path != "layered")
+    assert any(kernel.entry == "fused_network" for kernel in queue.launched) == (
+        path != "layered" and gpu.limits.capability >= 80
+    )
 
 
 def test_the_largest_number_type_on_the_smallest_card(gpu):
