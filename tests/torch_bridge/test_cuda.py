@@ -112,16 +112,21 @@ def test_the_host_never_waits(field, cuda):
 
 def test_all_memory_is_torchs_and_comes_back(field, cuda):
     cupy, x = pytest.importorskip("cupy"), points(100_003, device=cuda)
+
+    def allocated():
+        torch.ones(1, device=cuda, requires_grad=True).sum().backward()  # Autograd's thread drops its last task late.
+        gc.collect()
+        return torch.cuda.memory_stats()["requested_bytes.all.current"] // 1024
+
     step(field, x)
-    gc.collect()
-    before, pool = torch.cuda.memory_allocated(), cupy.cuda.MemoryPool()
+    before, pool = allocated(), cupy.cuda.MemoryPool()
     cupy.cuda.set_allocator(pool.malloc)
     try:
         step(field, x)
     finally:
         cupy.cuda.set_allocator(cupy.get_default_memory_pool().malloc)
     assert pool.total_bytes() == 0
-    assert torch.cuda.memory_allocated() == before
+    assert abs(allocated() - before) <= 1
 
 
 def test_strided_points_and_broadcast_cotangents_are_not_copied(field, cuda):

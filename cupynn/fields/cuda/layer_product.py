@@ -22,6 +22,8 @@ def _tiling(signature: Signature, width: int) -> tuple[int, int, int]:
     own_blocks = 8 if signature.operand == "float64" else 16  # The sums fill 128 registers.
     if signature.parts > 2 and not signature.scaled:  # Compiling the unrolled ending of a large type takes long.
         own_blocks //= 2
+    if signature.limits.capability < 80 and not signature.scaled:  # So does compiling Turing's shuffles.
+        own_blocks = 4
     row_tiles = _power_of_two_within(own_blocks // 4 // signature.parts)
     slabs = row_tiles * signature.parts
     columns = min(_power_of_two_within(own_blocks // slabs), _power_of_two_within(2 * width - 1))

@@ -136,8 +136,8 @@ def _candidates(bare: FusedShape, signs: bool, fastest: Path) -> Iterator[FusedS
 
 
 def _groups(bare: FusedShape) -> tuple[int, ...]:
-    """Narrow networks over larger number types wait for their activations, not for the tensor cores."""
-    wide_enough = bare.hidden % 4 == 0 and (bare.hidden >= 8 or bare.signature.parts == 1)
+    """A narrow network waits for memory if it is shallow, and for its activations over a larger number type."""
+    wide_enough = bare.hidden % 4 == 0 and (bare.hidden >= 8 or (bare.signature.parts == 1 and bare.depth > 1))
     return (4, 1) if bare.signature.has_warpgroups and wide_enough and bare.inputs <= WIDEST_FUSED else (1,)
 
 
