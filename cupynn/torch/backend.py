@@ -17,6 +17,8 @@ from cupynn.fields.rule import Call
 from cupynn.torch import internals, queue
 from cupynn.torch.spec import Spec, read
 
+Layout = tuple[tuple[int, ...], torch.dtype]
+
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
@@ -61,11 +63,8 @@ def _run(
 
 def _readable(spec: Spec, call: Call, inputs: Sequence[Tensor]) -> list[Tensor]:
     """The inputs as plain memory of the right type and size. An assignment to `.data` may have changed either."""
-    model, device, batch = spec.model, inputs[0].device, inputs[0].shape[0]
-    layouts: list[tuple[tuple[int, ...], torch.dtype]] = [((batch, model.n_inputs), spec.dtype)] * len(call.x)
-    layouts += [((model.n_params,), spec.dtype)] * len(call.params)
-    layouts += [((batch, model.n_outputs), spec.output_dtype)] * len(call.g)
-    readable = []
+    device, readable = inputs[0].device, []
+    layouts = _input_layouts(spec, len(call.x), len(call.params), len(call.g), inputs[0].shape[0])
     for tensor, (shape, dtype) in zip(inputs, layouts, strict=True):
         if tensor.shape != shape or tensor.device != device:
             raise RuntimeError(
@@ -75,6 +74,13 @@ def _readable(spec: Spec, call: Call, inputs: Sequence[Tensor]) -> list[Tensor]:
         tensor = with_memory(tensor if tensor.dtype is dtype else tensor.to(dtype))
         readable.append(tensor.contiguous() if len(shape) == 1 else tensor)
     return readable
+
+
+@lru_cache(maxsize=256)
+def _input_layouts(spec: Spec, n_x: int, n_params: int, n_g: int, batch: int) -> tuple[Layout, ...]:
+    model = spec.model
+    x, params = ((batch, model.n_inputs), spec.dtype), ((model.n_params,), spec.dtype)
+    return (x,) * n_x + (params,) * n_params + (((batch, model.n_outputs), spec.output_dtype),) * n_g
 
 
 def with_memory(tensor: Tensor) -> Tensor:
@@ -95,7 +101,7 @@ def _run_numpy(spec: Spec, call: Call, inputs: Sequence[Tensor], max_level: Tens
 def new_outputs(spec: Spec, call: Call, like: Tensor, batch: int, leading: tuple[int, ...] = ()) -> list[Tensor]:
     """Uninitialised tensors with the shapes of the call's outputs, after the `leading` axes."""
     model, pass_ = spec.model, call.pass_
-    layouts: list[tuple[tuple[int, ...], torch.dtype]] = [((batch, model.n_outputs), spec.output_dtype)] * len(pass_.y)
+    layouts: list[Layout] = [((batch, model.n_outputs), spec.output_dtype)] * len(pass_.y)
     layouts += [((batch, model.n_inputs), spec.dtype)] * len(pass_.dx)
     layouts += [((model.n_params,), spec.dtype)] * len(pass_.dparams)
     return [like.new_empty((*leading, *shape), dtype=dtype) for shape, dtype in layouts]

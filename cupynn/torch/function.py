@@ -31,8 +31,13 @@ class _Job:
 def apply(
     spec: Spec, call: Call, inputs: Sequence[Tensor], max_level: Tensor | None, residual: Tensor | None = None
 ) -> Tensors:
-    function = TransformedCall if internals.may_be_transformed() else FieldCall
-    return function.apply(_Job(spec, call, residual, torch.is_grad_enabled()), max_level, *inputs)
+    grad_enabled = torch.is_grad_enabled()
+    if internals.may_be_transformed():
+        return TransformedCall.apply(_Job(spec, call, residual, grad_enabled), max_level, *inputs)
+    if grad_enabled or internals.may_carry_tangents() or torch.jit.is_tracing():
+        return FieldCall.apply(_Job(spec, call, residual, grad_enabled), max_level, *inputs)
+    # Nothing would be recorded, as in an ordinary backward pass, so the autograd function's host time is spared.
+    return tuple(backend.run(spec, call, inputs, max_level, residual)[0])
 
 
 def _save(ctx: Any, job: _Job, max_level: Tensor | None, residual: Tensor | None, inputs: Sequence[Tensor]) -> None:

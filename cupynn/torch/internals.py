@@ -21,6 +21,11 @@ _running_node: Callable[[], Any] = getattr(torch._C, "_current_autograd_node", l
 _will_execute: Callable[[Any], bool] = getattr(torch._C, "_will_engine_execute_node", lambda node: True)
 
 
+def may_carry_tangents() -> bool:
+    """Whether forward-mode differentiation is on."""
+    return getattr(torch.autograd.forward_ad, "_current_level", 0) >= 0
+
+
 def wanted_gradients(ctx: Any, needed: Sequence[bool]) -> tuple[bool, ...]:
     """Which of a node's last inputs the running backward pass has a use for.
 
