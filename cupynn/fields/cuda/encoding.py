@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cached_property
 from math import ceil
 
 from cupynn.fields import views
@@ -53,6 +54,12 @@ class EncodingKernels:
             source.alias(Target=target)
         return source.kernel(f"encodings/{name}.cu", name, THREADS)
 
+    @cached_property
+    def to_floats(self) -> Kernel:
+        source = Source(self.signature)
+        source.define(WANTED_DPARAMS=mask(self.signature.pass_.dparams))
+        return source.kernel("encodings/fixed_to_float.cu", "fixed_to_float", THREADS)
+
     def encode(self, chunk: Chunk) -> None:
         if self.forward is None:
             return
@@ -90,10 +97,7 @@ class EncodingKernels:
 
         for kernel in self.to_tables:
             self._launch(kernel, chunk, g + fixed_point())
-        source = Source(signature)
-        source.define(WANTED_DPARAMS=mask(wanted))
-        kernel = source.kernel("encodings/fixed_to_float.cu", "fixed_to_float", THREADS)
-        queue.launch(kernel, ceil_div(end - begin, THREADS), *fixed_point(), *chunk.dparams, begin, end)
+        queue.launch(self.to_floats, ceil_div(end - begin, THREADS), *fixed_point(), *chunk.dparams, begin, end)
 
     def _launch(
         self, kernel: Kernel, chunk: Chunk, arguments: Arguments, first_level: int = 0, sliced: bool = True

@@ -43,9 +43,7 @@ class FusedNetwork:
         shape, parts = self.shape, self.signature.parts
 
         def matrices(*widths: int) -> list[Blocks]:
-            return [
-                Blocks(layout.reserve(width * parts * self.signature.block_bytes // BLOCK), width) for width in widths
-            ]
+            return [Blocks.reserve(layout, width, parts * self.signature.operand_bytes) for width in widths]
 
         inputs = matrices(shape.inputs, *[shape.hidden] * shape.depth)
         deltas = matrices(*[shape.hidden] * shape.depth, shape.outputs)
@@ -96,9 +94,8 @@ class FusedNetwork:
         """The scratch memory that does not grow with each row: packed weights, and then what warps keep."""
         shape = self.shape
         kept_blocks = self._blocks(capacity) * shape.warps * shape.slabs * shape.depth * shape.hidden
-        return (self.packed.bytes if self.packed else 0) + kept_blocks * self.signature.block_bytes * (
-            shape.keep == "InScratch"
-        )
+        kept_bytes = kept_blocks * self.signature.block_bytes if shape.keep == "InScratch" else 0
+        return (self.packed.bytes if self.packed else 0) + kept_bytes
 
     def start(self, queue: Queue, params: list[int], gradient: Gradient, extra: int) -> Callable[[Chunk], None]:
         """Returns what runs a chunk through the network. `extra` is the address of `extra_bytes`."""

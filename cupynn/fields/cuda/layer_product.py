@@ -5,7 +5,7 @@ from __future__ import annotations
 from cupynn.fields.cuda.chunk import Arguments, Chunk
 from cupynn.fields.cuda.signature import BLOCK, Signature, mask
 from cupynn.fields.cuda.source import Source
-from cupynn.fields.cuda.weight_gradient import ROOMY_SHARED_BYTES, pipeline_stages
+from cupynn.fields.cuda.weight_gradient import pipeline_stages
 from cupynn.fields.model import Activation
 from cupynn.runtime.kernel import ceil_div
 
@@ -37,8 +37,7 @@ class LayerProduct:
 
     def __init__(self, signature: Signature, ending: str, width: int, activation: Activation) -> None:
         self.width = width
-        roomy = signature.limits.shared_bytes > ROOMY_SHARED_BYTES
-        warpgroups = signature.has_warpgroups and roomy and signature.parts <= 2 and width > 4
+        warpgroups = signature.has_warpgroups and signature.has_room and signature.parts <= 2 and width > 4
         row_tiles, columns, warps_across = (2 // signature.parts, 8, 1) if warpgroups else _tiling(signature, width)
         self.block_rows = WARPS // warps_across * row_tiles * BLOCK
         self.block_columns = warps_across * columns

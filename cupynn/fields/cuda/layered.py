@@ -74,9 +74,7 @@ class LayeredNetwork:
         signature = self.signature
 
         def matrix(columns: int, item_bytes: int = signature.operand_bytes) -> Blocks:
-            return Blocks(
-                layout.reserve(round_up(columns, BLOCK) * signature.parts * item_bytes), ceil_div(columns, BLOCK)
-            )
+            return Blocks.reserve(layout, ceil_div(columns, BLOCK), signature.parts * item_bytes)
 
         def hidden_layers(distinct: int) -> list[Blocks]:
             """One matrix for each hidden layer, taking turns among `distinct` buffers."""

@@ -8,7 +8,7 @@ from itertools import product
 from typing import Literal
 
 from cupynn.fields.cuda.features import feature_count
-from cupynn.fields.cuda.signature import BLOCK, Signature
+from cupynn.fields.cuda.signature import BLOCK, RESERVED_SHARED_BYTES, Signature
 from cupynn.fields.model import Network
 from cupynn.runtime.kernel import ceil_div
 
@@ -19,7 +19,6 @@ RING_BYTES = 64 * 1024  # Of PassingWeights.
 OTHER_REGISTERS = 32  # Addresses, scales and an activation's temporaries; the backward pass needs as many again.
 MOST_REGISTERS = 255
 REGISTER_FILE, MOST_WARPS = 65536, 16
-RESERVED_SHARED_BYTES = 1024  # The driver takes this much for each block.
 WIDEST_FUSED = 16  # In blocks.
 WIDEST_FUSED_IN_FULL = 4  # Products of 32 and 64 bits take many more instructions, which soon outgrow their cache.
 
@@ -81,9 +80,8 @@ class FusedShape:
             for_each_slab += self.inputs + kept + self.outputs
         elif self.gradient == "resident":
             for_each_slab = max(self.hidden, self.inputs) + max(self.hidden, self.outputs)
-        blocks = (
-            self.weight_blocks if self.holds_weights else self.ring_blocks
-        ) + self.warps * self.slabs * for_each_slab
+        weights = self.weight_blocks if self.holds_weights else self.ring_blocks
+        blocks = weights + self.warps * self.slabs * for_each_slab
         signs = kept * self.row_tiles * 32 * self.warps * (self.keep == "Signs")
         biases, padding = self.signature.real_bytes * (kept + self.outputs) * BLOCK, 96
         return blocks * self.signature.block_bytes + signs + biases + padding

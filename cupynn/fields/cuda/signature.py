@@ -12,6 +12,7 @@ from cupynn.fields.model import Model
 from cupynn.runtime.device import Limits
 
 BLOCK = 16  # Kernels cut matrices into blocks of this side.
+RESERVED_SHARED_BYTES = 1024  # The driver takes this much for each block.
 ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
 
 # Each order multiplies values by an activation's curvature once more, which soon outgrows one scale for a row.
@@ -73,6 +74,11 @@ class Signature:
     def has_warpgroups(self) -> bool:
         """Only Hopper has those products, and we use them only on 16 bits."""
         return self.scaled and self.limits.capability == 90
+
+    @cached_property
+    def has_room(self) -> bool:
+        """Whether shared memory can hold several large stages of a pipeline."""
+        return self.limits.shared_bytes > 2**17
 
     @cached_property
     def real_bytes(self) -> int:

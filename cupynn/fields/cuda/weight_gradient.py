@@ -5,15 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from cupynn.fields.cuda.chunk import Arguments, Chunk, Gradient
+from cupynn.fields.cuda.chunk import Arguments, Chunk, Gradient, ScratchLayout
 from cupynn.fields.cuda.features import SCALE_BYTES
-from cupynn.fields.cuda.signature import BLOCK, Signature
+from cupynn.fields.cuda.signature import BLOCK, RESERVED_SHARED_BYTES, Signature
 from cupynn.fields.cuda.source import Source
 from cupynn.fields.model import Activation, Layer
 from cupynn.runtime.kernel import ceil_div
 
 WARPS_ON_A_MULTIPROCESSOR = 8
-ROOMY_SHARED_BYTES = 2**17  # With less, a stage must be small.
 MOST_JOBS = 8  # In one launch.
 JOB_ARGUMENTS = 9
 LEAST_TILES = 16  # For a block; fewer would spend more on the closing atomics than on the product.
@@ -24,6 +23,11 @@ class Blocks(NamedTuple):
 
     place: int
     width: int
+
+    @classmethod
+    def reserve(cls, layout: ScratchLayout, width: int, number_bytes: int) -> Blocks:
+        """`number_bytes` is the size of all the parts of one value."""
+        return cls(layout.reserve(width * BLOCK * number_bytes), width)
 
     def arguments(self, chunk: Chunk) -> Arguments:
         """BlockMatrix."""
@@ -42,7 +46,7 @@ class Job(NamedTuple):
 
 def pipeline_stages(signature: Signature, stage_bytes: int, blocks: int) -> int:
     """Up to four, in the shared memory that each of `blocks` blocks has; but two matter more than a second block."""
-    available = signature.limits.shared_bytes - 1024 * blocks
+    available = signature.limits.shared_bytes - RESERVED_SHARED_BYTES * blocks
     return min(4, max(available // blocks // stage_bytes, min(2, available // stage_bytes)))
 
 
@@ -58,16 +62,14 @@ class WeightGradient:
             own_height, own_width = (
                 side if size > side else 2 if size > 2 else 1 for size, side in zip((height, width), sides, strict=True)
             )
-            down, across = (
-                2,
-                4 if width > 2 * own_width and signature.scaled else 2,
-            )  # Wider reads the deltas less often.
+            wide = width > 2 * own_width and signature.scaled  # A wider region reads the deltas less often.
+            down, across = 2, 4 if wide else 2
         self.region = down * own_height, across * own_width
         blocks = WARPS_ON_A_MULTIPROCESSOR // (down * across)
         self.most_blocks = blocks * signature.limits.multiprocessors
         self.batches = [jobs[first : first + MOST_JOBS] for first in range(0, len(jobs), MOST_JOBS)]
 
-        roomy = signature.scaled and signature.limits.shared_bytes > ROOMY_SHARED_BYTES
+        roomy = signature.scaled and signature.has_room
         terms = max(1, (96 // blocks if roomy else 0) // sum(self.region))
         stage_bytes = terms * BLOCK * (sum(self.region) * BLOCK * signature.operand_bytes + SCALE_BYTES)
         stages = pipeline_stages(signature, stage_bytes, blocks)
