@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cache
@@ -15,8 +15,8 @@ import cupy
 import numpy as np
 
 from cupynn.runtime import disk_cache
-from cupynn.runtime.device import Blocks, CaptureError, Gpu, Graph, Limits, Memory, Shape, T
-from cupynn.runtime.kernel import Argument, Kernel, pack
+from cupynn.runtime.device import CaptureError, Gpu, Graph, Launch, Limits, Memory, Shape, T
+from cupynn.runtime.kernel import Kernel
 
 OLDEST_CAPABILITY = 75
 OLDEST_CUPY = 14
@@ -117,23 +117,28 @@ class Cuda(Gpu):
             capture.borrowed.append(memory)
         return memory.data.ptr
 
-    def launch(self, kernel: Kernel, blocks: Blocks, *arguments: Argument, stream: int | None = None) -> None:
-        x, y, z = (*blocks, 1, 1)[:3] if isinstance(blocks, tuple) else (blocks, 1, 1)
-        if not (x and y and z):
-            return
-        thread = self._thread
-        thread.parameter.value = pack(arguments)
-        with self.current():
-            if not thread.has_context:
-                cupy.cuda.runtime.setDevice(self.index)
-                thread.has_context = True
-            function = self._functions.get(kernel) or self._load(kernel)
-            if stream is None:
-                stream = cupy.cuda.get_current_stream().ptr
-            # Calling the function itself would take three times as long.
-            _launch_kernel(
-                function.ptr, x, y, z, kernel.threads, 1, 1, kernel.shared_bytes, stream, thread.parameters, 0
-            )
+    def launch_all(self, launches: Sequence[Launch], stream: int | None = None) -> None:
+        if cupy.cuda.runtime.getDevice() != self.index:
+            with cupy.cuda.Device(self.index):
+                return self.launch_all(launches, stream)
+        thread, functions = self._thread, self._functions
+        if not thread.has_context:
+            cupy.cuda.runtime.setDevice(self.index)
+            thread.has_context = True
+        if stream is None:
+            stream = cupy.cuda.get_current_stream().ptr
+        for kernel, x, y, z, parameter in launches:
+            if x and y and z:
+                function = functions.get(kernel) or self._load(kernel)
+                thread.parameter.value = parameter
+                # Calling the function itself would take three times as long.
+                _launch_kernel(
+                    function.ptr, x, y, z, kernel.threads, 1, 1, kernel.shared_bytes, stream, thread.parameters, 0
+                )
+
+    def clear(self, address: int, size: int, stream: int) -> None:
+        if size:
+            cupy.cuda.runtime.memsetAsync(address, 0, size, stream)
 
     def _load(self, kernel: Kernel) -> Any:
         with _compile_lock:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from cupynn.runtime.kernel import Argument, Kernel
+from cupynn.runtime.kernel import Argument, Kernel, pack
 
 Memory = Any  # A strided array on some device. NumPy's and CuPy's have the same methods for making views.
 Shape = tuple[int, ...]
@@ -37,6 +37,21 @@ class Limits:
     l2_bytes: int
 
 
+class Launch(NamedTuple):
+    """A launch in the form that is quickest to repeat."""
+
+    kernel: Kernel
+    x: int  # The numbers of blocks.
+    y: int
+    z: int
+    parameter: bytes
+
+    @classmethod
+    def of(cls, kernel: Kernel, blocks: Blocks, arguments: Sequence[Argument]) -> Launch:
+        x, y, z = (*blocks, 1, 1)[:3] if isinstance(blocks, tuple) else (blocks, 1, 1)
+        return cls(kernel, x, y, z, pack(arguments))
+
+
 class Queue(Protocol):
     """Allocates memory and launches kernels in order. A `Gpu` is one; the PyTorch bridge has its own."""
 
@@ -51,6 +66,8 @@ class Queue(Protocol):
     def strides(self, memory: Memory) -> Shape: ...
 
     def launch(self, kernel: Kernel, blocks: Blocks, *arguments: Argument) -> None: ...
+
+    def launch_all(self, launches: Sequence[Launch]) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -118,9 +135,16 @@ class Gpu(Device):
         size = memory.itemsize
         return tuple([stride // size for stride in memory.strides])
 
+    def launch(self, kernel: Kernel, blocks: Blocks, *arguments: Argument) -> None:
+        self.launch_all([Launch.of(kernel, blocks, arguments)])
+
     @abstractmethod
-    def launch(self, kernel: Kernel, blocks: Blocks, *arguments: Argument, stream: int | None = None) -> None:
-        """Queues `kernel` on the current stream, or on another library's `stream`. No blocks means no launch."""
+    def launch_all(self, launches: Sequence[Launch], stream: int | None = None) -> None:
+        """Queues them on the current stream, or on another library's `stream`. No blocks means no launch."""
+
+    @abstractmethod
+    def clear(self, address: int, size: int, stream: int) -> None:
+        """Zeroes `size` bytes of another library's memory, on its `stream`. This must be the current device."""
 
     @property
     @abstractmethod

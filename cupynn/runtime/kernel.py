@@ -13,7 +13,7 @@ import numpy as np
 
 import kernels_cu
 
-Argument = int | float | bytes
+Argument = int | float
 
 SOURCE_ROOT = Path(kernels_cu.__file__).parent
 GENERATED_HEADER = "generated.cuh"
@@ -77,12 +77,7 @@ def _inline(name: str, texts: dict[str, str], seen: set[str]) -> str:
 
 
 def pack(arguments: Sequence[Argument]) -> bytes:
-    """A kernel's one parameter: a struct of pointers and `int64`s (from int) and `double`s (from float).
-
-    A lone `bytes` is the result of an earlier call.
-    """
-    if type(arguments[0]) is bytes:
-        return arguments[0]
+    """A kernel's one parameter: a struct of pointers and `int64`s (from int) and `double`s (from float)."""
     return _layout(tuple(map(type, arguments))).pack(*arguments)
 
 

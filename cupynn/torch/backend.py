@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import operator
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -11,27 +12,26 @@ import torch
 from torch import Tensor
 
 from cupynn.fields import cuda, reference
-from cupynn.fields.call import Pass
+from cupynn.fields.call import VECTOR_BYTES, Pass
 from cupynn.fields.numbers import Algebra
 from cupynn.fields.rule import Call
 from cupynn.torch import internals, queue
+from cupynn.torch.calls import BoundCall, bind
 from cupynn.torch.spec import Spec, read
 
 Layout = tuple[tuple[int, ...], torch.dtype]
 
-_PLAIN = (Tensor, torch.nn.Parameter)
+KEPT_JOBS = 64  # For each call.
+_PLAIN = frozenset((Tensor, torch.nn.Parameter))
 
 
 def is_intercepted(tensors: Sequence[Tensor]) -> bool:
     """Whether a tracer or a tensor subclass is watching PyTorch's operations, and would miss a launch of ours."""
-    if internals.may_be_intercepted() or tensors[0].is_meta:
-        return True
-    return not all([type(tensor) in _PLAIN for tensor in tensors])
+    return bool(internals.may_be_intercepted() or tensors[0].is_meta or not _PLAIN.issuperset(map(type, tensors)))
 
 
 def run(
-    spec: Spec,
-    call: Call,
+    bound: BoundCall,
     inputs: Sequence[Tensor],
     max_level: Tensor | None,
     residual: Tensor | None = None,
@@ -39,26 +39,34 @@ def run(
 ) -> tuple[list[Tensor], Tensor | None]:
     """The call's outputs, and if it was asked for one and has one, a residual that speeds up its first derivative."""
     if is_intercepted(inputs):
-        return _operator(list(inputs), max_level, spec.text, _to_text(call)), None
-    return _run(spec, call, inputs, max_level, residual, keep_residual)
+        return _operator(list(inputs), max_level, bound.spec.text, _to_text(bound.call)), None
+    return _run(bound, inputs, max_level, residual, keep_residual)
 
 
 def _run(
-    spec: Spec,
-    call: Call,
-    inputs: Sequence[Tensor],
-    max_level: Tensor | None,
-    residual: Tensor | None,
-    keep_residual: bool,
+    bound: BoundCall, inputs: Sequence[Tensor], max_level: Tensor | None, residual: Tensor | None, keep_residual: bool
 ) -> tuple[list[Tensor], Tensor | None]:
-    inputs, target = _readable(spec, call, inputs), queue.current(inputs[0])
+    """Inputs of a form that the kernels have taken as they were need no second look. That spares most host time."""
+    spec, call, target = bound.spec, bound.call, queue.current(inputs[0])
     if target is None:
-        return _run_numpy(spec, call, inputs, max_level), None
-    operands = call.operands(inputs)
-    operands.max_level, operands.residual, operands.keep_residual = max_level, residual, keep_residual
-    operands.deterministic = spec.deterministic or torch.are_deterministic_algorithms_enabled()
-    results = cuda.run(target, call.pass_, operands)
-    return results.y + results.dx + results.dparams, results.residual
+        return _run_numpy(spec, call, _readable(spec, call, inputs), max_level), None
+    deterministic = spec.deterministic or torch.are_deterministic_algorithms_enabled()
+    addresses = list(map(Tensor.data_ptr, inputs))
+    forms = [
+        (t.shape, t.stride(), t.dtype, t.get_device(), t.is_neg(), address % VECTOR_BYTES if address else None)
+        for t, address in zip(inputs, addresses, strict=False)
+    ]
+    job = bound.jobs.get(key := (deterministic, *forms))
+    if job is None:
+        readable = _readable(spec, call, inputs)
+        operands = call.operands(readable)
+        operands.deterministic = deterministic
+        job, addresses = cuda.prepare(target, call.pass_, operands), list(map(Tensor.data_ptr, readable))
+        if all(map(operator.is_, readable, inputs)):
+            if len(bound.jobs) >= KEPT_JOBS:
+                bound.jobs.clear()
+            bound.jobs[key] = job
+    return job.run(target, addresses, max_level, residual, keep_residual)
 
 
 def _readable(spec: Spec, call: Call, inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -72,7 +80,9 @@ def _readable(spec: Spec, call: Call, inputs: Sequence[Tensor]) -> list[Tensor]:
                 "was the module changed between its forward and backward passes?"
             )
         tensor = with_memory(tensor if tensor.dtype is dtype else tensor.to(dtype))
-        readable.append(tensor.contiguous() if len(shape) == 1 else tensor)
+        if len(shape) == 1 and (tensor.data_ptr() % VECTOR_BYTES or not tensor.is_contiguous()):
+            tensor = tensor.clone(memory_format=torch.contiguous_format)
+        readable.append(tensor)
     return readable
 
 
@@ -98,9 +108,9 @@ def _run_numpy(spec: Spec, call: Call, inputs: Sequence[Tensor], max_level: Tens
     return y + [torch.from_numpy(part) for part in results.dx + results.dparams]
 
 
-def new_outputs(spec: Spec, call: Call, like: Tensor, batch: int, leading: tuple[int, ...] = ()) -> list[Tensor]:
+def new_outputs(bound: BoundCall, like: Tensor, batch: int, leading: tuple[int, ...] = ()) -> list[Tensor]:
     """Uninitialised tensors with the shapes of the call's outputs, after the `leading` axes."""
-    model, pass_ = spec.model, call.pass_
+    spec, model, pass_ = bound.spec, bound.spec.model, bound.call.pass_
     layouts: list[Layout] = [((batch, model.n_outputs), spec.output_dtype)] * len(pass_.y)
     layouts += [((batch, model.n_inputs), spec.dtype)] * len(pass_.dx)
     layouts += [((model.n_params,), spec.dtype)] * len(pass_.dparams)
@@ -115,10 +125,10 @@ def _to_text(call: Call) -> str:
 
 
 @lru_cache(maxsize=1024)
-def _from_text(spec_text: str, call_text: str) -> tuple[Spec, Call]:
+def _from_text(spec_text: str, call_text: str) -> BoundCall:
     spec = read(spec_text)
     algebra, y, dx, dparams, x, params, g = map(tuple, json.loads(call_text))
-    return spec, Call(Pass(spec.model, Algebra(*algebra), y, dx, dparams, spec.narrow_output), x, params, g)
+    return bind(spec, Call(Pass(spec.model, Algebra(*algebra), y, dx, dparams), x, params, g))
 
 
 @torch.library.custom_op(
@@ -126,9 +136,9 @@ def _from_text(spec_text: str, call_text: str) -> tuple[Spec, Call]:
 )
 def _operator(inputs: list[Tensor], max_level: Tensor | None, spec: str, call: str) -> list[Tensor]:
     """A call as a node of a traced graph. It needs no derivative: tracers see through the autograd function."""
-    return _run(*_from_text(spec, call), inputs, max_level, None, False)[0]
+    return _run(_from_text(spec, call), inputs, max_level, None, False)[0]
 
 
 @_operator.register_fake
 def _shapes(inputs: list[Tensor], max_level: Tensor | None, spec: str, call: str) -> list[Tensor]:
-    return new_outputs(*_from_text(spec, call), inputs[0], inputs[0].shape[0])
+    return new_outputs(_from_text(spec, call), inputs[0], inputs[0].shape[0])

@@ -7,21 +7,21 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from cupynn.fields.rule import Call
 from cupynn.torch import backend, internals
-from cupynn.torch.spec import Spec
+from cupynn.torch.calls import BoundCall
 
 Tensors = tuple[Tensor, ...]  # Never a list: under `grad`, PyTorch would silently take one for a constant.
 Run = Callable[..., Tensors]
 Axes = Sequence[int | None]  # Of each input, the axis that is mapped over.
 
 
-def map_call(run: Run, spec: Spec, call: Call, inputs: Sequence[Tensor], axes: Axes, size: int) -> Tensors:
+def map_call(run: Run, bound: BoundCall, inputs: Sequence[Tensor], axes: Axes, size: int) -> Tensors:
     """Rows are independent, so the mapped axis joins them, unless each slice has parameters or a sum of its own."""
+    call = bound.call
     params = range(len(call.x), len(call.x) + len(call.params))
     batch = _leading(inputs[0], axes[0], size).shape[1]
     if not size:
-        return tuple(backend.new_outputs(spec, call, inputs[0], batch, (0,)))
+        return tuple(backend.new_outputs(bound, inputs[0], batch, (0,)))
     if call.pass_.dparams or any(axes[position] is not None for position in params):
         return map_slices(run, inputs, axes, size)
     joined = [

@@ -10,41 +10,53 @@ import torch
 from torch import Tensor
 
 from cupynn.fields import rule
-from cupynn.fields.rule import Call
-from cupynn.torch import backend, batching, internals
+from cupynn.torch import backend, batching, internals, pairs
 from cupynn.torch.batching import Tensors
-from cupynn.torch.spec import Spec
+from cupynn.torch.calls import BoundCall, Flags, bind
 
-Derivatives = tuple[Tensor | None, ...]
+Derivatives = Sequence[Tensor | None]
 
 
 @dataclass(eq=False, slots=True)
 class _Job:
     """The part of a function's arguments that autograd does not look into."""
 
-    spec: Spec
-    call: Call
+    bound: BoundCall
     residual: Tensor | None
     grad_enabled: bool = field(repr=False)  # `torch.jit.trace` checks that a run without gradients prints the same.
 
 
 def apply(
-    spec: Spec, call: Call, inputs: Sequence[Tensor], max_level: Tensor | None, residual: Tensor | None = None
+    bound: BoundCall, inputs: Sequence[Tensor], max_level: Tensor | None, residual: Tensor | None = None
 ) -> Tensors:
     grad_enabled = torch.is_grad_enabled()
     if internals.may_be_transformed():
-        return TransformedCall.apply(_Job(spec, call, residual, grad_enabled), max_level, *inputs)
+        return TransformedCall.apply(_Job(bound, residual, grad_enabled), max_level, *inputs)
+    inputs = tuple(map(internals.outside_transforms, inputs))
+    if max_level is not None:
+        max_level = internals.outside_transforms(max_level)
     if grad_enabled or internals.may_carry_tangents() or torch.jit.is_tracing():
-        return FieldCall.apply(_Job(spec, call, residual, grad_enabled), max_level, *inputs)
+        return _record(_Job(bound, residual, grad_enabled), max_level, *inputs)
     # Nothing would be recorded, as in an ordinary backward pass, so the autograd function's host time is spared.
-    return tuple(backend.run(spec, call, inputs, max_level, residual)[0])
+    return tuple(backend.run(bound, inputs, max_level, residual)[0])
 
 
 def _save(ctx: Any, job: _Job, max_level: Tensor | None, residual: Tensor | None, inputs: Sequence[Tensor]) -> None:
-    ctx.spec, ctx.call = job.spec, job.call
+    ctx.bound, ctx.pair = job.bound, None
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(max_level, residual, *inputs)
     ctx.save_for_forward(max_level, None, *inputs)
+
+
+def _pull(
+    bound: BoundCall, share: pairs.Share, wanted: Flags, max_level: Tensor | None, residual: Tensor | None
+) -> Derivatives:
+    """The gradients in the call's inputs."""
+    found = bound.reverse(rule.not_zero(share.cotangents), wanted)
+    if found is None:
+        return (None,) * len(wanted)
+    derived, derivative = found
+    return derivative.scatter(apply(derived, derivative.gather(*share), max_level, residual))
 
 
 class FieldCall(torch.autograd.Function):
@@ -53,39 +65,59 @@ class FieldCall(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, job: _Job, max_level: Tensor | None, *inputs: Tensor) -> Tensors:
         keep_residual = job.grad_enabled and any(ctx.needs_input_grad)
-        outputs, residual = backend.run(job.spec, job.call, inputs, max_level, job.residual, keep_residual)
+        outputs, residual = backend.run(job.bound, inputs, max_level, job.residual, keep_residual)
         _save(ctx, job, max_level, residual, inputs)
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> Derivatives:
-        needed = ctx.needs_input_grad[2:]
-        derivative = rule.reverse(ctx.call, rule.not_zero(cotangents), internals.wanted_gradients(ctx, needed))
-        if derivative is None:
-            return (None,) * (2 + len(needed))
         batching.refuse_batched_gradients(cotangents)
+        bound, pair, wanted = ctx.bound, ctx.pair, internals.wanted_gradients(ctx, ctx.needs_input_grad[2:])
+        if pair is None and not any(rule.not_zero(cotangents)):
+            return (None,) * (2 + len(wanted))
         max_level, residual, *inputs = ctx.saved_tensors
-        outputs = apply(ctx.spec, derivative.call, derivative.gather(inputs, cotangents), max_level, residual)
-        return None, None, *derivative.scatter(outputs)
+        share = pairs.Share(inputs, cotangents)
+        if torch.is_grad_enabled():
+            gradients = _pull(bound, share, wanted, max_level, residual)
+            _pair_up(ctx, gradients)
+            return None, None, *gradients
+        if pair is not None and any(wanted[: pair.n_shared]) and internals.running_node() is ctx:
+            if both := pair.take(ctx, share):
+                bound, share, wanted = pair.bound, both, wanted + (False,) * (len(both.inputs) - len(inputs))
+            elif pair.leave(ctx, share):
+                wanted = (False,) * pair.n_shared + wanted[pair.n_shared :]
+        return None, None, *_pull(bound, share, wanted, max_level, residual)[: len(inputs)]
 
     @staticmethod
     def jvp(ctx: Any, _job: None, _max_level: None, *tangents: Tensor | None) -> Derivatives:
         """PyTorch hides this method's own arithmetic from an enclosing `jvp`, so all of it must be in the one call."""
         max_level, _, *inputs = ctx.saved_tensors
         batching.refuse_batched_gradients(tangents)
-        derivative = rule.forward(ctx.call, rule.not_zero(tangents))
+        derivative = rule.forward(ctx.bound.call, rule.not_zero(tangents))
         if derivative is None:
             return _zeros(ctx, inputs[0])
-        outputs = apply(ctx.spec, derivative.call, derivative.gather(inputs, tangents), max_level)
+        outputs = apply(bind(ctx.bound.spec, derivative.call), derivative.gather(inputs, tangents), max_level)
         results = tuple(derivative.scatter(outputs))
         if None not in derivative.results:
             return results
         return tuple([zero if t is None else t for t, zero in zip(results, _zeros(ctx, inputs[0]), strict=True)])
 
 
+_record = internals.plain_apply(FieldCall)
+
+
+def _pair_up(ctx: Any, gradients: Derivatives) -> None:
+    """Pairs a call that gives only values with the pullback that has been recorded for it."""
+    if ctx.bound.call.g or internals.may_be_transformed():
+        return
+    for gradient in gradients:
+        if gradient is not None and type(node := gradient.grad_fn) is type(ctx):
+            return pairs.join(ctx, node)
+
+
 def _zeros(ctx: Any, x: Tensor) -> Tensors:
     """Unlike a gradient, a tangent may not be None."""
-    return tuple([output.zero_() for output in backend.new_outputs(ctx.spec, ctx.call, x, x.shape[0])])
+    return tuple([output.zero_() for output in backend.new_outputs(ctx.bound, x, x.shape[0])])
 
 
 class TransformedCall(FieldCall):
@@ -93,7 +125,7 @@ class TransformedCall(FieldCall):
 
     @staticmethod
     def forward(job: _Job, max_level: Tensor | None, *inputs: Tensor) -> Tensors:  # type: ignore[override]
-        return tuple(backend.run(job.spec, job.call, inputs, max_level)[0])
+        return tuple(backend.run(job.bound, inputs, max_level)[0])
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:
@@ -104,6 +136,6 @@ class TransformedCall(FieldCall):
         info: Any, in_dims: tuple[int | None, ...], job: _Job, max_level: Tensor | None, *inputs: Tensor
     ) -> tuple[Tensors, int]:
         def run(*operands: Tensor) -> Tensors:
-            return apply(job.spec, job.call, operands, max_level)
+            return apply(job.bound, operands, max_level)
 
-        return batching.map_call(run, job.spec, job.call, inputs, in_dims[2:], info.batch_size), 0
+        return batching.map_call(run, job.bound, inputs, in_dims[2:], info.batch_size), 0

@@ -10,6 +10,12 @@ import torch
 raw_stream: Callable[[int], int] = getattr(
     torch._C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
 )
+current_gpu: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
+empty_on_current_gpu: Callable[[Sequence[int], Sequence[int], torch.dtype], torch.Tensor] = getattr(
+    torch._C._dynamo.guards,
+    "_empty_strided_cuda",
+    lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda"),
+)
 may_be_transformed: Callable[[], bool] = getattr(torch._C, "_are_functorch_transforms_active", lambda: True)
 may_be_intercepted: Callable[[], int] = getattr(torch._C, "_len_torch_dispatch_stack", lambda: 1)
 may_keep_graph: Callable[[], bool] = getattr(torch._C._autograd, "_get_current_graph_task_keep_graph", lambda: True)
@@ -17,8 +23,18 @@ may_keep_graph: Callable[[], bool] = getattr(torch._C._autograd, "_get_current_g
 is_batched_gradient: Callable[[torch.Tensor], bool] = getattr(
     torch._C._functorch, "is_legacy_batchedtensor", lambda tensor: False
 )
-_running_node: Callable[[], Any] = getattr(torch._C, "_current_autograd_node", lambda: None)
+# A tensor that outlives its transform, as those saved by `torch.func.vjp` do, is still in a wrapper that has no memory.
+outside_transforms: Callable[[torch.Tensor], torch.Tensor] = getattr(
+    torch._C._functorch, "unwrap_if_dead", lambda tensor: tensor.view_as(tensor)
+)
+running_task: Callable[[], int] = getattr(torch._C, "_current_graph_task_id", lambda: -1)
+running_node: Callable[[], Any] = getattr(torch._C, "_current_autograd_node", lambda: None)
 _will_execute: Callable[[Any], bool] = getattr(torch._C, "_will_engine_execute_node", lambda node: True)
+
+
+def plain_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its Python wrapper, which only looks for transforms and their tensors."""
+    return getattr(super(torch.autograd.Function, function), "apply", function.apply)
 
 
 def may_carry_tangents() -> bool:
@@ -31,7 +47,7 @@ def wanted_gradients(ctx: Any, needed: Sequence[bool]) -> tuple[bool, ...]:
 
     `needed` is their `needs_input_grad`, which stays true for the parameters during `grad(y, x)`.
     """
-    if sum(needed) < 2 or _running_node() is not ctx:
+    if sum(needed) < 2 or running_node() is not ctx:
         return tuple(needed)
     first, *others = [index for index, need in enumerate(needed) if need]
     edges, wanted = ctx.next_functions[-len(needed) :], [False] * len(needed)
@@ -40,6 +56,19 @@ def wanted_gradients(ctx: Any, needed: Sequence[bool]) -> tuple[bool, ...]:
     # The engine runs a node only for the sake of some input. That spares `grad(y, x)` a slow exception.
     wanted[first] = not any(wanted) or _is_used(edges[first][0])
     return tuple(wanted)
+
+
+def is_sure_to_run(node: Any) -> bool:
+    """Whether the running backward pass includes `node`, and has a use for it. In doubt, it says no."""
+    try:
+        return running_task() >= 0 and torch._C._will_engine_execute_node(node)
+    except (AttributeError, RuntimeError):
+        return False
+
+
+def after_backward(action: Callable[[], None]) -> None:
+    """Runs `action` when the running backward pass ends, as DistributedDataParallel does."""
+    torch.autograd.Variable._execution_engine.queue_callback(action)
 
 
 def _is_used(node: Any) -> bool:

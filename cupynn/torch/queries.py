@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
-from functools import lru_cache
 from typing import Any
 
 import torch
@@ -13,10 +11,12 @@ from torch import Tensor
 from cupynn.fields.queries import Queries
 from cupynn.fields.rule import Call
 from cupynn.torch import backend, function, internals
+from cupynn.torch.calls import bind
 from cupynn.torch.spec import Spec, read
 
-# Never evicted, because a captured graph may hold their addresses. Each is read only on the stream that wrote it.
-_one_hot_rows: dict[tuple[torch.device, int, torch.dtype, int, int], Tensor] = {}
+# Rows, each expanded to its latest batch. Their memory is never freed, because a captured graph may hold its address,
+# and is read only on the stream that wrote it.
+_one_hots: dict[tuple[int, int, torch.dtype, int, int], Tensor] = {}
 
 
 # Dynamo records this as one node. The tracer after it runs the code, and meets only operators and autograd functions.
@@ -55,21 +55,25 @@ class TensorQueries(Queries[Tensor]):
         self.spec, self.max_level = spec, max_level
 
     def apply(self, call: Call, *inputs: Tensor) -> Sequence[Tensor]:
-        narrow = self.spec.narrow_output
-        return function.apply(self.spec, _narrowed(call, narrow) if narrow else call, inputs, self.max_level)
+        return function.apply(bind(self.spec, call), inputs, self.max_level)
 
     def one_hot(self, index: int, width: int) -> Tensor:
         x = self.x
         if internals.may_be_transformed() or backend.is_intercepted((x,)):
             return _one_hot_row(x, index, width).expand(x.shape[0], width)
-        key = x.device, internals.raw_stream(x.device.index) if x.is_cuda else 0, x.dtype, index, width
-        row = _one_hot_rows.get(key)
-        if row is None:
-            with torch.inference_mode(False):  # Autograd could not save an inference tensor later.
-                row = _one_hot_row(x, index, width)
-            if not (x.is_cuda and torch.cuda.is_current_stream_capturing()):  # Then only a replay would fill it.
-                _one_hot_rows[key] = row
-        return row.expand(x.shape[0], width)
+        device = x.get_device()
+        key = device, internals.raw_stream(device) if x.is_cuda else 0, x.dtype, index, width
+        kept = _one_hots.get(key)
+        if kept is not None and kept.shape[0] == x.shape[0]:
+            return kept
+        with torch.inference_mode(False):  # Autograd could not save an inference tensor later.
+            if kept is not None:
+                rows = kept.as_strided((x.shape[0], width), (0, 1))
+            else:
+                rows = _one_hot_row(x, index, width).expand(x.shape[0], width)
+        if kept is not None or not (x.is_cuda and torch.cuda.is_current_stream_capturing()):  # Only a replay fills it.
+            _one_hots[key] = rows
+        return rows
 
     def stack(self, arrays: Sequence[Tensor], axis: int) -> Tensor:
         return torch.stack(list(arrays), axis)
@@ -77,8 +81,3 @@ class TensorQueries(Queries[Tensor]):
 
 def _one_hot_row(like: Tensor, index: int, width: int) -> Tensor:
     return (torch.arange(width, device=like.device) == index).to(like.dtype)
-
-
-@lru_cache(maxsize=1024)
-def _narrowed(call: Call, output_dtype: str) -> Call:
-    return call._replace(pass_=replace(call.pass_, output_dtype=output_dtype))

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from functools import lru_cache
+
 import torch
 
 from cupynn.runtime import discovery
-from cupynn.runtime.device import Blocks, Gpu, Shape
+from cupynn.runtime.device import Blocks, Gpu, Launch, Shape
 from cupynn.runtime.kernel import Argument, Kernel
-from cupynn.torch.internals import raw_stream
+from cupynn.torch import internals
 from cupynn.torch.spec import DTYPES
 
 
@@ -30,14 +33,34 @@ class TorchQueue:
         return torch.zeros(shape, dtype=DTYPES[dtype], device=self.device)
 
     def launch(self, kernel: Kernel, blocks: Blocks, *arguments: Argument) -> None:
-        self.gpu.launch(kernel, blocks, *arguments, stream=self.stream)
+        self.launch_all([Launch.of(kernel, blocks, arguments)])
+
+    def launch_all(self, launches: Sequence[Launch]) -> None:
+        self.gpu.launch_all(launches, self.stream)
+
+
+class _QuickQueue(TorchQueue):
+    """For the current device. It goes straight to the allocator and the driver, which halves their host time."""
+
+    def empty(self, shape: Shape, dtype: str) -> torch.Tensor:
+        return internals.empty_on_current_gpu(shape, (shape[1], 1) if len(shape) == 2 else (1,), DTYPES[dtype])
+
+    def zeros(self, shape: Shape, dtype: str) -> torch.Tensor:
+        tensor = self.empty(shape, dtype)
+        self.gpu.clear(tensor.data_ptr(), tensor.nbytes, self.stream)
+        return tensor
+
+
+@lru_cache(maxsize=256)
+def _on_stream(index: int, stream: int, is_current: bool) -> TorchQueue:
+    return (_QuickQueue if is_current else TorchQueue)(discovery.gpu(index), torch.device("cuda", index), stream)
 
 
 def current(tensor: torch.Tensor) -> TorchQueue | None:
     """The queue for this thread's work on `tensor`'s device, or None if that is NumPy's work."""
     if tensor.is_cuda:
-        device = tensor.device
-        return TorchQueue(discovery.gpu(device.index), device, raw_stream(device.index))
+        index = tensor.get_device()
+        return _on_stream(index, internals.raw_stream(index), index == internals.current_gpu())
     if not tensor.is_cpu:
         raise ValueError(f"expected tensors on the CPU or a CUDA device, got {tensor.device}")
     return None

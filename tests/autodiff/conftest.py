@@ -14,11 +14,11 @@ def mode(request):
 @pytest.fixture
 def launches(gpu, monkeypatch):
     """The entry point of every kernel launched on `gpu`, in order."""
-    entries, launch = [], gpu.launch
+    entries, launch_all = [], gpu.launch_all
 
-    def counted(kernel, *arguments, **options):
-        entries.append(kernel.entry)
-        launch(kernel, *arguments, **options)
+    def counted(launches):
+        entries.extend(launch.kernel.entry for launch in launches)
+        launch_all(launches)
 
-    monkeypatch.setattr(gpu, "launch", counted)
+    monkeypatch.setattr(gpu, "launch_all", counted)
     return entries

@@ -54,8 +54,8 @@ def test_random_layouts(gpu):
 
 
 class Collector(HostGpu):
-    def launch(self, kernel, *arguments):
-        self.launched.append(kernel)
+    def launch_all(self, launches):
+        self.launched += [launch.kernel for launch in launches]
 
 
 def a_spread_of_kernels(dtype):

@@ -14,7 +14,6 @@ import numpy as np
 
 from cupynn.runtime.device import CaptureError, Gpu, Graph, Limits
 from cupynn.runtime.files import replacing
-from cupynn.runtime.kernel import pack
 
 HERE = Path(__file__).parent
 BUILDS = Path(tempfile.gettempdir()) / f"cupynn-host-builds-{os.getuid()}"
@@ -103,15 +102,19 @@ class HostGpu(Gpu):
         self._addressed.append(memory)
         return memory.ctypes.data
 
-    def launch(self, kernel, blocks, *arguments, stream=None):
-        grid = (*(blocks if isinstance(blocks, tuple) else (blocks,)), 1, 1)[:3]
+    def launch_all(self, launches, stream=None):
         addressed, self._addressed = self._addressed, []
-        if 0 in grid:
-            return
+        for kernel, *grid, packed in launches:
+            if 0 not in grid:
+                self._launch(kernel, grid, packed, addressed)
+
+    def clear(self, address, size, stream):
+        self._run(lambda: ctypes.memset(address, 0, size))
+
+    def _launch(self, kernel, grid, packed, addressed):
         assert grid[0] < 2**31 and max(grid[1:]) < 2**16 and kernel.threads % 32 == 0
         assert kernel.shared_bytes <= self.limits.shared_bytes
         function, size = _compiled(kernel, self.limits.capability)
-        packed = pack(arguments)
         assert len(packed) == size, f"{kernel.entry} takes {size // 8} arguments, got {len(packed) // 8}"
 
         def run():

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from cupynn.runtime import discovery, dlpack
-from cupynn.runtime.device import CPU, CaptureError
+from cupynn.runtime.device import CPU, CaptureError, Launch
 from cupynn.runtime.files import replacing
 from cupynn.runtime.kernel import Kernel, literal
 
@@ -104,7 +104,7 @@ def test_launches_follow_the_current_stream(gpu, tmp_path):
     stream.begin_capture()  # Only launches on this very stream are recorded and not run.
     with stream:
         gpu.launch(kernel, 1, gpu.address(values), 1.0)
-    gpu.launch(kernel, 1, gpu.address(values), 2.0, stream=stream.ptr)
+    gpu.launch_all([Launch.of(kernel, 1, (gpu.address(values), 2.0))], stream.ptr)
     graph = stream.end_capture()
     assert not gpu.download(values).any()
     graph.launch()

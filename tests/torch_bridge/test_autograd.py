@@ -7,22 +7,8 @@ import pytest
 import torch
 from torch.autograd import forward_ad, grad
 
-from cupynn.torch import backend, internals
+from cupynn.torch import internals
 from tests.torch_bridge.support import Twin, assert_close, assert_matches_twin, eikonal, points, slope, smooth_field
-
-
-@pytest.fixture
-def passes(monkeypatch):
-    """For each pass that runs: its number of ε's, the names of what it computes, and whether it had a residual."""
-    seen, run = [], backend.run
-
-    def watched(spec, call, inputs, max_level, residual=None, keep_residual=False):
-        names = " ".join(name for name in ("y", "dx", "dparams") if getattr(call.pass_, name))
-        seen.append((call.pass_.algebra.duals, names, residual is not None))
-        return run(spec, call, inputs, max_level, residual, keep_residual)
-
-    monkeypatch.setattr(backend, "run", watched)
-    return seen
 
 
 def test_three_orders_in_points_and_parameters(field, x):
@@ -131,7 +117,7 @@ def test_the_passes_of_an_eikonal_step(kernels, passes):
     y = field(x.requires_grad_())
     (y.square().mean() + eikonal(slope(y[:, 0], x))).backward(inputs=[field.params])
     assert passes[:2] == [(0, "y", False), (0, "dx", True)]
-    assert sorted(passes[2:]) == [(0, "dparams", True), (1, "dparams", False)]  # The engine may run either first.
+    assert [computed[:2] for computed in passes[2:]] == [(1, "dparams")]
     assert_close(field.params.grad, fast, 1e-2)
 
 
@@ -151,7 +137,7 @@ def test_a_node_called_by_hand_inside_another_backward_gives_every_gradient(fiel
 def test_the_stand_ins_for_private_functions_give_the_same_results(field, x, monkeypatch):
     monkeypatch.setattr(internals, "may_be_transformed", lambda: True)
     monkeypatch.setattr(internals, "may_be_intercepted", lambda: 1)
-    monkeypatch.setattr(internals, "_running_node", lambda: None)
+    monkeypatch.setattr(internals, "running_node", lambda: None)
     assert_matches_twin(field, lambda module: grad(eikonal(slope(module(x)[:, 0], x)), (x, module.params)))
 
 
@@ -166,6 +152,20 @@ def test_odd_cotangents(field, x):
     assert_matches_twin(field, gradients)
     memoryless = torch._efficientzerotensor((7, 2), dtype=x.dtype, device=x.device)
     assert not any(gradient.any() for gradient in grad(field(x), (x, field.params), memoryless))
+
+
+def test_one_call_on_inputs_of_many_forms(kernels):
+    """The bridge checks each form once, and must tell them all apart."""
+    field, wide = smooth_field(kernels), points(14, 8, device=kernels, dtype=torch.float64)
+    plain, spare = field.params.detach(), torch.zeros(2 * field.n_params + 1, dtype=torch.float64, device=kernels)
+    params = [plain, spare[1 : 1 + field.n_params], spare[:-1:2], torch.complex(plain, -plain).conj().imag]
+    xs = [wide[:7, :3], wide[7:, :3], wide[:7, 1:4], wide[::2, :3], wide[:5, :3], wide[:7, :6:2]]
+    gs = [wide[:7, :2], wide[:7, 1:3], wide[:7, :4:2], torch.complex(wide, wide).conj().imag[:7, :2]]
+    for _ in range(2):
+        for each in params:
+            assert_close(field(xs[0], each if each.is_neg() else each.copy_(plain)), Twin(field)(xs[0]))
+        assert_matches_twin(field, lambda module: [module(x) for x in xs])
+        assert_matches_twin(field, lambda module: [grad(module(xs[0]), module.params, g) for g in gs])
 
 
 def test_a_broadcast_cotangent_for_the_parameter_gradient(field, x):

@@ -75,7 +75,7 @@ def test_a_wrapped_function_on_a_side_stream(cuda):
 def test_replays_of_a_graph_see_new_points_parameters_and_max_level(field, cuda):
     x, graph = points(1000, device=cuda), torch.cuda.CUDAGraph()
     on_a_busy_side_stream(lambda late: step(field, late), x)
-    queries._one_hot_rows.clear()
+    queries._one_hots.clear()
     with torch.cuda.graph(graph):
         results = step(field, x)
     for seed, max_level in (1, 2), (2, 1):
@@ -97,7 +97,7 @@ def test_a_wrapped_function_refuses_capture(cuda):
 def test_the_host_never_waits(field, cuda):
     x = points(1000, device=cuda)
     step(field, x)
-    queries._one_hot_rows.clear()
+    queries._one_hots.clear()
     torch.cuda.set_sync_debug_mode("error")
     try:
         # The debug mode sees only PyTorch's own waits. CuPy's would let this event pass.
@@ -135,7 +135,7 @@ def test_strided_points_and_broadcast_cotangents_are_not_copied(field, cuda):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         grad(field(x), (x, field.params), cotangent)
     names = {event.name for event in profile.events()}
-    assert "aten::empty" in names and "aten::copy_" not in names
+    assert "FieldCallBackward" in names and "aten::copy_" not in names
 
 
 def test_a_new_thread(field, cuda):

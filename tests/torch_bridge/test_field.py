@@ -187,7 +187,7 @@ def test_hooks(field, x):
 
 
 def test_inference_mode_leaves_nothing_that_training_trips_on(field, x):
-    queries._one_hot_rows.clear()
+    queries._one_hots.clear()
     with torch.inference_mode():
         field.max_level = 1
         expected = field.value_and_grad(x + 0)

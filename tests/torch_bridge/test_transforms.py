@@ -33,6 +33,7 @@ def ensemble(module):
 TRANSFORMS = {
     "grad": lambda m, x: func.grad(scalar(m))(x),
     "vjp": lambda m, x: func.vjp(m, x)[1](x[:, :2]),
+    "vjp without recording": lambda m, x: torch.no_grad()(func.vjp(m, x)[1])(x[:, :2]),
     "jvp": lambda m, x: along(m, x.cos())(x),
     "vmap": lambda m, x: func.vmap(m)(x),
     "vmap of a middle axis": lambda m, x: func.vmap(m, 1, 1)(torch.stack([x, 1 - x], 1)),

@@ -14,8 +14,8 @@ pytest.importorskip("cupy")
 
 
 class Recorder(HostGpu):
-    def launch(self, kernel, *arguments):
-        self.launched.append(kernel)
+    def launch_all(self, launches):
+        self.launched += [launch.kernel for launch in launches]
 
 
 def kernels_of(optimizer, dtype):

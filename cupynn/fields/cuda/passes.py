@@ -1,173 +1,101 @@
-"""Runs one pass: finds its plan, allocates its results and scratch, and launches its kernels.
-
-Working out the launches costs more host time than a small pass takes on the device. They depend only on sizes and
-addresses, and in a loop the allocator hands out the same addresses again, so they are remembered.
-"""
+"""Runs one pass: finds the job for its operands, and hands it their addresses."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any, NamedTuple
 
 from cupynn.fields.call import VECTOR_BYTES, Operands, Pass, Results
-from cupynn.fields.cuda.chunk import ABSENT, Chunk, Strided, addresses, spread, strided
+from cupynn.fields.cuda.chunk import ABSENT, Strided, strided
+from cupynn.fields.cuda.job import Job
 from cupynn.fields.cuda.paths import Path
-from cupynn.fields.cuda.plan import SCRATCH_BYTES, Plan
+from cupynn.fields.cuda.plan import Plan
 from cupynn.fields.cuda.signature import ITEM_BYTES, Signature
 from cupynn.fields.cuda.source import Source
-from cupynn.fields.numbers import REAL
-from cupynn.runtime.device import Blocks, Limits, Memory, Queue, Shape
-from cupynn.runtime.kernel import Argument, Kernel, ceil_div, pack
+from cupynn.fields.numbers import REAL, Number
+from cupynn.runtime.device import Limits, Memory, Queue
+from cupynn.runtime.kernel import ceil_div
 
 THREADS = 256
-REMEMBERED_PLACES = 8  # For each set of inputs.
-
-Launch = tuple[Kernel, Blocks, bytes]
-
-
-class _Inputs(NamedTuple):
-    """All that a pass depends on, but for where its results and scratch are."""
-
-    pass_: Pass
-    limits: Limits
-    fastest: Path
-    batch: int
-    x: tuple[Strided, ...]
-    g: tuple[Strided, ...]  # For a named loss: its target and pdf.
-    params: tuple[int, ...]
-    loss: str | None
-    deterministic: bool
 
 
 def run(queue: Queue, pass_: Pass, operands: Operands, fastest: Path = "resident") -> Results:
     """`fastest` rules out the paths ahead of it, so that tests can compare them."""
-    loss, model, sink = operands.loss, pass_.model, operands.sink
-    if loss and not model.network:
+    loss, sink = operands.loss, operands.sink
+    if loss and not pass_.model.network:
         return _run_encoding_with_loss(queue, pass_, operands)
     if sink is not None and (len(pass_.dparams) != 1 or queue.address(sink) % VECTOR_BYTES):
         raise ValueError(f"a sink takes one part of the gradient, and must be aligned to {VECTOR_BYTES} bytes")
-    batch = operands.x[0].shape[0]  # type: ignore[union-attr]
-    results = Results(
-        [queue.empty((batch, model.n_outputs), pass_.output_dtype or model.dtype) for _ in pass_.y],
-        [queue.empty((batch, model.n_inputs), model.dtype) for _ in pass_.dx],
-        [queue.zeros((model.n_params,), model.dtype) if sink is None else sink for _ in pass_.dparams],
+    job = prepare(queue, pass_, operands, fastest)
+    params = [_aligned(queue, pass_, part) for part in operands.params if part is not None]
+    inputs = [queue.address(part) for part in (*operands.x, *params, *_cotangents(pass_, operands)) if part is not None]
+    outputs, residual = job.run(
+        queue, inputs, operands.max_level, operands.residual, operands.keep_residual, sink, loss and loss.total
     )
-    if not batch:
-        return results
+    n_y, n_by_rows = len(pass_.y), len(job.by_rows)
+    return Results(outputs[:n_y], outputs[n_y:n_by_rows], outputs[n_by_rows:], residual)
 
-    params = [None if part is None else _aligned(queue, pass_, part) for part in operands.params]
-    cotangents = (loss.target, loss.pdf) if loss else operands.g if pass_.dx or pass_.dparams else ()
-    job = _job(
+
+def prepare(queue: Queue, pass_: Pass, operands: Operands, fastest: Path = "resident") -> Job:
+    """The job serves any operands with the same sizes, strides and alignment. Its parameters must be aligned."""
+    return _job(
         pass_,
         queue.limits,
         fastest,
-        batch,
-        tuple([strided(queue, part) for part in operands.x]),
-        tuple([strided(queue, part) for part in cotangents]),
-        tuple(addresses(queue, params)),
-        loss and loss.name,
+        operands.x[0].shape[0],  # type: ignore[union-attr]
+        _forms(queue, operands.x),
+        _forms(queue, _cotangents(pass_, operands)),
+        tuple([i for i, part in enumerate(operands.params) if part is not None]),
+        operands.loss and operands.loss.name,
         operands.deterministic and bool(pass_.dparams),
     )
-    residual = operands.residual if job.reads_residual else None
-    features_are_known = residual is not None
-    if operands.keep_residual and job.residual_bytes:
-        results.residual = residual = residual if features_are_known else queue.empty((job.residual_bytes,), "uint8")
-    scratch = queue.empty((job.scratch_bytes,), "uint8") if job.scratch_bytes else None
-    memories = scratch, operands.max_level, loss and loss.total, residual, *results.y, *results.dx, *results.dparams
-    job.run(queue, features_are_known, tuple(addresses(queue, memories)))
-    return results
 
 
-class _Job:
-    def __init__(self, inputs: _Inputs) -> None:
-        self.inputs, self.plan = inputs, _plan(_signature(inputs), inputs.fastest)
-        self.capacity = self.plan.chunk_capacity(inputs.batch)
-        self.scratch_bytes = self.plan.scratch_bytes(self.capacity)
-        # The real features are all of them only over the reals.
-        self.reads_residual = inputs.pass_.algebra == REAL and self.plan.network is not None and self.plan.encodes
-        self.residual_bytes = 0
-        if self.reads_residual and self.plan.buffers and not self.plan.signature.backward:
-            size = inputs.batch * self.plan.buffers.real_bytes_per_row
-            self.residual_bytes = size if size <= SCRATCH_BYTES else 0
-        self.remembered: dict[tuple[bool, tuple[int, ...]], list[Launch]] = {}
+def _cotangents(pass_: Pass, operands: Operands) -> Number[Memory]:
+    if operands.loss:
+        return operands.loss.target, operands.loss.pdf
+    return operands.g if pass_.dx or pass_.dparams else ()
 
-    def run(self, queue: Queue, features_are_known: bool, places: tuple[int, ...]) -> None:
-        launches = self.remembered.get((features_are_known, places))
-        if launches is not None:
-            for kernel, blocks, packed in launches:
-                queue.launch(kernel, blocks, packed)
-            return
-        recorder = _Recorder(queue)
-        self.plan.run(self._chunk(recorder, places), features_are_known)
-        if not recorder.allocated:
-            if len(self.remembered) >= REMEMBERED_PLACES:
-                self.remembered.clear()
-            self.remembered[features_are_known, places] = recorder.launches
 
-    def _chunk(self, queue: Queue, places: tuple[int, ...]) -> Chunk:
-        inputs, signature = self.inputs, self.plan.signature
-        scratch, max_level, loss_total, residual, *rest = places
-        results = iter(rest)
-        y, dx, dparams = (
-            [address or 0 for address in spread(signature.parts, wanted, [next(results) for _ in wanted])]
-            for wanted in (inputs.pass_.y, inputs.pass_.dx, inputs.pass_.dparams)
-        )
-        arrays = inputs.x, inputs.g or (ABSENT,) * signature.parts, list(inputs.params), y, dx, dparams
-        return Chunk(queue, signature, inputs.batch, self.capacity, scratch, *arrays, max_level, loss_total, residual)
+def _forms(queue: Queue, number: Number[Memory]) -> tuple[Strided, ...]:
+    """With only as much of each address as tells its alignment."""
+    return tuple(
+        [ABSENT if part is None else (queue.address(part) % VECTOR_BYTES, *queue.strides(part)) for part in number]
+    )
 
 
 @lru_cache(maxsize=256)
-def _job(*inputs: Any) -> _Job:
-    return _Job(_Inputs(*inputs))
+def _job(
+    pass_: Pass,
+    limits: Limits,
+    fastest: Path,
+    batch: int,
+    x: tuple[Strided, ...],
+    g: tuple[Strided, ...],
+    params: tuple[int, ...],
+    loss: str | None,
+    deterministic: bool,
+) -> Job:
+    model = pass_.model
+    x_parts, g_parts = (tuple(i for i, part in enumerate(parts) if part) for parts in (x, g))
+    if (pass_.dx or pass_.dparams) and not g_parts:
+        raise ValueError("a gradient needs a cotangent or a loss")
+    signature = Signature(
+        pass_,
+        limits,
+        x_parts,
+        params,
+        g=() if loss else g_parts,
+        x_paired=_paired(x, model.n_inputs, model.dtype),
+        g_paired=_paired(g, model.n_outputs, model.dtype if loss else pass_.output_dtype or model.dtype),
+        loss=loss,
+        has_pdf=bool(loss) and 1 in g_parts,
+        deterministic=deterministic,
+    )
+    return Job(_plan(signature, fastest), batch, x, g)
 
 
 _plan = lru_cache(maxsize=1024)(Plan)
-
-
-class _Recorder:
-    """A `Queue` that notes the launches that it passes on. They can be repeated only if nothing was allocated."""
-
-    def __init__(self, queue: Queue) -> None:
-        self.queue, self.limits, self.allocated = queue, queue.limits, False
-        self.launches: list[Launch] = []
-
-    def empty(self, shape: Shape, dtype: Any) -> Memory:
-        self.allocated = True
-        return self.queue.empty(shape, dtype)
-
-    def zeros(self, shape: Shape, dtype: Any) -> Memory:
-        self.allocated = True
-        return self.queue.zeros(shape, dtype)
-
-    def address(self, memory: Memory) -> int:
-        return self.queue.address(memory)
-
-    def strides(self, memory: Memory) -> Shape:
-        return self.queue.strides(memory)
-
-    def launch(self, kernel: Kernel, blocks: Blocks, *arguments: Argument) -> None:
-        self.launches.append((kernel, blocks, pack(arguments)))
-        self.queue.launch(*self.launches[-1])
-
-
-def _signature(inputs: _Inputs) -> Signature:
-    pass_, model, loss = inputs.pass_, inputs.pass_.model, inputs.loss
-    x, g = (tuple(i for i, part in enumerate(parts) if part) for parts in (inputs.x, inputs.g))
-    if (pass_.dx or pass_.dparams) and not g:
-        raise ValueError("a gradient needs a cotangent or a loss")
-    return Signature(
-        pass_,
-        inputs.limits,
-        x,
-        params=(0, *[i for i, address in enumerate(inputs.params) if i and address]),
-        g=() if loss else g,
-        x_paired=_paired(inputs.x, model.n_inputs, model.dtype),
-        g_paired=_paired(inputs.g, model.n_outputs, model.dtype if loss else pass_.output_dtype or model.dtype),
-        loss=loss,
-        has_pdf=bool(loss) and 1 in g,
-        deterministic=inputs.deterministic,
-    )
 
 
 def _paired(parts: tuple[Strided, ...], width: int, dtype: str) -> tuple[int, ...]:

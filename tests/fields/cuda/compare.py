@@ -9,6 +9,7 @@ from cupynn.fields import cuda, reference
 from cupynn.fields.call import Operands, Pass
 from cupynn.fields.layout import build_model
 from cupynn.fields.numbers import Algebra
+from cupynn.runtime.device import Launch
 from tests.fields.random_models import random_params, random_points
 
 DUAL = Algebra(0, 1)
@@ -80,10 +81,13 @@ class Limited:
     def __getattr__(self, name):
         return getattr(self.gpu, name)
 
-    def launch(self, kernel, *arguments):
-        assert kernel.shared_bytes <= self.limits.shared_bytes
-        self.launched.append(kernel)
-        self.gpu.launch(kernel, *arguments)
+    def launch(self, kernel, blocks, *arguments):
+        self.launch_all([Launch.of(kernel, blocks, arguments)])
+
+    def launch_all(self, launches):
+        assert all(launch.kernel.shared_bytes <= self.limits.shared_bytes for launch in launches)
+        self.launched += [launch.kernel for launch in launches]
+        self.gpu.launch_all(launches)
 
 
 def operands_for(model, algebra, batch, seed=0):

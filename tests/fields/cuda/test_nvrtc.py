@@ -35,8 +35,8 @@ SPREAD = {
 
 
 class Listener(HostGpu):
-    def launch(self, kernel, *arguments):
-        self.launched.append(kernel)
+    def launch_all(self, launches):
+        self.launched += [launch.kernel for launch in launches]
 
 
 def kernels_of(model, algebra, path, capability, **options):

@@ -9,7 +9,7 @@ from tests.host.device import HostGpu
 
 def kernels_of_a_step(n_inputs):
     gpu, files = HostGpu(), []
-    gpu.launch = lambda kernel, *arguments: files.append(kernel.file)
+    gpu.launch_all = lambda launches: files.extend(launch.kernel.file for launch in launches)
     field, x = cn.Field(n_inputs, 1, None, cn.MLP(64, 2), device=gpu), np.zeros((1000, n_inputs), np.float32)
     cn.Trainer(field, "L2").step(x, field(x))
     return [file for file in files if file.startswith("fields/")]
