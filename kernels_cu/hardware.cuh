@@ -119,16 +119,6 @@ DEVICE double plus(double a, double b) { return __dadd_rn(a, b); }
 DEVICE double minus(double a, double b) { return __dsub_rn(a, b); }
 DEVICE double times(double a, double b) { return __dmul_rn(a, b); }
 
-// Unlike fmaxf, it keeps a NaN.
-DEVICE float maximum(float a, float b) {
-#if CAPABILITY >= 80
-    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
-    return a;
-#else
-    return a > b || a != a ? a : b;
-#endif
-}
-
 // Both saturate, and take NaN to zero.
 DEVICE int floor_to_int(float x) { return __float2int_rd(x); }
 DEVICE int floor_to_int(double x) { return x == x ? __double2int_rd(x) : 0; }
@@ -141,7 +131,6 @@ DEVICE int count_trailing_zeros(uint32 bits) { return __clz(__brev(bits)); }
 constexpr uint32 ALL_LANES = 0xffffffff;
 
 DEVICE void sync_block() { __syncthreads(); }
-DEVICE void sync_warp() { __syncwarp(); }
 DEVICE uint32 ballot(bool vote) { return __ballot_sync(ALL_LANES, vote); }
 
 template <class T>

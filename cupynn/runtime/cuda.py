@@ -136,10 +136,6 @@ class Cuda(Gpu):
                     function.ptr, x, y, z, kernel.threads, 1, 1, kernel.shared_bytes, stream, thread.parameters, 0
                 )
 
-    def clear(self, address: int, size: int, stream: int) -> None:
-        if size:
-            cupy.cuda.runtime.memsetAsync(address, 0, size, stream)
-
     def _load(self, kernel: Kernel) -> Any:
         with _compile_lock:
             function = _compile(kernel, self.limits.capability)

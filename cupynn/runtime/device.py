@@ -142,10 +142,6 @@ class Gpu(Device):
     def launch_all(self, launches: Sequence[Launch], stream: int | None = None) -> None:
         """Queues them on the current stream, or on another library's `stream`. No blocks means no launch."""
 
-    @abstractmethod
-    def clear(self, address: int, size: int, stream: int) -> None:
-        """Zeroes `size` bytes of another library's memory, on its `stream`. This must be the current device."""
-
     @property
     @abstractmethod
     def capturing(self) -> bool:

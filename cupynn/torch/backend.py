@@ -95,7 +95,7 @@ def _input_layouts(spec: Spec, n_x: int, n_params: int, n_g: int, batch: int) ->
 
 def with_memory(tensor: Tensor) -> Tensor:
     """A tensor whose memory holds its values. PyTorch has lazy negations, and zeros that own no memory."""
-    if not tensor.data_ptr():
+    if not tensor.data_ptr() and tensor.numel():
         return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     return tensor.resolve_neg() if tensor.is_neg() else tensor
 

@@ -108,9 +108,6 @@ class HostGpu(Gpu):
             if 0 not in grid:
                 self._launch(kernel, grid, packed, addressed)
 
-    def clear(self, address, size, stream):
-        self._run(lambda: ctypes.memset(address, 0, size))
-
     def _launch(self, kernel, grid, packed, addressed):
         assert grid[0] < 2**31 and max(grid[1:]) < 2**16 and kernel.threads % 32 == 0
         assert kernel.shared_bytes <= self.limits.shared_bytes

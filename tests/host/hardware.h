@@ -89,7 +89,6 @@ inline float approximate_rsqrt(float x) { return rsqrt(x); }
 inline float approximate_sin(float x) { return sin(x); }
 inline float approximate_cos(float x) { return cos(x); }
 // Nothing is contracted on the host, so the generic plus, minus and times serve.
-inline float maximum(float a, float b) { return a > b || a != a ? a : b; }
 inline int floor_to_int(double x) { return x == x ? int(fmin(fmax(floor(x), -2147483648.0), 2147483647.0)) : 0; }
 inline uint32 multiply_high(uint32 a, uint32 b) { return uint64(a) * b >> 32; }
 inline int count_trailing_zeros(uint32 bits) { return bits ? __builtin_ctz(bits) : 32; }
@@ -105,7 +104,6 @@ struct Exchanged {
 };
 
 inline void sync_block() { twin_barrier(); }
-inline void sync_warp() { Exchanged<int>{0}; }
 
 inline uint32 ballot(bool vote) {
     const Exchanged<bool> votes(vote);

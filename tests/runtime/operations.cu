@@ -27,7 +27,7 @@ DEVICE void half_operations(const float* x, Writer& exact, Writer& approximate) 
     T* rows = shared_memory<T[THREADS][8]>()[threadIdx.x];
     sync_block();
     for (int i = 0; i < 4; ++i) store(rows + 2 * i, pairs[i]);
-    sync_warp();
+    sync_block();
     Packed<T> plain[4], transposed[4];
     load_matrices<false>(plain, rows);
     load_matrices<true>(transposed, rows);
@@ -75,7 +75,6 @@ KERNEL(operations, Arguments, 1) {
     }
 
     const float nan = bit_cast<float>(0x7fc00000), size = fabs(x[0]) + 0.5f;
-    exact(maximum(x[0], lane_id() % 2 ? x[1] : nan));
     exact(floor_to_int(lane_id() % 3 ? x[0] * 2e9f : nan));
     exact(floor_to_int(lane_id() % 3 ? x[0] * 2e9 : nan));
     exact(multiply_high(bit_cast<uint32>(x[0]), bit_cast<uint32>(x[1])) % 65536);

@@ -23,12 +23,14 @@ def wants_feature_gradient(signature: Signature) -> bool:
 
 
 class FeatureBuffers:
-    def __init__(self, signature: Signature, layout: ScratchLayout) -> None:
+    """Without `has_values` there is room only for the features' gradients."""
+
+    def __init__(self, signature: Signature, layout: ScratchLayout, has_values: bool = True) -> None:
         width, parts = feature_count(signature), signature.parts
         self.pair_bytes = 2 * signature.operand_bytes
         self.real_bytes_per_row = width * signature.operand_bytes
-        self.real = layout.reserve(self.real_bytes_per_row)
-        self.rest = [layout.reserve(width * signature.real_bytes) for _ in range(1, parts)]
+        self.real = layout.reserve(self.real_bytes_per_row * has_values)
+        self.rest = [layout.reserve(width * signature.real_bytes * has_values) for _ in range(1, parts)]
         gradient_bytes = self.real_bytes_per_row * wants_feature_gradient(signature)
         self.gradient_parts = [layout.reserve(gradient_bytes) for _ in range(parts)]
         self.backward_scales = layout.reserve(parts * SCALE_BYTES * signature.backward)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from math import gcd
 
 from cupynn.fields import model
 from cupynn.fields.cuda.chunk import Arguments, Chunk, Gradient, ScratchLayout
@@ -16,6 +17,14 @@ from cupynn.fields.cuda.weight_gradient import Blocks, Job, WeightGradient
 from cupynn.runtime.device import Queue
 from cupynn.runtime.kernel import Kernel, ceil_div, literal
 
+DEEPEST_PANEL = 16  # In blocks.
+WIDEST_SHARED_LAUNCH = {True: 16, False: 4}
+
+
+def _panel_depth(width: int) -> int:
+    """As in `PassingWeights`."""
+    return width if width <= DEEPEST_PANEL else gcd(width, DEEPEST_PANEL)
+
 
 class FusedNetwork:
     def __init__(self, network: model.Network, shape: FusedShape, layout: ScratchLayout) -> None:
@@ -27,19 +36,25 @@ class FusedNetwork:
         self.buffers = None if self.direct else FeatureBuffers(signature, layout)
         self.packed = None if shape.holds_weights else self._weights_in_order_of_use()
         self.kernel = self._kernel()
-        self.weight_gradient = self._reserve_streams(layout) if shape.gradient == "streamed" else None
+        self.weight_gradients = self._reserve_streams(layout) if shape.gradient == "streamed" else []
 
     def _weights_in_order_of_use(self) -> PackedWeights:
         shape, layers = self.shape, self.network.layers
         packed = PackedWeights(self.signature, shape.step_blocks)
-        for layer in layers:
-            packed.add(layer.weights, layer.n_out, layer.n_in, group=1 if layer is layers[-1] else shape.group)
-        if self.signature.backward:
-            for layer in reversed(layers if wants_feature_gradient(self.signature) else layers[1:]):
-                packed.add(layer.weights, layer.n_out, layer.n_in, True, 1 if layer is layers[0] else shape.group)
+        widths = shape.inputs, *[shape.hidden] * shape.depth, shape.outputs
+        for index, layer in enumerate(layers):
+            results, operands = widths[index + 1], widths[index]
+            panel = 1 if index == shape.depth else shape.group, _panel_depth(operands)
+            walks = shape.walks_inputs and index == 0
+            packed.add_in_panels(layer, False, (results, operands), (results, 1) if walks else panel)
+        for index in reversed(range(0 if wants_feature_gradient(self.signature) else 1, len(layers))):
+            if self.signature.backward:
+                results, operands = widths[index], widths[index + 1]
+                panel = shape.group if index else 1, _panel_depth(operands)
+                packed.add_in_panels(layers[index], True, (results, operands), panel)
         return packed.finish()
 
-    def _reserve_streams(self, layout: ScratchLayout) -> WeightGradient:
+    def _reserve_streams(self, layout: ScratchLayout) -> list[WeightGradient]:
         shape, parts = self.shape, self.signature.parts
 
         def matrices(*widths: int) -> list[Blocks]:
@@ -50,15 +65,17 @@ class FusedNetwork:
         self.streams = inputs[0].place, inputs[1].place, deltas[0].place, deltas[-1].place
         self.term_scales = layout.reserve(parts * SCALE_BYTES)
         jobs = [Job.of_weights(*each) for each in zip(self.network.layers, deltas, inputs, strict=True)]
-        return WeightGradient(self.signature, self.term_scales, jobs)
+        # One launch gives every matrix the same tiles and shares. Beside wide layers, the first and last waste theirs.
+        apart = shape.hidden > WIDEST_SHARED_LAUNCH[self.signature.scaled]
+        launches = (jobs[-1:], jobs[1:-1], jobs[:1]) if apart else (jobs,)
+        return [WeightGradient(self.signature, self.term_scales, each) for each in launches if each]
 
     def _kernel(self) -> Kernel:
         signature, network, shape = self.signature, self.network, self.shape
         source = Source(signature)
         source.define(INPUT_BLOCKS=shape.inputs, HIDDEN_BLOCKS=shape.hidden, DEPTH=shape.depth, GROUP=shape.group)
-        source.define(
-            ROW_TILES=shape.row_tiles, MIN_BLOCKS=shape.blocks_per_multiprocessor, HANDS_OVER=shape.hands_over
-        )
+        source.define(ROW_TILES=shape.row_tiles, MIN_BLOCKS=shape.blocks_per_multiprocessor)
+        source.define(HANDS_OVER=shape.hands_over, WALKS_INPUTS=shape.walks_inputs)
         source.define(HAS_BIAS=any(layer.bias is not None for layer in network.layers))
         source.define(WANTS_INPUT_GRADIENT=wants_feature_gradient(signature), N_INPUTS=signature.model.n_inputs)
         source.define(WANTED_DX=mask(signature.pass_.dx) * bool(self.direct))
@@ -85,8 +102,8 @@ class FusedNetwork:
 
     def adders(self, capacity: int) -> int:
         """How many may add to one weight's gradient in a launch."""
-        if self.weight_gradient:
-            return self.weight_gradient.adders(capacity)
+        if self.weight_gradients:
+            return max(each.adders(capacity) for each in self.weight_gradients)
         smallest = self.shape.hidden * min(self.shape.inputs, self.shape.hidden, self.shape.outputs)
         return self._blocks(capacity) * ceil_div(self.shape.warps, smallest)  # Spare warps take turns at a slice.
 
@@ -108,12 +125,12 @@ class FusedNetwork:
             arguments = buffers.features(chunk) + buffers.gradients(chunk) if buffers else chunk.x() + chunk.dx()
             arguments += (*chunk.y(), *chunk.cotangents(), chunk.rows, params[0], extra, kept)
             queue.launch(self.kernel, self._blocks(chunk.rows), *arguments, *self._gradient_arguments(chunk, gradient))
-            if self.weight_gradient:
-                self.weight_gradient.add(chunk, gradient)
+            for each in self.weight_gradients:
+                each.add(chunk, gradient)
 
         return run
 
     def _gradient_arguments(self, chunk: Chunk, gradient: Gradient) -> Arguments:
-        if self.weight_gradient:
+        if self.weight_gradients:
             return [*map(chunk.scratch, self.streams), *chunk.row_values(self.term_scales), chunk.capacity // BLOCK]
         return [gradient.parts[-1], gradient.stride] if self.shape.gradient == "resident" else [0]

@@ -7,6 +7,7 @@ addresses, and in a loop the allocator hands out the same addresses again, so th
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import starmap
 from typing import Any
 
 from cupynn.fields.cuda.chunk import ABSENT, Chunk, Strided
@@ -25,11 +26,11 @@ class Job:
         signature = plan.signature
         pass_, model = signature.pass_, signature.model
         self.plan, self.batch, self.x, self.g = plan, batch, x, g or (ABSENT,) * signature.parts
-        self.by_rows = [((batch, model.n_outputs), signature.output)] * len(pass_.y)
-        self.by_rows += [((batch, model.n_inputs), model.dtype)] * len(pass_.dx)
-        self.sums = [((model.n_params,), model.dtype)] * len(pass_.dparams)
+        self.outputs: list[tuple[Shape, str]] = [((batch, model.n_outputs), signature.output)] * len(pass_.y)
+        self.outputs += [((batch, model.n_inputs), model.dtype)] * len(pass_.dx)
+        self.outputs += [((model.n_params,), model.dtype)] * len(pass_.dparams)
         self.capacity = plan.chunk_capacity(max(batch, 1))
-        self.scratch_bytes = plan.scratch_bytes(self.capacity)
+        self.scratch_bytes = plan.scratch_bytes(self.capacity) if batch else 0
         # The real features are all of them only over the reals.
         self.reads_residual = pass_.algebra == REAL and plan.network is not None and plan.encodes
         self.residual_bytes = 0
@@ -50,18 +51,17 @@ class Job:
     ) -> tuple[list[Memory], Memory | None]:
         """Takes the addresses of the present parts of x, params and g. Returns y, dx and dparams, and a residual."""
         address = queue.address
-        outputs = [queue.empty(shape, dtype) for shape, dtype in self.by_rows]
-        for shape, dtype in self.sums:
-            outputs.append(queue.zeros(shape, dtype) if sink is None else sink)
-        if not self.batch:
-            return outputs, None
+        if sink is None:
+            outputs = list(starmap(queue.empty, self.outputs))
+        else:
+            outputs = [*starmap(queue.empty, self.outputs[:-1]), sink]
         features_are_known = self.reads_residual and residual is not None
         keep_residual = keep_residual and self.residual_bytes > 0
         if not features_are_known:
             residual = queue.empty((self.residual_bytes,), "uint8") if keep_residual else None
         scratch = queue.empty((self.scratch_bytes,), "uint8") if self.scratch_bytes else None
         others = [0 if memory is None else address(memory) for memory in (scratch, max_level, loss_total, residual)]
-        places = (features_are_known, *others, *map(address, outputs), *inputs)
+        places = (features_are_known, sink is None, *others, *map(address, outputs), *inputs)
         launches = self.remembered.get(places)
         if launches is None:
             self._work_out(queue, places)
@@ -70,8 +70,13 @@ class Job:
         return outputs, residual if keep_residual else None
 
     def _work_out(self, queue: Queue, places: tuple[int, ...]) -> None:
+        features_are_known, clears, *addresses = places
         recorder = _Recorder(queue)
-        self.plan.run(self._chunk(recorder, *places[1:]), bool(places[0]))
+        chunk = self._chunk(recorder, *addresses)
+        if clears:
+            self.plan.clear_gradient(chunk)
+        if self.batch:
+            self.plan.run(chunk, bool(features_are_known))
         if not recorder.allocated:
             if len(self.remembered) >= REMEMBERED_PLACES:
                 self.remembered.clear()

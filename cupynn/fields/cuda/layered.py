@@ -40,8 +40,8 @@ class _Parameters(NamedTuple):
 class LayeredNetwork:
     def __init__(self, signature: Signature, network: Network, layout: ScratchLayout) -> None:
         self.signature, self.layers = signature, network.layers
-        self.buffers = FeatureBuffers(signature, layout)
         self.direct = direct_features(signature)
+        self.buffers = FeatureBuffers(signature, layout, has_values=not self.direct)
         self._reserve(network, layout)
         self.packed = PackedWeights(signature)
         self.places: dict[_Matrix, int] = {}

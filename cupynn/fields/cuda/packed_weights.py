@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from cupynn.fields.cuda.signature import BLOCK, Signature
 from cupynn.fields.cuda.source import Source
+from cupynn.fields.model import Layer
 from cupynn.runtime.device import Queue
 from cupynn.runtime.kernel import ceil_div
 
@@ -11,10 +12,19 @@ THREADS = 128
 BLOCKS_FOR_A_WARP = 4
 
 
-class PackedWeights:
-    """With `step` it is for the fused kernel, and no group of rows of blocks straddles two steps of that size.
+def _power_of_two_from(least: int) -> int:
+    return 1 << (least - 1).bit_length()
 
-    Add every matrix, and then call `finish`.
+
+def _shape(rows: int, columns: int, transposed: bool) -> tuple[int, int, int, int]:
+    """Rows, columns, and their strides."""
+    return (columns, rows, 1, columns) if transposed else (rows, columns, columns, 1)
+
+
+class PackedWeights:
+    """With `step` it is for the fused kernel, and no panel straddles two steps of that size.
+
+    Add every matrix, and then call `finish`. Each is row-major, at `offset` among the parameters.
     """
 
     def __init__(self, signature: Signature, step: int | None = None) -> None:
@@ -22,24 +32,30 @@ class PackedWeights:
         self.matrices: list[tuple[int, ...]] = []
         self.blocks = self.largest = 0
 
-    def add(self, offset: int, rows: int, columns: int, transposed: bool = False, group: int = 1) -> int:
-        """Takes a row-major matrix at `offset` among the parameters. Returns where it will be, in bytes."""
-        shape = (columns, rows, 1, columns) if transposed else (rows, columns, columns, 1)
-        pitch = max(1, ceil_div(shape[1], BLOCK))
-        if self.step:
-            pitch = 1 << (pitch - 1).bit_length()
-        self._pad_to(group * pitch if self.step else 1)
-        first = self.blocks
-        self.matrices.append((*shape, pitch, offset, first))
-        self.blocks = first + max(1, ceil_div(shape[0], BLOCK)) * pitch
-        self.largest = max(self.largest, self.blocks - first)
+    def add(self, offset: int, rows: int, columns: int, transposed: bool) -> int:
+        """Returns where the matrix will be, in bytes."""
+        shape, first = _shape(rows, columns, transposed), self.blocks
+        down, pitch = (max(1, ceil_div(count, BLOCK)) for count in shape[:2])
+        self._append(shape, down * pitch, (1, pitch, 1), offset)
         return first * self.signature.block_bytes
+
+    def add_in_panels(self, layer: Layer, transposed: bool, size: tuple[int, int], panel: tuple[int, int]) -> None:
+        """`size` and `panel` are blocks of results and of operands, in all and at a time."""
+        down, across = ceil_div(size[0], panel[0]), ceil_div(size[1], panel[1])
+        height, pitch = map(_power_of_two_from, panel)
+        self._pad_to(height * pitch)
+        shape = _shape(layer.n_out, layer.n_in, transposed)
+        self._append(shape, down * across * height * pitch, (height, pitch, across), layer.weights)
+
+    def _append(self, shape: tuple[int, ...], blocks: int, panels: tuple[int, int, int], offset: int) -> None:
+        """A StoredMatrix."""
+        self.matrices.append((*shape, blocks, *panels, offset, self.blocks))
+        self.blocks, self.largest = self.blocks + blocks, max(self.largest, blocks)
 
     def _pad_to(self, multiple: int) -> None:
         """With an empty matrix, since steps are copied whole."""
         if gap := -self.blocks % multiple:
-            self.matrices.append((0, 0, 0, 0, gap, 0, self.blocks))
-            self.blocks += gap
+            self._append((0, 0, 0, 0), gap, (1, gap, 1), 0)
 
     def finish(self) -> PackedWeights:
         self._pad_to(self.step or 1)

@@ -32,7 +32,7 @@ def run(queue: Queue, pass_: Pass, operands: Operands, fastest: Path = "resident
     outputs, residual = job.run(
         queue, inputs, operands.max_level, operands.residual, operands.keep_residual, sink, loss and loss.total
     )
-    n_y, n_by_rows = len(pass_.y), len(job.by_rows)
+    n_y, n_by_rows = len(pass_.y), len(pass_.y) + len(pass_.dx)
     return Results(outputs[:n_y], outputs[n_y:n_by_rows], outputs[n_by_rows:], residual)
 
 

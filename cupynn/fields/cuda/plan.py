@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from cupynn.fields.call import Pass
 from cupynn.fields.cuda.chunk import Chunk, Gradient, ScratchLayout, addresses
 from cupynn.fields.cuda.encoding import EncodingKernels
 from cupynn.fields.cuda.fused import FusedNetwork
@@ -9,10 +10,13 @@ from cupynn.fields.cuda.layered import LayeredNetwork
 from cupynn.fields.cuda.paths import Path, choose_path
 from cupynn.fields.cuda.plain_copy import PlainCopy
 from cupynn.fields.cuda.signature import Signature
+from cupynn.fields.cuda.source import Source
+from cupynn.fields.numbers import REAL
 from cupynn.runtime.kernel import ceil_div, round_up
 
 SCRATCH_BYTES = 512 * 2**20
 MOST_CHUNK_ROWS = 2**26  # Keeps the number of blocks, and indices within a chunk, in 32 bits.
+CLEARED_BY_A_BLOCK = 4096
 
 
 class Plan:
@@ -33,6 +37,7 @@ class Plan:
                 self.network = LayeredNetwork(inner, network, self.layout)
         self.buffers = self.network.buffers if self.network else None
         self.encoding = EncodingKernels(signature, self.buffers) if self.buffers or not self.network else None
+        self.clear = Source(Signature(Pass(signature.model, REAL), signature.limits)).kernel("clear.cu", "clear", 256)
         self.encodes = not (self.network and self.network.direct)
 
     def scratch_bytes(self, capacity: int) -> int:
@@ -42,6 +47,11 @@ class Plan:
         """The rows of a chunk: the batch in equal shares, each within the scratch budget."""
         most = min(MOST_CHUNK_ROWS, max(SCRATCH_BYTES // max(self.layout.bytes_per_row, 1), 1))
         return round_up(ceil_div(batch, ceil_div(batch, most)), self.network.row_multiple if self.network else 1)
+
+    def clear_gradient(self, chunk: Chunk) -> None:
+        count = self.signature.model.n_params
+        for address in filter(None, chunk.dparams):
+            chunk.queue.launch(self.clear, ceil_div(count, CLEARED_BY_A_BLOCK), address, count)
 
     def run(self, chunk: Chunk, features_are_known: bool) -> None:
         queue, params, gradient = chunk.queue, chunk.params, Gradient(chunk.dparams)

@@ -11,24 +11,35 @@ constexpr int BLOCK = 16, QUARTERS = 4, QUARTER_VALUES = 64;
 DEVICE int row_in_block(int quarter) { return quarter % 2 * 8 + lane_id() / 4; }
 DEVICE int column_in_block(int quarter) { return quarter / 2 * 8 + lane_id() % 4 * 2; }
 
+// Where a value is in its quarter. Only 16-bit values have a transposing load. Wider ones are read down columns, by
+// lanes whose rows would meet in the same banks, so the pieces of each 128-byte line are shuffled by its number.
+template <class T>
+DEVICE int place_in_quarter(int row, int column) {
+    const int shuffle = sizeof(T) == 8 ? row / 2 * 4 : sizeof(T) == 4 ? row / 4 * 8 : 0;
+    return 8 * row + column ^ shuffle;
+}
+
+template <class T>
+DEVICE int own_place() { return place_in_quarter<T>(row_in_block(0), column_in_block(0)); }
+
 // A lane's share of a block.
 template <class T>
 struct FragmentOf { Pair<T> quarters[QUARTERS]; };
 
 template <class T>
 struct alignas(16) BlockOf {
-    T values[QUARTERS][8][8];
+    T values[QUARTERS][QUARTER_VALUES];
 
     DEVICE FragmentOf<T> get() const {
         FragmentOf<T> fragment;
         #pragma unroll
-        for (int q = 0; q < QUARTERS; ++q) fragment.quarters[q] = load<Pair<T>>(&values[q][0][0] + 2 * lane_id());
+        for (int q = 0; q < QUARTERS; ++q) fragment.quarters[q] = load<Pair<T>>(values[q] + own_place<T>());
         return fragment;
     }
 
     DEVICE void put(const FragmentOf<T>& fragment) {
         #pragma unroll
-        for (int q = 0; q < QUARTERS; ++q) store(&values[q][0][0] + 2 * lane_id(), fragment.quarters[q]);
+        for (int q = 0; q < QUARTERS; ++q) store(values[q] + own_place<T>(), fragment.quarters[q]);
     }
 };
 
@@ -111,14 +122,13 @@ using BlockMatrix = BlockMatrixOf<Operand>;
 template <bool GRID>
 DEVICE void pack_matrix(Block* blocks, const Real* parameters, const StoredMatrix& matrix, int warp, int warps) {
     constexpr int IN_FLIGHT = 4;
-    const int count = larger(ceil_div(matrix.rows, BLOCK), 1) * matrix.pitch;
-    for (int first = warp; first < count; first += IN_FLIGHT * warps) {
+    for (int first = warp; first < matrix.blocks; first += IN_FLIGHT * warps) {
         Sums values[IN_FLIGHT];
         #pragma unroll
         for (int i = 0; i < IN_FLIGHT * 2 * QUARTERS; ++i) {
             const int index = first + i / (2 * QUARTERS) * warps, q = i / 2 % QUARTERS;
-            const int row = index / matrix.pitch * BLOCK + row_in_block(q);
-            const int column = index % matrix.pitch * BLOCK + column_in_block(q) + i % 2;
+            const int row = matrix.block_row(index) * BLOCK + row_in_block(q);
+            const int column = matrix.block_column(index) * BLOCK + column_in_block(q) + i % 2;
             const Real* value = parameters + matrix.offset + (row * matrix.row_stride + column * matrix.column_stride);
             values[i / (2 * QUARTERS)].at(q, i % 2) = row < matrix.rows && column < matrix.columns ? *value : 0;
         }
@@ -127,9 +137,8 @@ DEVICE void pack_matrix(Block* blocks, const Real* parameters, const StoredMatri
             const int index = first + i / QUARTERS * warps, q = i % QUARTERS, column = index % matrix.pitch;
             const int quarter = GRID ? QUARTERS * (index - column) + q % 2 * 2 * matrix.pitch + 2 * column + q / 2
                                      : QUARTERS * index + q;
-            Operand* place =
-                reinterpret_cast<Operand*>(blocks + matrix.first_block) + quarter * QUARTER_VALUES + 2 * lane_id();
-            if (index < count) store(place, values[i / QUARTERS].rounded().quarters[q]);
+            Operand* place = reinterpret_cast<Operand*>(blocks + matrix.first_block) + quarter * QUARTER_VALUES;
+            if (index < matrix.blocks) store(place + own_place<Operand>(), values[i / QUARTERS].rounded().quarters[q]);
         }
     }
 }

@@ -1,7 +1,7 @@
 // A whole network, forward and backward, on tensor cores. A warp owns ROW_TILES tiles of 16 rows, and carries them
 // through every layer in registers. Blocks stay resident until the batch is done.
 //
-// Generated: Inputs, Weights, Gradient, KEEP, HANDS_OVER, WANTS_INPUT_GRADIENT, MIN_BLOCKS.
+// Generated: Inputs, Weights, Gradient, KEEP, HANDS_OVER, WALKS_INPUTS, WANTS_INPUT_GRADIENT, MIN_BLOCKS.
 #include "generated.cuh"
 #include "fields/mlp/fused_gradient.cuh"
 #include "fields/mlp/fused_inputs.cuh"
@@ -52,14 +52,9 @@ public:
     DEVICE Real run() {
         #pragma unroll
         for (int r = 0; r < ROW_TILES; ++r) forward[r] = input_scales(args.inputs, args.rows, tile + r, INPUT_BLOCKS);
-        const Rows<INPUT_BLOCKS> inputs = load_inputs();
-        if constexpr (HAS_COTANGENT) {  // Few warps fit beside the backward pass, too few to hide a trip to memory.
-            args.outputs.cotangents.prefetch_row(own_row(args.rows, tile));
-            args.inputs.prefetch_tiles(args.rows, tile + gridDim.x * WARPS * ROW_TILES);
-        }
-        gradient.begin_trip(tile);
-        if constexpr (WRITES_EARLY) inputs.write_to(gradient.inputs(0));
-        Rows<HIDDEN_BLOCKS> values = forward_layer<Inputs::ALL_VARY>(0, inputs);
+        Rows<HIDDEN_BLOCKS> values;
+        if constexpr (WALKS_INPUTS) values = first_layer_block_by_block();
+        else values = first_layer();
         #pragma unroll (LAYER_UNROLL)
         for (int layer = 1; layer < DEPTH; ++layer) values = forward_layer(layer, values);
         const Rows<OUTPUT_BLOCKS> output_deltas = output_layer(values);
@@ -83,14 +78,51 @@ private:
     RowScales forward, backward;
     Real loss = 0;
 
-    DEVICE Rows<INPUT_BLOCKS> load_inputs() const {
-        Rows<INPUT_BLOCKS> inputs;
+    template <int WIDTH = INPUT_BLOCKS>
+    DEVICE Rows<WIDTH> load_inputs(int first = 0) const {
+        Rows<WIDTH> inputs;
         #pragma unroll
-        for (int i = 0; i < ROW_TILES * INPUT_BLOCKS; ++i) {
-            const int r = i / INPUT_BLOCKS, column = i % INPUT_BLOCKS;
-            inputs.at[r][column] = input_block(args.inputs, args.rows, tile + r, column, forward[r]);
+        for (int i = 0; i < ROW_TILES * WIDTH; ++i) {
+            const int r = i / WIDTH, column = i % WIDTH;
+            inputs.at[r][column] = input_block(args.inputs, args.rows, tile + r, first + column, forward[r]);
         }
         return inputs;
+    }
+
+    // Few warps fit beside the backward pass, too few to hide a trip to memory.
+    DEVICE void begin() {
+        if constexpr (HAS_COTANGENT) {
+            args.outputs.cotangents.prefetch_row(own_row(args.rows, tile));
+            if constexpr (!WALKS_INPUTS) args.inputs.prefetch_tiles(args.rows, tile + gridDim.x * WARPS * ROW_TILES);
+        }
+        gradient.begin_trip(tile);
+    }
+
+    DEVICE Rows<HIDDEN_BLOCKS> first_layer() {
+        const Rows<INPUT_BLOCKS> inputs = load_inputs();
+        begin();
+        if constexpr (WRITES_EARLY) inputs.write_to(gradient.inputs(0));
+        return forward_layer<Inputs::ALL_VARY>(0, inputs);
+    }
+
+    // For more inputs than registers can hold. All the layer's sums stay there instead, and each block of inputs loads
+    // while the one before it is multiplied.
+    DEVICE Rows<HIDDEN_BLOCKS> first_layer_block_by_block() {
+        Rows<1> inputs = load_inputs<1>();
+        begin();
+        ColumnSums<HIDDEN_BLOCKS> sums;
+        sums.start_from(shared.biases.of(0));
+        #pragma unroll 1
+        for (int k = 0; k < INPUT_BLOCKS; ++k) {
+            const auto panel = weights.template panel<false, HIDDEN_BLOCKS, 1, INPUT_BLOCKS>(0, 0, k);
+            const Rows<1> next = load_inputs<1>(smaller(k + 1, INPUT_BLOCKS - 1));
+            if constexpr (WRITES_EARLY) inputs.write_to(gradient.inputs(0), k, INPUT_BLOCKS);
+            sums.template add_product<false, 1>(inputs, 0, panel);
+            inputs = next;
+        }
+        Rows<HIDDEN_BLOCKS> values;
+        activate_all(0, 0, sums, [&](int r, int column, const Parts<Fragment>& block) { values.at[r][column] = block; });
+        return values;
     }
 
     DEVICE BlockMatrix gradient_inputs(int layer) const { return {gradient.inputs(layer), HIDDEN_BLOCKS}; }
@@ -140,21 +172,30 @@ private:
     DEVICE ColumnSums<COLUMNS> product(int layer, int first, const Rows<WIDTH>& rows) const {
         ColumnSums<COLUMNS> sums;
         if (!BACKWARD) sums.start_from(shared.biases.of(layer) + first * BLOCK);
-        sums.template add_product<ALL_VARY>(rows, weights.template columns<BACKWARD, COLUMNS, WIDTH>(layer, first));
+        constexpr int DEEP = Weights::panel_depth(WIDTH);
+        #pragma unroll
+        for (int k = 0; k < WIDTH; k += DEEP) {
+            const auto panel = weights.template panel<BACKWARD, COLUMNS, DEEP, WIDTH>(layer, first, k);
+            sums.template add_product<ALL_VARY, DEEP>(rows, k, panel);
+        }
         return sums;
+    }
+
+    template <int COLUMNS, class Put>
+    DEVICE void activate_all(int layer, int first, const ColumnSums<COLUMNS>& sums, const Put& put) {
+        #pragma unroll
+        for (int i = 0; i < COLUMNS * ROW_TILES; ++i) {
+            const int r = i % ROW_TILES, column = first + i / ROW_TILES;
+            const Forward result = activate(sums.at[i / ROW_TILES][r], forward[r]);
+            put(r, column, result.values);
+            keep(layer, r, column, result);
+        }
     }
 
     template <bool ALL_VARY = true, int WIDTH>
     DEVICE Rows<HIDDEN_BLOCKS> forward_layer(int layer, const Rows<WIDTH>& inputs) {
         return collect(handover(gradient.inputs(1)), [&](int first, const auto& put) {
-            const auto sums = product<false, GROUP, ALL_VARY>(layer, first, inputs);
-            #pragma unroll
-            for (int i = 0; i < GROUP * ROW_TILES; ++i) {
-                const int r = i % ROW_TILES, column = first + i / ROW_TILES;
-                const Forward result = activate(sums.at[i / ROW_TILES][r], forward[r]);
-                put(r, column, result.values);
-                keep(layer, r, column, result);
-            }
+            activate_all(layer, first, product<false, GROUP, ALL_VARY>(layer, first, inputs), put);
         });
     }
 
@@ -214,7 +255,7 @@ private:
         gradient.begin_layer(0, deltas);
         if constexpr (HAS_GRADIENT && !WRITES_EARLY) load_inputs().write_to(gradient.inputs(0));
         if constexpr (WANTS_INPUT_GRADIENT) {
-            #pragma unroll (HANDS_OVER ? 1 : INPUT_BLOCKS)
+            #pragma unroll (HANDS_OVER || WALKS_INPUTS ? 1 : INPUT_BLOCKS)
             for (int column = 0; column < INPUT_BLOCKS; ++column) {
                 const auto sums = product<true, 1>(0, column, deltas);
                 #pragma unroll

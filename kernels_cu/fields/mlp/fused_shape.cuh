@@ -17,10 +17,11 @@ template <int WIDTH>
 struct Rows {
     Parts<Fragment> at[ROW_TILES][WIDTH];
 
-    DEVICE void write_to(Block* blocks) const {
+    // As columns from `first` on of a matrix that is `width` blocks wide.
+    DEVICE void write_to(Block* blocks, int first = 0, int width = WIDTH) const {
         #pragma unroll
         for (int i = 0; i < ROW_TILES * WIDTH; ++i) {
-            BlockMatrix{blocks, WIDTH}.put(i / WIDTH, i % WIDTH, at[i / WIDTH][i % WIDTH]);
+            BlockMatrix{blocks, width}.put(i / WIDTH, first + i % WIDTH, at[i / WIDTH][i % WIDTH]);
         }
     }
 
@@ -48,11 +49,11 @@ template <bool TRANSPOSED>
 struct WeightColumns {
     SharedOperand<Operand> start;
 
-    // From a matrix that is `pitch` blocks wide.
-    DEVICE WeightColumns(const Block* matrix, int pitch, int column) {
+    // From a matrix that is `pitch` blocks wide, starting `k` blocks deep.
+    DEVICE WeightColumns(const Block* matrix, int pitch, int column, int k) {
         const int down = 2 * pitch * QUARTER_VALUES, across = QUARTER_VALUES;
         start = {reinterpret_cast<const Operand*>(matrix), TRANSPOSED ? across : down, TRANSPOSED ? down : across};
-        start.first += 2 * column * start.n_stride;
+        start.first += 2 * (column * start.n_stride + k * start.k_stride);
     }
 
     DEVICE SharedOperand<Operand> at(int k) const {
@@ -80,18 +81,19 @@ struct ColumnSums {
         }
     }
 
+    // Takes DEEP blocks of the rows, from `first`.
     // ALL_VARY promises that none of the rows' registers is a compile-time constant, as padding may be. ptxas 13.0 can
     // set such a register only after a warpgroup product has read it, so those rows go through mma.
-    template <bool ALL_VARY, int WIDTH, bool TRANSPOSED>
-    DEVICE void add_product(const Rows<WIDTH>& rows, const WeightColumns<TRANSPOSED>& weights) {
+    template <bool ALL_VARY, int DEEP, int WIDTH, bool TRANSPOSED>
+    DEVICE void add_product(const Rows<WIDTH>& rows, int first, const WeightColumns<TRANSPOSED>& weights) {
         if constexpr (COLUMNS == 1 || !ALL_VARY) {
             #pragma unroll
-            for (int step = 0; step < COLUMNS * WIDTH; ++step) {
-                const int column = step / WIDTH, k = step % WIDTH;
+            for (int step = 0; step < COLUMNS * DEEP; ++step) {
+                const int column = step / DEEP, k = step % DEEP;
                 const Fragment right = weights.fragment(column, k);
                 #pragma unroll
                 for (int i = 0; i < SLABS; ++i) {
-                    multiply(at[column][i / PARTS][i % PARTS], rows.at[i / PARTS][k][i % PARTS], right);
+                    multiply(at[column][i / PARTS][i % PARTS], rows.at[i / PARTS][first + k][i % PARTS], right);
                 }
             }
         } else {
@@ -100,9 +102,9 @@ struct ColumnSums {
             for (int i = 0; i < SLABS * 32; ++i) sums[i / 32][i % 32] = in_warpgroup_order(i / 32, i % 32);
             run_warpgroup_products(sums, [&] {
                 #pragma unroll
-                for (int i = 0; i < WIDTH * SLABS; ++i) {
+                for (int i = 0; i < DEEP * SLABS; ++i) {
                     const int k = i / SLABS, slab = i % SLABS;
-                    warpgroup_mma<TRANSPOSED>(sums[slab], rows.at[slab / PARTS][k][slab % PARTS].quarters,
+                    warpgroup_mma<TRANSPOSED>(sums[slab], rows.at[slab / PARTS][first + k][slab % PARTS].quarters,
                                               weights.at(k));
                 }
             });

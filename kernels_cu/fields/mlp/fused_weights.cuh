@@ -26,15 +26,19 @@ struct HeldWeights {
         for (int l = 0; l <= DEPTH; ++l) {
             const Layer layer = LAYERS[l];
             const int pitch = l ? HIDDEN_BLOCKS : INPUT_BLOCKS;
-            const StoredMatrix stored = {layer.n_out, layer.n_in, layer.n_in, 1, pitch, layer.weights, 0};
+            const int blocks = pitch * (l < DEPTH ? HIDDEN_BLOCKS : OUTPUT_BLOCKS);
+            const StoredMatrix stored = {layer.n_out, layer.n_in, layer.n_in, 1, blocks, 1, pitch, 1, layer.weights, 0};
             pack_matrix<true>(matrix(l), parameters, stored, warp_id(), WARPS);
         }
         if constexpr (GROUP > 1) publish_to_warpgroups();
     }
 
-    template <bool BACKWARD, int COLUMNS, int WIDTH>
-    DEVICE WeightColumns<BACKWARD> columns(int layer, int first) const {
-        return {matrix(layer), !BACKWARD ? WIDTH : layer ? HIDDEN_BLOCKS : INPUT_BLOCKS, first};
+    static constexpr int panel_depth(int width) { return width; }
+
+    // For COLUMNS blocks of results from `first`, and DEEP of the WIDTH blocks of operands, from `k`.
+    template <bool BACKWARD, int COLUMNS, int DEEP, int WIDTH>
+    DEVICE WeightColumns<BACKWARD> panel(int layer, int first, int k) const {
+        return {matrix(layer), !BACKWARD ? WIDTH : layer ? HIDDEN_BLOCKS : INPUT_BLOCKS, first, k};
     }
 
     DEVICE void end_trip() {}
@@ -47,7 +51,7 @@ private:
 };
 
 // For a network too large to hold, the weights pass through a ring of stages, again on each trip. pack_weights.cu has
-// laid them out in STEPS steps, in the order of their use, with what is used at once at a multiple of its size.
+// laid them out in STEPS steps, in the order of their use, with each panel at a multiple of its size.
 template <int STEPS, int STEP_BLOCKS, int RING>
 struct PassingWeights {
     struct Storage { Block stages[RING][STEP_BLOCKS]; };
@@ -59,14 +63,17 @@ struct PassingWeights {
         for (int ahead = 0; ahead < RING - 1; ++ahead) fetch_into(ahead);
     }
 
-    template <bool BACKWARD, int COLUMNS, int WIDTH>
-    DEVICE WeightColumns<false> columns(int, int) {
-        constexpr int PITCH = power_of_two_from(WIDTH), SIZE = COLUMNS * PITCH;
+    // A panel must fit a stage, so a deep product takes several. Their depth is a power of two, which leaves no gaps.
+    static constexpr int panel_depth(int width) { return width <= 16 ? width : smaller(width & -width, 16); }
+
+    template <bool BACKWARD, int COLUMNS, int DEEP, int WIDTH>
+    DEVICE WeightColumns<false> panel(int, int, int) {
+        constexpr int PITCH = power_of_two_from(DEEP), SIZE = power_of_two_from(COLUMNS) * PITCH;
         static_assert(SIZE <= STEP_BLOCKS);
         used = round_up(used, SIZE);
         if (used == STEP_BLOCKS) advance();
         used += SIZE;
-        return {storage.stages[stage] + used - SIZE, PITCH, 0};
+        return {storage.stages[stage] + used - SIZE, PITCH, 0, 0};
     }
 
     DEVICE void end_trip() { used = STEP_BLOCKS; }

@@ -10,11 +10,12 @@ DEVICE FragmentOf<T> load_quarters(const QuarterAt& quarter_at) {
         load_matrices<TRANSPOSED>(fragment.quarters, quarter_at(lane_id() / 8) + lane_id() % 8 * 8);
     } else {
         const int row = row_in_block(0), column = column_in_block(0);
+        const int first = place_in_quarter<T>(column, row), second = place_in_quarter<T>(column + 1, row);
         #pragma unroll
         for (int i = 0; i < QUARTERS; ++i) {
             const T* values = quarter_at(i);
-            if (TRANSPOSED) fragment.quarters[i] = {{values[8 * column + row], values[8 * column + 8 + row]}};
-            else fragment.quarters[i] = load<Pair<T>>(values + 8 * row + column);
+            if (TRANSPOSED) fragment.quarters[i] = {{values[first], values[second]}};
+            else fragment.quarters[i] = load<Pair<T>>(values + own_place<T>());
         }
     }
     return fragment;
@@ -23,7 +24,7 @@ DEVICE FragmentOf<T> load_quarters(const QuarterAt& quarter_at) {
 template <bool TRANSPOSED, bool ACROSS_FIRST>
 DEVICE Fragment load_operand(const Block& block) {
     return load_quarters<TRANSPOSED>([&](int i) {
-        return block.values[TRANSPOSED == ACROSS_FIRST ? i : i % 2 * 2 + i / 2][0];
+        return block.values[TRANSPOSED == ACROSS_FIRST ? i : i % 2 * 2 + i / 2];
     });
 }
 
@@ -50,8 +51,7 @@ DEVICE void multiply_blocks(const SumsAt& sums, const Fragment (&left)[K][M], co
             #pragma unroll
             for (int i = 0; i < K * M * GROUPS; ++i) {
                 const int k = i / (M * GROUPS), m = i / GROUPS % M, group = i % GROUPS;
-                const SharedOperand<Operand> blocks = {right(k, 4 * group).values[0][0], 2 * QUARTER_VALUES,
-                                                       QUARTER_VALUES};
+                const SharedOperand<Operand> blocks = {right(k, 4 * group).values[0], 2 * QUARTER_VALUES, QUARTER_VALUES};
                 warpgroup_mma<true>(flat[m * GROUPS + group], left[k][m].quarters, blocks);
             }
         });

@@ -29,6 +29,7 @@ EVERY_ENCODING = cn.Composite(
 SPREAD = {
     "resident": (build_model(3, 1, GRID, cn.MLP(32, 2, "Softplus", bias=True), "float16"), Algebra(0, 1), "resident"),
     "streamed": (build_model(20, 3, None, cn.MLP(64, 2), "bfloat16"), REAL, "streamed"),
+    "walking": (build_model(1000, 3, None, cn.MLP(32, 1), "float16"), REAL, "streamed"),
     "float64": (build_model(8, 2, EVERY_ENCODING, cn.MLP(20, 1, "SiLU", weight_norm=True), "float64"), REAL, "layered"),
     "layered": (build_model(3, 1, None, cn.MLP(256, 2, "Sine", skips=[1]), "float16"), Algebra(3, 0), "layered"),
 }
@@ -61,6 +62,7 @@ def test_compiles(name, capability):
 def test_every_kernel_fits_shared_memory(capability, precision):
     algebras = [REAL, Algebra(0, 1), Algebra(3, 0), Algebra(4, 0), Algebra(0, 3), Algebra(0, 4), Algebra(4, 2)]
     models = [build_model(40, 20, None, cn.MLP(width, 3), precision) for width in (16, 64, 128, 200)]
+    models.append(build_model(1000, 20, None, cn.MLP(64, 3), precision))
     for model in models:
         for algebra in algebras:
             for path in PATHS:

@@ -77,11 +77,49 @@ def test_weights_too_large_to_hold_pass_through_shared_memory(gpu, width, activa
     assert gpu.limits.shared_bytes < 200_000 or any("PassingWeights<" in kernel.generated for kernel in queue.launched)
 
 
+MANY_FEATURES = cn.HashGrid(n_levels=35, n_features_per_level=8, log2_hashmap_size=6, per_level_scale=1.05)
+WALKS, RING, ONE_TILE = "WALKS_INPUTS = true", "PassingWeights<", "ROW_TILES = 1"
+SUMS_HELD, SUMS_SENT = "ResidentGradient<true, true>", "ResidentGradient<false, false>"
+
+
+@pytest.mark.parametrize(
+    "inputs, encoding, width, depth, outputs, precision, algebra, marks",
+    [
+        (20, None, 120, 2, 3, "float16", REAL, [ONE_TILE, SUMS_HELD]),
+        (250, None, 64, 2, 3, "bfloat16", REAL, [ONE_TILE, SUMS_HELD]),
+        (3, GRID, 60, 12, 3, "float16", REAL, [SUMS_SENT]),
+        (3, GRID, 290, 3, 3, "float16", REAL, [ONE_TILE, RING, "HIDDEN_BLOCKS = 20"]),
+        (384, None, 512, 2, 3, "float16", REAL, [ONE_TILE, RING]),
+        (20, None, 128, 7, 270, "float16", REAL, [RING]),
+        (5, None, 370, 1, 1, "float16", REAL, [ONE_TILE, "HIDDEN_BLOCKS = 24"]),
+        (901, None, 40, 1, 3, "float16", REAL, [WALKS]),
+        (2001, None, 96, 2, 3, "float16", REAL, [WALKS, RING]),
+        (520, None, 48, 2, 3, "float16", DUAL, [WALKS]),
+        (3, MANY_FEATURES, 48, 2, 3, "float64", REAL, [WALKS]),
+        (700, None, 90, 2, 3, "float32", REAL, [WALKS, RING]),
+        (20, None, 90, 2, 3, "float32", REAL, ["HANDS_OVER = true"]),
+        (20, None, 120, 3, 3, "float64", REAL, ["HANDS_OVER = true", RING]),
+    ],
+)
+def test_shapes_at_the_edge_of_the_fused_kernel(
+    gpu, inputs, encoding, width, depth, outputs, precision, algebra, marks
+):
+    model = build_model(inputs, outputs, encoding, cn.MLP(width, depth, "Tanh", bias=True), precision)
+    operands, queue = operands_for(model, algebra, 273), Limited(gpu, multiprocessors=1)
+    assert_matches_numpy(queue, training_pass(model, algebra), operands)
+    if gpu.limits.capability == 90:
+        (fused,) = [kernel for kernel in queue.launched if kernel.entry == "fused_network"]
+        assert [mark for mark in marks if mark in fused.generated] == marks
+    if RING in marks:  # Each kind of pass packs its own sequence of matrices.
+        for pass_ in Pass(model, algebra, y=(0,)), Pass(model, algebra, dparams=(algebra.size - 1,)):
+            assert_matches_numpy(queue, pass_, operands)
+
+
 def test_a_laplacian_too_large_for_its_sums_to_stay_in_registers(gpu):
     model, algebra = build_model(3, 1, None, cn.MLP(64, 3, "Tanh", bias=True), "float16"), Algebra(3, 0)
     queue = Limited(gpu, multiprocessors=1)
     assert_matches_numpy(queue, training_pass(model, algebra), operands_for(model, algebra, 200))
-    assert gpu.limits.shared_bytes < 200_000 or "ResidentGradient<false, false>" in queue.launched[0].generated
+    assert gpu.limits.shared_bytes < 200_000 or SUMS_SENT in queue.launched[-1].generated
 
 
 @pytest.mark.parametrize("activation", ["ReLU", "Tanh"])
@@ -100,7 +138,7 @@ def test_encodings_computed_inside_the_network(gpu, encoding):
     operands = operands_for(model, REAL, 301)
     operands.x[0][:] = np.random.default_rng(4).uniform(-1.5, 2.5, (301, 2))
     assert_matches_numpy(queue, Pass(model, REAL, y=(0,), dparams=(0,)), operands)
-    assert [kernel.entry for kernel in queue.launched] == ["fused_network"]
+    assert [kernel.entry for kernel in queue.launched] == ["clear", "fused_network"]
 
 
 @pytest.mark.parametrize("path", PATHS)
