@@ -10,16 +10,20 @@ import argparse
 import json
 import re
 import sys
-from contextlib import closing
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from benchmarks import floors, peers, rows, torch_rows
+from benchmarks.worker import Worker
 from cupynn.runtime.discovery import gpu_problem
 
 Result = dict[str, Any]
 
+PROCESSES_AT_ONCE = 6  # Each may take 1 GiB of the card.
 RECORDED = json.loads(Path(__file__).with_name("recorded.json").read_text())  # The best peer's milliseconds.
 _COLUMNS = {  # A heading and the number of decimals.
     "wall_ms": ("wall ms", 4),
@@ -60,27 +64,37 @@ def run(names: list[str]) -> tuple[str, dict[str, Result]]:
     from cupynn.runtime.cuda import Cuda, current_index
 
     card, has_torch = Cuda(current_index()).model, find_spec("torch") is not None
-    available = rows.ROWS | (torch_rows.ROWS if has_torch else {})
-    chosen = {name: available[name] for name in names if name in available}
-    results: dict[str, Result] = {}
+    chosen = {name: measure.ROWS[name] for name in names if has_torch or name in rows.ROWS}
+    results: dict[str, Result] = {name: {} for name in chosen}
+
+    def memory(name: str) -> None:
+        with _noting_failure(results[name], "measuring memory"), closing(Worker()) as worker:
+            results[name]["peak_mib"] = worker.call(measure.peak_mib, name)
+
+    with ThreadPoolExecutor(PROCESSES_AT_ONCE) as threads:  # First, since it also compiles the rows side by side.
+        list(threads.map(memory, chosen))
     for name, row in chosen.items():
-        try:
-            result: Result = {"check_error": row.check()}
+        with _noting_failure(results[name], "checking and timing"):
+            results[name]["check_error"] = row.check()
             measure.release_memory()
-            result |= measure.wall_and_memory(row.set_up)
-            result["wall_ms"] *= row.steps_in_row
-        except Exception as error:  # One broken row should not cost the others' results.
-            result = {"error": repr(error)}
-        results[name] = result
-    for name, row in chosen.items():  # Last, because the profiler slows every launch after it.
-        if has_torch and "error" not in results[name]:
-            try:
-                kernels = measure.kernel_times(row.set_up())
-            except Exception as error:
-                results[name]["error"] = f"while profiling: {error!r}"
-                continue
-            results[name] |= {"gpu_ms": sum(map(sum, kernels.values())) / 1e3 * row.steps_in_row, "kernels_us": kernels}
+            results[name]["wall_ms"] = measure.wall_ms(row.set_up()) * row.steps_in_row
+    measure.release_memory()
+    with closing(Worker()) as worker:
+        for name, row in chosen.items():
+            if has_torch and "error" not in results[name]:
+                with _noting_failure(results[name], "profiling"):
+                    results[name]["kernels_us"] = kernels = worker.call(measure.kernel_times, name)
+                    results[name]["gpu_ms"] = sum(map(sum, kernels.values())) / 1e3 * row.steps_in_row
     return card, results
+
+
+@contextmanager
+def _noting_failure(result: Result, doing: str) -> Iterator[None]:
+    """One broken row should not cost the others' results."""
+    try:
+        yield
+    except Exception as error:
+        result.setdefault("error", f"while {doing}: {error!r}")
 
 
 def report(card: str, results: dict[str, Result], options: argparse.Namespace) -> None:
@@ -92,7 +106,8 @@ def report(card: str, results: dict[str, Result], options: argparse.Namespace) -
 
     print(f"{card}\n{'row':20}", *(f"{heading:>9}" for heading, _ in _COLUMNS.values()), " peer", flush=True)
     save()
-    with closing(peers.Runner()) as runner:
+    with closing(Worker()) as worker:
+        runner = peers.Runner(worker)
         for name, result in results.items():
             steps = (rows.ROWS | torch_rows.ROWS)[name].steps_in_row
             setups = [] if options.no_peers else peers.setups(name)
@@ -107,9 +122,9 @@ def report(card: str, results: dict[str, Result], options: argparse.Namespace) -
 def _time_in_turns(runner: peers.Runner, name: str, setups: list[peers.Setup], result: Result) -> None:
     """Replaces the times of a row that the host bounds, and of its peers, with ones taken side by side."""
     working = [setup for setup in setups if "wall_ms" in result["peer_setups"][setup.name]]
-    if working:
-        result["wall_ms"], *times = runner.in_turns(peers.Setup(name, "benchmarks.torch_rows:work", (name,)), *working)
-        result["peer_setups"] |= {setup.name: {"wall_ms": time} for setup, time in zip(working, times, strict=True)}
+    ours, idle = (peers.Setup(name, f"benchmarks.torch_rows:{work}", (name,)) for work in ("work", "idle_work"))
+    result["wall_ms"], result["idle_ms"], *times = runner.in_turns(ours, idle, *working)
+    result["peer_setups"] |= {setup.name: {"wall_ms": time} for setup, time in zip(working, times, strict=True)}
 
 
 def _comparison(name: str, card: str, result: Result) -> Result:
@@ -136,6 +151,9 @@ def _lines(name: str, result: Result, in_detail: bool) -> list[str]:
     lines = [f"{name:20} {' '.join(cells)}  {result['peer'] or ''}"]
     if "error" in result:
         lines.append(f"    {result['error']}")
+    if "idle_ms" in result:
+        ratio = f", a ratio of {result['peer_ms'] / result['idle_ms']:.2f}" if result["peer_ms"] else ""
+        lines.append(f"    around a module that computes nothing: {result['idle_ms']:.3f} ms{ratio}")
     for kernel, times in result.get("kernels_us", {}).items() if in_detail else ():
         lines.append(f"    {kernel[:40]:40} {' '.join(f'{time:.1f}' for time in times)}")
     for setup, outcome in result["peer_setups"].items():

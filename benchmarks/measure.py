@@ -6,14 +6,16 @@ import gc
 import statistics
 import sys
 from collections import defaultdict
-from collections.abc import Callable
 
 import cupy
 
+from benchmarks import rows, torch_rows
 from benchmarks.rows import Step
 from benchmarks.timing import STEPS, Work, milliseconds_per_step, wall_times
 from cupynn.runtime.cuda import Cuda
 from cupynn.runtime.discovery import resolve
+
+ROWS = rows.ROWS | torch_rows.ROWS
 
 
 def on_gpu(step: Step) -> Work:
@@ -37,22 +39,25 @@ def release_memory() -> None:
         sys.modules["torch"].cuda.empty_cache()
 
 
-def wall_and_memory(set_up: Callable[[], Step]) -> dict[str, float]:
-    """The wall time, and the most memory that the allocators held."""
-    release_memory()
-    before = _reserved_bytes()
-    step, peak = set_up(), _reserved_bytes()
+def wall_ms(step: Step) -> float:
+    return wall_times(on_gpu(step))[0]
+
+
+def peak_mib(row: str) -> float:
+    """The most memory that the allocators hold. It needs a process of its own, whose pools start empty."""
+    step, peak = ROWS[row].set_up(), _reserved_bytes()
     for _ in range(STEPS):
         step()
         peak = max(peak, _reserved_bytes())
-    (wall,) = wall_times(on_gpu(step))
-    return {"wall_ms": wall, "peak_mib": (max(peak, _reserved_bytes()) - before) / 2**20}
+    return peak / 2**20
 
 
-def kernel_times(step: Step) -> dict[str, list[float]]:
-    """The microseconds of each launch of a step, by kernel. It uses PyTorch's profiler, which slows later launches."""
+def kernel_times(row: str) -> dict[str, list[float]]:
+    """The microseconds of each launch of a step, by kernel. It needs a `Worker`: the profiler slows later launches."""
     from torch.profiler import DeviceType, ProfilerActivity, profile
 
+    release_memory()
+    step = ROWS[row].set_up()
     milliseconds_per_step(on_gpu(step))
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         milliseconds_per_step(on_gpu(step))

@@ -5,21 +5,16 @@ They run in a second process, which is replaced after a failure: a crash or a br
 
 from __future__ import annotations
 
-import faulthandler
-import multiprocessing
-import os
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass
 from importlib import import_module
 from types import ModuleType
 from typing import Any
 
 from benchmarks.timing import Work, wall_times
+from benchmarks.worker import Worker
 from benchmarks.workloads import LOSSES, poisson, squared_error
 
-DEADLINE_SECONDS = 120
-SECONDS_IN_TURNS = 2
+SECONDS_IN_TURNS = 4
 GRID_PRECISIONS = "autocast", "half grid, TF32", "TF32"
 
 
@@ -70,21 +65,16 @@ def _with_torch(name: str, function: str, *arguments: Any) -> Setup:
     return Setup(name, f"benchmarks.peers_torch:{function}", arguments)
 
 
-def _wall_times(setups: list[Setup], deadline: float) -> list[float]:
-    faulthandler.dump_traceback_later(deadline, exit=True)
-    try:
-        works = [setup.build() for setup in setups]
-        return wall_times(*works) if len(works) == 1 else wall_times(*works, seconds=SECONDS_IN_TURNS)
-    finally:
-        faulthandler.cancel_dump_traceback_later()
+def _wall_times(setups: list[Setup]) -> list[float]:
+    works = [setup.build() for setup in setups]
+    return wall_times(*works) if len(works) == 1 else wall_times(*works, seconds=SECONDS_IN_TURNS)
 
 
 class Runner:
     """Times each setup once, even if several rows have it."""
 
-    def __init__(self, deadline: float = DEADLINE_SECONDS) -> None:
-        self._deadline = deadline
-        self._process: ProcessPoolExecutor | None = None
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
         self._outcomes: dict[Setup, dict[str, Any]] = {}
 
     def outcome(self, setup: Setup, steps: int = 1) -> dict[str, Any]:
@@ -96,8 +86,7 @@ class Runner:
 
     def in_turns(self, *setups: Setup) -> list[float]:
         """Their times, from alternating runs in one process. The host's speed drifts, and some rows are bound by it."""
-        self._process = self._process or ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-        return self._process.submit(_wall_times, list(setups), self._deadline).result()
+        return self._worker.call(_wall_times, list(setups))
 
     def _run(self, setup: Setup) -> dict[str, Any]:
         try:
@@ -105,15 +94,8 @@ class Runner:
         except Unavailable as reason:
             return {"unavailable": str(reason)}
         except Exception as error:
-            self.close()
+            self._worker.close()
             return {"error": repr(error)}
-
-    def close(self) -> None:
-        if self._process is not None:
-            with suppress(BrokenExecutor):  # An orderly exit would wait on a GPU context that may be broken.
-                self._process.submit(os._exit, 0)
-            self._process.shutdown()
-            self._process = None
 
 
 def best(outcomes: dict[str, dict[str, Any]], recorded_ms: float | None) -> tuple[str | None, float | None]:

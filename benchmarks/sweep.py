@@ -11,6 +11,7 @@ from __future__ import annotations
 import argparse
 import json
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise, product
@@ -25,6 +26,8 @@ from cupynn.fields.model import Grid, leaves
 
 OUTPUTS = 16
 PRECISIONS = ("float16", "bfloat16", "float32", "float64")
+MODES = ("training", "inference")
+STEEP = 1.2
 PRIMES = (1, 2654435761, 805459861)
 
 
@@ -37,6 +40,11 @@ class Point:
     depth: int = 2
     log2_table: int = 0  # 0 for no grid.
 
+    @property
+    def work(self) -> int:
+        """The network's multiplications."""
+        return self.batch * self.width * (self.inputs + (self.depth - 1) * self.width + OUTPUTS)
+
     def field(self) -> cn.Field:
         grid = cn.HashGrid(log2_hashmap_size=self.log2_table, max_resolution=2048) if self.log2_table else None
         return cn.Field(self.inputs, OUTPUTS, grid, cn.MLP(self.width, self.depth), precision=self.precision)
@@ -46,7 +54,7 @@ def points() -> dict[str, Point]:
     sizes = {
         "batch": [2**8, 2**12, 2**16, 2**20, 2**24],
         "width": [16, 32, 64, 96, 128, 192, 256, 384, 512],
-        "inputs": [16, 17, 64, 128, 256],
+        "inputs": [16, 17, 64, 128, 256, 512, 1024],
         "depth": [1, 4, 8, 16],
         "log2_table": [12, 15, 18, 21, 24],
     }
@@ -120,6 +128,17 @@ def _milliseconds(step: Step) -> float:
     return min(milliseconds_per_step(work, count) for _ in range(3))
 
 
+def _cliffs(chosen: dict[str, Point], results: dict[str, Any]) -> Iterator[str]:
+    """Neighbours between which our time grows much faster than the network's work."""
+    for (first, small), (second, large) in pairwise(chosen.items()):
+        if first.split("=")[0] != second.split("=")[0] or small.log2_table:
+            continue
+        work = large.work / small.work
+        for mode, before, after in zip(MODES, results[first]["ours_ms"], results[second]["ours_ms"], strict=True):
+            if after / before > STEEP * work:
+                yield f"{first} to {second.split('=')[1]}, {mode}: {after / before:.1f}x the time, {work:.1f}x the work"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.sweep", description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="a regular expression")
@@ -140,8 +159,9 @@ def main() -> None:
         ours, theirs = ([*map(_milliseconds, steps(point, field))] for steps in (our_steps, torch_steps))
         results[name] = {"ours_ms": ours, "pytorch_ms": theirs}
         print(f"{name:24}", *(f"{a:9.3f} {b:9.3f} {b / a:6.2f}" for a, b in zip(ours, theirs, strict=True)))
-        if point.batch > 2**20 or point.log2_table > 20:
+        if point.batch * point.inputs > 2**25 or point.log2_table > 20:
             release_memory()
+    print(*_cliffs(dict(chosen), results), sep="\n")
     if options.json:
         options.json.write_text(json.dumps(results, indent=1))
 

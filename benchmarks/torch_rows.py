@@ -13,8 +13,6 @@ from benchmarks.rows import Row, Step
 from benchmarks.timing import Work
 from benchmarks.workloads import WORKLOADS
 
-Setting = tuple[Any, Callable[[Any, Any], Any]]  # A module, and its loss at points and targets.
-
 
 def _eikonal_loss(y: Any, slope: Any, targets: Any) -> Any:
     from torch.nn.functional import mse_loss
@@ -22,48 +20,52 @@ def _eikonal_loss(y: Any, slope: Any, targets: Any) -> Any:
     return mse_loss(y.float(), targets) + 0.1 * (slope.norm(dim=1) - 1).square().mean()
 
 
-def _field(name: str) -> Setting:
+def _eikonal_in_one_call(module: Any, x: Any, targets: Any) -> Any:
+    y, slope = module.value_and_grad(x)
+    return _eikonal_loss(y, slope, targets)
+
+
+def _eikonal_by_autograd(module: Any, points: Any, targets: Any) -> Any:
+    import torch
+
+    x = points.detach().requires_grad_()
+    y = module(x)
+    return _eikonal_loss(y, torch.autograd.grad(y[:, 0].sum(), x, create_graph=True)[0], targets)
+
+
+def _squared_error(module: Any, x: Any, targets: Any) -> Any:
+    from torch.nn.functional import mse_loss
+
+    return mse_loss(module(x).float(), targets)
+
+
+LOSSES: dict[str, Callable[[Any, Any, Any], Any]] = {
+    "eikonal/torch_field": _eikonal_in_one_call,
+    "eikonal/dropin": _eikonal_by_autograd,
+    "image/dropin": _squared_error,
+    "nerf_rays/dropin": _squared_error,
+}
+
+
+def _module(row: str) -> Any:
+    from cupynn.tinycudann import NetworkWithInputEncoding
     from cupynn.torch import Field
 
-    workload = WORKLOADS[name]
-    field = Field(workload.n_inputs, workload.n_outputs, workload.encoding, workload.network, device="cuda")
-
-    def eikonal(x: Any, targets: Any) -> Any:
-        y, slope = field.value_and_grad(x)
-        return _eikonal_loss(y, slope, targets)
-
-    return field, eikonal
+    name, kind = row.split("/")
+    workload, build = WORKLOADS[name], NetworkWithInputEncoding if kind == "dropin" else Field
+    return build(workload.n_inputs, workload.n_outputs, workload.encoding, workload.network)
 
 
-def _drop_in(name: str) -> Setting:
+def _step(row: str, module: Any = None) -> Step:
     import torch
 
-    import cupynn.tinycudann as tcnn
-
-    workload = WORKLOADS[name]
-    module = tcnn.NetworkWithInputEncoding(workload.n_inputs, workload.n_outputs, workload.encoding, workload.network)
-
-    def eikonal(points: Any, targets: Any) -> Any:
-        x = points.detach().requires_grad_()
-        y = module(x)
-        return _eikonal_loss(y, torch.autograd.grad(y[:, 0].sum(), x, create_graph=True)[0], targets)
-
-    def squared_error(x: Any, targets: Any) -> Any:
-        return torch.nn.functional.mse_loss(module(x).float(), targets)
-
-    return module, eikonal if name == "eikonal" else squared_error
-
-
-def _step(name: str, build: Callable[[str], Setting]) -> Step:
-    import torch
-
-    module, loss_of = build(name)
-    x, targets = (torch.tensor(array, device="cuda") for array in WORKLOADS[name].data())
+    module, loss_of = _module(row) if module is None else module, LOSSES[row]
+    x, targets = (torch.tensor(array, device="cuda") for array in WORKLOADS[row.split("/")[0]].data())
     adam = torch.optim.Adam(module.parameters(), lr=1e-3, betas=(0.9, 0.99), eps=1e-15, fused=True, capturable=True)
 
     def step() -> Any:
         adam.zero_grad()
-        loss = loss_of(x, targets)
+        loss = loss_of(module, x, targets)
         loss.backward()
         adam.step()
         return loss.detach()
@@ -71,25 +73,34 @@ def _step(name: str, build: Callable[[str], Setting]) -> Step:
     return step
 
 
-def _gradient(name: str, build: Callable[[str], Setting], *arrays: np.ndarray) -> np.ndarray:
+def _gradient(row: str, *arrays: np.ndarray) -> np.ndarray:
     import torch
 
-    module, loss_of = build(name)
+    module = _module(row)
     module.params.data, x, targets = (torch.tensor(array, device="cuda") for array in arrays)
-    loss_of(x, targets).backward()
+    LOSSES[row](module, x, targets).backward()
     return np.asarray(module.params.grad.cpu())
 
 
-def _row(name: str, build: Callable[[str], Setting]) -> Row:
-    return Row(partial(checks.check_gradient, name, partial(_gradient, name, build)), partial(_step, name, build))
-
-
-ROWS = {"eikonal/torch_field": _row("eikonal", _field)}
-ROWS |= {f"{name}/dropin": _row(name, _drop_in) for name in ("eikonal", "image", "nerf_rays")}
+ROWS = {
+    row: Row(partial(checks.check_gradient, row.split("/")[0], partial(_gradient, row)), partial(_step, row))
+    for row in LOSSES
+}
 
 
 def work(row: str) -> Work:
     """For the process that times the peers."""
     import torch
 
-    return Work(ROWS[row].set_up(), torch.cuda.synchronize)
+    return Work(_step(row), torch.cuda.synchronize)
+
+
+def idle_work(row: str) -> Work:
+    """The same step around a module that computes nothing."""
+    import torch
+
+    from benchmarks.idle import IdleModule
+
+    real = _module(row)
+    idle = IdleModule(real.params.numel(), real.n_output_dims, getattr(real, "dtype", torch.float32), "cuda")
+    return Work(_step(row, idle), torch.cuda.synchronize)

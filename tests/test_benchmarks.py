@@ -12,6 +12,7 @@ import pytest
 import cupynn as cn
 from benchmarks import __main__ as command
 from benchmarks import floors, peers, rows, torch_rows
+from benchmarks.worker import Worker
 from benchmarks.workloads import LOSSES, WORKLOADS
 from cupynn.apps.sdf import geometry, shape, training
 from cupynn.runtime.device import CPU
@@ -141,7 +142,8 @@ def test_a_failing_peer_costs_only_its_own_result(tmp_path, monkeypatch):
         "    return Work(lambda: time.sleep(1e-3), lambda: None)\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
-    runner, idle = peers.Runner(deadline=3), peers.Setup("idle", "idle_peer:build")
+    worker = Worker(deadline=3)
+    runner, idle = peers.Runner(worker), peers.Setup("idle", "idle_peer:build")
     try:
         assert "no_such_peer" in runner.outcome(peers.Setup("missing", "no_such_peer:build"))["unavailable"]
         assert "ValueError" in runner.outcome(peers.Setup("raises", "math:sqrt", (-1,)))["error"]
@@ -151,7 +153,7 @@ def test_a_failing_peer_costs_only_its_own_result(tmp_path, monkeypatch):
         assert one_step >= 1
         assert runner.outcome(idle, steps=2000) == {"wall_ms": 2000 * one_step}
     finally:
-        runner.close()
+        worker.close()
 
 
 @pytest.mark.parametrize(
@@ -203,6 +205,27 @@ def test_the_report_names_its_peer(no_peers, tmp_path, monkeypatch, capsys):
     printed = capsys.readouterr().out
     assert printed.splitlines()[2].endswith(peer) and "wrong" in printed
     assert ("it broke" in printed) != no_peers
+
+
+def test_a_row_through_pytorch_takes_turns_with_its_peers_and_an_idle_module(tmp_path, monkeypatch, capsys):
+    times = {"benchmarks.torch_rows:work": 2.0, "benchmarks.torch_rows:idle_work": 1.5}
+    monkeypatch.setattr(peers.Runner, "in_turns", lambda self, *setups: [times.get(s.function, 6.0) for s in setups])
+    options = argparse.Namespace(json=tmp_path / "rows.json", kernels=False, no_peers=False)
+    command.report("NVIDIA H200", {"eikonal/dropin": {"wall_ms": 9.0}}, options)
+    (row,) = json.loads(options.json.read_text())["rows"].values()
+    assert (row["wall_ms"], row["idle_ms"], row["ratio"]) == (2, 1.5, 3)
+    assert "1.500 ms, a ratio of 4.00" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("row", torch_rows.ROWS)
+def test_an_idle_module_gets_a_gradient_through_the_rows_own_loss(row):
+    torch = pytest.importorskip("torch")
+    from benchmarks.idle import IdleModule
+
+    workload = replace(WORKLOADS[row.split("/")[0]], batch=64)
+    module = IdleModule(7, workload.n_outputs, torch.float16, "cpu")
+    torch_rows.LOSSES[row](module, *map(torch.tensor, workload.data())).backward()
+    assert module.params.grad.shape == (7,)
 
 
 @pytest.mark.parametrize(("pattern", "message"), [("(", "not a regular expression"), ("nothing", "image/train")])

@@ -18,7 +18,6 @@ from cupynn.runtime.device import Queue
 from cupynn.runtime.kernel import Kernel, ceil_div, literal
 
 DEEPEST_PANEL = 16  # In blocks.
-WIDEST_SHARED_LAUNCH = {True: 16, False: 4}
 
 
 def _panel_depth(width: int) -> int:
@@ -66,7 +65,7 @@ class FusedNetwork:
         self.term_scales = layout.reserve(parts * SCALE_BYTES)
         jobs = [Job.of_weights(*each) for each in zip(self.network.layers, deltas, inputs, strict=True)]
         # One launch gives every matrix the same tiles and shares. Beside wide layers, the first and last waste theirs.
-        apart = shape.hidden > WIDEST_SHARED_LAUNCH[self.signature.scaled]
+        apart = shape.hidden > (16 if self.signature.scaled else 4)
         launches = (jobs[-1:], jobs[1:-1], jobs[:1]) if apart else (jobs,)
         return [WeightGradient(self.signature, self.term_scales, each) for each in launches if each]
 

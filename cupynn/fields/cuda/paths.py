@@ -101,7 +101,7 @@ class FusedShape:
         return min(REGISTER_FILE // (32 * self.warps * registers), MOST_WARPS // self.warps, by_shared)
 
     def fits(self, least_warps: int) -> bool:
-        may_spill = self.holds_sums and self.keep == "AsInputs" and self.slabs == 1 and self.group > 1
+        may_spill = self.holds_sums and self.slabs == 1 and self.group > 1
         most_registers = MOST_REGISTERS - 16 + FEW_SPILLED * may_spill
         return self.registers <= most_registers and self.blocks_per_multiprocessor * self.warps >= least_warps
 

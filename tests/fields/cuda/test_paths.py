@@ -87,7 +87,7 @@ SUMS_HELD, SUMS_SENT = "ResidentGradient<true, true>", "ResidentGradient<false, 
     [
         (20, None, 120, 2, 3, "float16", REAL, [ONE_TILE, SUMS_HELD]),
         (250, None, 64, 2, 3, "bfloat16", REAL, [ONE_TILE, SUMS_HELD]),
-        (3, GRID, 60, 12, 3, "float16", REAL, [SUMS_SENT]),
+        (3, GRID, 60, 14, 3, "float16", REAL, [SUMS_SENT]),
         (3, GRID, 290, 3, 3, "float16", REAL, [ONE_TILE, RING, "HIDDEN_BLOCKS = 20"]),
         (384, None, 512, 2, 3, "float16", REAL, [ONE_TILE, RING]),
         (20, None, 128, 7, 270, "float16", REAL, [RING]),
