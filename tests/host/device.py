@@ -100,7 +100,7 @@ class HostGpu(Gpu):
 
     def address(self, memory):
         self._addressed.append(memory)
-        return memory.ctypes.data
+        return memory.ctypes.data if memory.size else 0  # As from CuPy and PyTorch.
 
     def launch_all(self, launches, stream=None):
         addressed, self._addressed = self._addressed, []

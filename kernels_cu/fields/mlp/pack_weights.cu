@@ -5,12 +5,12 @@
 #include "fields/mlp/blocks.cuh"
 
 struct Arguments {
-    Parts<const Real*> parameters;  // Null for a part that is zero.
-    Parts<Block*> blocks;
+    Parts<const Real*> parameters;
+    Parts<Block*> blocks;  // Null for a part that is zero. Parameters are null also where a model has none.
 };
 
 KERNEL(pack_weights, Arguments, 1) {
-    if (!args.parameters[blockIdx.z]) return;
+    if (!args.blocks[blockIdx.z]) return;
     const int warp = blockIdx.x * WARPS + warp_id();
     pack_matrix<GRID>(args.blocks[blockIdx.z], args.parameters[blockIdx.z], MATRICES[blockIdx.y], warp,
                       gridDim.x * WARPS);
