@@ -181,13 +181,19 @@ DEVICE void atomic_add(T* address, const Vector<T, N>& values) {
 
 DEVICE uint32 shared_address(const void* pointer) { return uint32(__cvta_generic_to_shared(pointer)); }
 
-// Starts to copy 16 bytes from global to shared memory, bypassing the registers; without `valid`, it writes zeros.
+// Starts to copy from global to shared memory, bypassing the registers; without `valid`, it writes zeros.
+template <int BYTES = 16>
 DEVICE void copy_async(void* shared, const void* global, bool valid) {
 #if CAPABILITY >= 80
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-                 ::"r"(shared_address(shared)), "l"(global), "r"(valid ? 16 : 0) : "memory");
+    if constexpr (BYTES == 16) {  // No other size can bypass L1.
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                     ::"r"(shared_address(shared)), "l"(global), "r"(valid ? 16 : 0) : "memory");
+    } else {
+        asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;"
+                     ::"r"(shared_address(shared)), "l"(global), "n"(BYTES), "r"(valid ? BYTES : 0) : "memory");
+    }
 #else
-    store(shared, valid ? load<Vector<uint32, 4>>(global) : Vector<uint32, 4>{});
+    store(shared, valid ? load<Vector<uint32, BYTES / 4>>(global) : Vector<uint32, BYTES / 4>{});
 #endif
 }
 

@@ -37,9 +37,9 @@ struct Matrix {
     }
 
     template <int WIDTH>
-    DEVICE void prefetch_row(int64 row) const {
+    DEVICE void prefetch_row(int64 row, int first = 0) const {
         #pragma unroll
-        for (int column = 0; column < WIDTH; column += PREFETCH_BYTES / sizeof(T)) prefetch(address(row, column));
+        for (int i = 0; i < WIDTH; i += PREFETCH_BYTES / sizeof(T)) prefetch(address(row, first + i));
     }
 };
 
@@ -65,10 +65,10 @@ struct InputMatrix {
     }
 
     template <int WIDTH>
-    DEVICE void prefetch_row(int64 row) const {
+    DEVICE void prefetch_row(int64 row, int first = 0) const {
         #pragma unroll
         for (int i = 0; i < PARTS; ++i) {
-            if (has_part(PRESENT, i)) parts[i].template prefetch_row<WIDTH>(row);
+            if (has_part(PRESENT, i)) parts[i].template prefetch_row<WIDTH>(row, first);
         }
     }
 };

@@ -155,10 +155,11 @@ void atomic_add(T* address, const Vector<T, N>& values) {
     for (int i = 0; i < N; ++i) address[i] += values[i];
 }
 
-inline void copy_async(void* shared, const void* global, bool valid) {
-    check_alignment(shared, 16);
-    check_alignment(global, 16);
-    twin_copy(shared, valid ? global : nullptr);
+template <int BYTES = 16>
+void copy_async(void* shared, const void* global, bool valid) {
+    check_alignment(shared, BYTES);
+    check_alignment(global, BYTES);
+    twin_copy(shared, valid ? global : nullptr, BYTES);
 }
 
 inline void commit_copies() { twin_commit(); }

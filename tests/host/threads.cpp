@@ -20,7 +20,7 @@ namespace {
 
 enum class State { Ready, Exchanging, AtBarrier, Done };
 
-struct Copy { void* to; const void* from; int group; };
+struct Copy { void* to; const void* from; int bytes, group; };
 
 struct Thread {
     jmp_buf resume;
@@ -116,9 +116,9 @@ void twin_fail(const char* reason) {
     _longjmp(scheduler, 1);
 }
 
-void twin_copy(void* shared, const void* global) {
-    memset(shared, 0xff, 16);
-    threads[threadIdx.x].copies.push_back({shared, global, threads[threadIdx.x].groups});
+void twin_copy(void* shared, const void* global, int bytes) {
+    memset(shared, 0xff, bytes);
+    threads[threadIdx.x].copies.push_back({shared, global, bytes, threads[threadIdx.x].groups});
 }
 
 void twin_commit() { ++threads[threadIdx.x].groups; }
@@ -127,7 +127,7 @@ void twin_wait(int pending) {
     Thread& thread = threads[threadIdx.x];
     for (; !thread.copies.empty() && thread.copies.front().group < thread.groups - pending; thread.copies.pop_front()) {
         const Copy& copy = thread.copies.front();
-        copy.from ? memcpy(copy.to, copy.from, 16) : memset(copy.to, 0, 16);
+        copy.from ? memcpy(copy.to, copy.from, copy.bytes) : memset(copy.to, 0, copy.bytes);
     }
 }
 

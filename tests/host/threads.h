@@ -16,7 +16,7 @@ void twin_barrier();
 [[noreturn]] void twin_fail(const char* reason);
 
 // An asynchronous copy lands as late as the hardware allows: when its group is waited for.
-void twin_copy(void* shared, const void* global);
+void twin_copy(void* shared, const void* global, int bytes);
 void twin_commit();
 void twin_wait(int pending);
 }

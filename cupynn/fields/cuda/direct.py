@@ -14,6 +14,11 @@ class DirectFeatures(NamedTuple):
     encoding: model.PerInput
     padding: float
 
+    @property
+    def is_x(self) -> bool:
+        """Whether they are x unchanged, and padding."""
+        return self.encoding == model.Identity(0, self.encoding.n_dims)
+
     def declare(self, source: Source) -> str:
         """Adds what the C++ type needs to `source`, which has N_INPUTS, and returns its name."""
         source.define(X_PARTS=mask(source.signature.x), X_PAIRED=mask(source.signature.x_paired))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from math import gcd
 
 from cupynn.fields import model
@@ -17,6 +18,7 @@ from cupynn.fields.cuda.weight_gradient import Blocks, Job, WeightGradient
 from cupynn.runtime.device import Queue
 from cupynn.runtime.kernel import Kernel, ceil_div, literal
 
+BLOCKS_AHEAD = 4
 DEEPEST_PANEL = 16  # In blocks.
 
 
@@ -34,8 +36,16 @@ class FusedNetwork:
         self.direct = direct_features(signature)
         self.buffers = None if self.direct else FeatureBuffers(signature, layout)
         self.packed = None if shape.holds_weights else self._weights_in_order_of_use()
+        self.x_padding = self._padding_if_gradient_reads_x()
         self.kernel = self._kernel()
         self.weight_gradients = self._reserve_streams(layout) if shape.gradient == "streamed" else []
+
+    def _padding_if_gradient_reads_x(self) -> float | None:
+        """Wide inputs are most of what is streamed, and need no copy where x already holds them as operands."""
+        signature, shape, direct = self.signature, self.shape, self.direct
+        holds_operands = direct and direct.is_x and signature.x_paired and not signature.scaled
+        is_worth_a_launch = shape.gradient == "streamed" and shape.inputs > shape.hidden
+        return direct.padding if direct and holds_operands and is_worth_a_launch else None
 
     def _weights_in_order_of_use(self) -> PackedWeights:
         shape, layers = self.shape, self.network.layers
@@ -59,15 +69,20 @@ class FusedNetwork:
         def matrices(*widths: int) -> list[Blocks]:
             return [Blocks.reserve(layout, width, parts * self.signature.operand_bytes) for width in widths]
 
-        inputs = matrices(shape.inputs, *[shape.hidden] * shape.depth)
+        reads_x = self.x_padding is not None
+        inputs = [Blocks(0, shape.inputs)] if reads_x else matrices(shape.inputs)
+        inputs += matrices(*[shape.hidden] * shape.depth)
         deltas = matrices(*[shape.hidden] * shape.depth, shape.outputs)
         self.streams = inputs[0].place, inputs[1].place, deltas[0].place, deltas[-1].place
         self.term_scales = layout.reserve(parts * SCALE_BYTES)
         jobs = [Job.of_weights(*each) for each in zip(self.network.layers, deltas, inputs, strict=True)]
         # One launch gives every matrix the same tiles and shares. Beside wide layers, the first and last waste theirs.
         apart = shape.hidden > (16 if self.signature.scaled else 4)
-        launches = (jobs[-1:], jobs[1:-1], jobs[:1]) if apart else (jobs,)
-        return [WeightGradient(self.signature, self.term_scales, each) for each in launches if each]
+        launch = partial(WeightGradient, self.signature, self.term_scales)
+        if not apart and not reads_x:
+            return [launch(jobs)]
+        later = (jobs[-1:], jobs[1:-1]) if apart else (jobs[1:],)
+        return [*[launch(each) for each in later if each], launch(jobs[:1], self.x_padding)]
 
     def _kernel(self) -> Kernel:
         signature, network, shape = self.signature, self.network, self.shape
@@ -75,6 +90,7 @@ class FusedNetwork:
         source.define(INPUT_BLOCKS=shape.inputs, HIDDEN_BLOCKS=shape.hidden, DEPTH=shape.depth, GROUP=shape.group)
         source.define(ROW_TILES=shape.row_tiles, MIN_BLOCKS=shape.blocks_per_multiprocessor)
         source.define(HANDS_OVER=shape.hands_over, WALKS_INPUTS=shape.walks_inputs)
+        source.define(GRADIENT_READS_X=self.x_padding is not None, BLOCKS_AHEAD=BLOCKS_AHEAD)
         source.define(HAS_BIAS=any(layer.bias is not None for layer in network.layers))
         source.define(WANTS_INPUT_GRADIENT=wants_feature_gradient(signature), N_INPUTS=signature.model.n_inputs)
         source.define(WANTED_DX=mask(signature.pass_.dx) * bool(self.direct))

@@ -46,7 +46,12 @@ class Plan:
     def chunk_capacity(self, batch: int) -> int:
         """The rows of a chunk: the batch in equal shares, each within the scratch budget."""
         most = min(MOST_CHUNK_ROWS, max(SCRATCH_BYTES // max(self.layout.bytes_per_row, 1), 1))
-        return round_up(ceil_div(batch, ceil_div(batch, most)), self.network.row_multiple if self.network else 1)
+        # The fused kernel's blocks go through a chunk in waves, and a short one takes as long as a full one.
+        wave = self.network.most_blocks * self.network.row_multiple if isinstance(self.network, FusedNetwork) else 1
+        unit = wave if wave <= most < batch else 1
+        units = ceil_div(batch, unit)
+        share = unit * ceil_div(units, ceil_div(units, most // unit))
+        return round_up(share, self.network.row_multiple if self.network else 1)
 
     def clear_gradient(self, chunk: Chunk) -> None:
         count = self.signature.model.n_params

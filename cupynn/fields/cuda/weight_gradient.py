@@ -51,8 +51,12 @@ def pipeline_stages(signature: Signature, stage_bytes: int, blocks: int) -> int:
 
 
 class WeightGradient:
-    def __init__(self, signature: Signature, term_scales: int, jobs: Sequence[Job]) -> None:
-        self.signature, self.term_scales = signature, term_scales
+    """With `x_padding`, there is one job, whose inputs are not in scratch but are x, then columns of that value."""
+
+    def __init__(
+        self, signature: Signature, term_scales: int, jobs: Sequence[Job], x_padding: float | None = None
+    ) -> None:
+        self.signature, self.term_scales, self.x_padding = signature, term_scales, x_padding
         height, width = max(job.deltas.width for job in jobs), max(job.inputs.width for job in jobs)
         warpgroups = signature.has_warpgroups and min(height, width) > 4
         if warpgroups:
@@ -77,6 +81,7 @@ class WeightGradient:
         source.activation("Activation", Activation("None"))
         source.define(HEIGHT=own_height, WIDTH=own_width, WARPS_ACROSS=across, TERMS_PER_STEP=terms)
         source.define(STAGES=stages, MIN_BLOCKS=blocks, MOST_JOBS=MOST_JOBS, WARPGROUPS=warpgroups)
+        source.define(READS_X=x_padding is not None)
         self.kernel = source.kernel(
             "mlp/weight_gradient.cu", "weight_gradient", 32 * down * across, stages * stage_bytes + 32, warpgroups
         )
@@ -103,6 +108,7 @@ class WeightGradient:
                     self._regions(job),
                 )
             arguments += [0] * (JOB_ARGUMENTS * (MOST_JOBS - len(jobs)))
+            arguments += (*chunk.x()[:3], chunk.rows, self.signature.model.n_inputs, float(self.x_padding or 0))
             blocks = sum(map(self._regions, jobs)), ceil_div(tiles, tiles_per_share)
             for part, address in enumerate(gradient.parts):
                 if address:

@@ -1,7 +1,8 @@
 // A whole network, forward and backward, on tensor cores. A warp owns ROW_TILES tiles of 16 rows, and carries them
 // through every layer in registers. Blocks stay resident until the batch is done.
 //
-// Generated: Inputs, Weights, Gradient, KEEP, HANDS_OVER, WALKS_INPUTS, WANTS_INPUT_GRADIENT, MIN_BLOCKS.
+// Generated: Inputs, Weights, Gradient, KEEP, HANDS_OVER, WALKS_INPUTS, GRADIENT_READS_X, WANTS_INPUT_GRADIENT,
+// MIN_BLOCKS.
 #include "generated.cuh"
 #include "fields/mlp/fused_gradient.cuh"
 #include "fields/mlp/fused_inputs.cuh"
@@ -12,6 +13,7 @@ constexpr bool HAS_GRADIENT = !is_same<Gradient, NoGradient>;
 
 // Whether the weight gradient has room for every layer's input at once, so that the forward pass can write them.
 constexpr bool WRITES_EARLY = HAS_GRADIENT && KEEP != Keep::InScratch;
+constexpr bool WRITES_INPUTS_EARLY = WRITES_EARLY && !GRADIENT_READS_X;
 
 // Registers can only be indexed by constants. Elsewhere a loop keeps the code small, and quick to compile.
 constexpr int LAYER_UNROLL = Gradient::INDEXES_REGISTERS ? larger(MIDDLE_LAYERS, 1) : 1;
@@ -101,7 +103,7 @@ private:
     DEVICE Rows<HIDDEN_BLOCKS> first_layer() {
         const Rows<INPUT_BLOCKS> inputs = load_inputs();
         begin();
-        if constexpr (WRITES_EARLY) inputs.write_to(gradient.inputs(0));
+        if constexpr (WRITES_INPUTS_EARLY) inputs.write_to(gradient.inputs(0));
         return forward_layer<Inputs::ALL_VARY>(0, inputs);
     }
 
@@ -116,7 +118,8 @@ private:
         for (int k = 0; k < INPUT_BLOCKS; ++k) {
             const auto panel = weights.template panel<false, HIDDEN_BLOCKS, 1, INPUT_BLOCKS>(0, 0, k);
             const Rows<1> next = load_inputs<1>(smaller(k + 1, INPUT_BLOCKS - 1));
-            if constexpr (WRITES_EARLY) inputs.write_to(gradient.inputs(0), k, INPUT_BLOCKS);
+            if constexpr (BLOCKS_AHEAD) args.inputs.prefetch_block(args.rows, tile, k + BLOCKS_AHEAD);
+            if constexpr (WRITES_INPUTS_EARLY) inputs.write_to(gradient.inputs(0), k, INPUT_BLOCKS);
             sums.template add_product<false, 1>(inputs, 0, panel);
             inputs = next;
         }

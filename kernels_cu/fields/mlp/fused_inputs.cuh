@@ -28,6 +28,8 @@ struct EncodedInputs {
         }
     }
 
+    DEVICE void prefetch_block(int64, int64, int) const {}
+
     DEVICE void put_gradient(int64, int64 tile, int column, const Parts<Sums>& sums, const Scales& scales) const {
         if (column == 0) scales.save(gradients.scales, tile);
         put_feature_gradients(gradients, tile, column, sums, false);
@@ -44,6 +46,12 @@ struct DirectInputs : Direct {
 
     DEVICE void prefetch_tiles(int64 rows, int64 tile) const {
         this->x.template prefetch_row<N_INPUTS>(own_row(rows, tile));
+    }
+
+    DEVICE void prefetch_block(int64 rows, int64 tile, int block) const {
+        if (Direct::COUNT == 1 && (block + 1) * BLOCK <= N_INPUTS) {
+            this->x.template prefetch_row<BLOCK>(own_row(rows, tile), block * BLOCK);
+        }
     }
 
     DEVICE void put_gradient(int64 rows, int64 tile, int block, const Parts<Sums>& sums, const Scales& scales) const {

@@ -3,9 +3,10 @@
 // WARPS_ACROSS wide. The more matrices a launch has, the longer each share is, and the fewer atomics there are at the
 // end.
 //
-// Generated: HEIGHT, WIDTH, WARPS_ACROSS, TERMS_PER_STEP, STAGES, WARPGROUPS, MOST_JOBS, MIN_BLOCKS.
+// Generated: HEIGHT, WIDTH, WARPS_ACROSS, TERMS_PER_STEP, STAGES, WARPGROUPS, MOST_JOBS, READS_X, MIN_BLOCKS.
 #include "generated.cuh"
 #include "fields/mlp/gradient_slice.cuh"
+#include "fields/mlp/inputs.cuh"
 #include "fields/mlp/pipeline.cuh"
 
 constexpr int REGION_HEIGHT = WARPS / WARPS_ACROSS * HEIGHT, REGION_WIDTH = WARPS_ACROSS * WIDTH;
@@ -17,12 +18,32 @@ struct Job {
     int64 regions;
 };
 
+// With READS_X, the only job's inputs are x itself, and padding. A copy as blocks would double the traffic.
+struct PaddedX {
+    Matrix<Real> x;  // Its pairs are aligned.
+    int64 rows, columns;
+    double padding;
+
+    DEVICE void start_copy(Block& block, int64 tile, int block_column) const {
+        static_assert(!READS_X || (!SCALED && PARTS == 1 && TERMS_PER_STEP == 1));
+        #pragma unroll
+        for (int q = 0; q < QUARTERS; ++q) {
+            const int64 row = clamped_row(tile, q, rows);
+            const int column = block_column * BLOCK + column_in_block(q);
+            Operand* place = block.values[q] + own_place<Operand>();
+            if (column < columns) copy_async<sizeof(Pair<Operand>)>(place, x.address(row, column), true);
+            else store(place, to_pair<Operand>(padding, padding));
+        }
+    }
+};
+
 struct Arguments {
     GradientCopies gradient;
     int64 part;  // The top one, where there are scales.
     RowValues term_scales;
     int64 tiles, tiles_per_share;
     Job jobs[MOST_JOBS];
+    PaddedX x;
 };
 
 // A term is one part of one tile of the deltas, with the part of the inputs that completes it.
@@ -68,16 +89,26 @@ KERNEL(weight_gradient, Arguments, MIN_BLOCKS) {
         SCALED ? largest_term_scale(args.term_scales, first_tile * BLOCK, tiles * BLOCK, shared.largest) : 1;
     const int part = SCALED ? TOP : args.part;
 
-    const auto fetch = [&](int step, Stage& stage) {
-        copy_blocks<TERMS_PER_STEP * REGION_HEIGHT>(stage.deltas, &job.deltas.block(first_tile, 0, 0), [&](uint32 i) {
-            const int term = step * TERMS_PER_STEP + i / REGION_HEIGHT, m = region_m + i % REGION_HEIGHT;
-            return term < terms && m < height ? term * height + m : -1;
-        });
+    const auto fetch_inputs = [&](int step, Stage& stage) {
+        if constexpr (READS_X) {
+            #pragma unroll
+            for (int n = warp_id(); n < REGION_WIDTH; n += WARPS) {
+                args.x.start_copy(stage.inputs[n], first_tile + step, region_n + n);
+            }
+            return;
+        }
         copy_blocks<TERMS_PER_STEP * REGION_WIDTH>(stage.inputs, &job.inputs.block(first_tile, 0, 0), [&](uint32 i) {
             const uint32 term = step * TERMS_PER_STEP + i / REGION_WIDTH;
             const int n = region_n + i % REGION_WIDTH, partner = quotient(part, term % PARTS);
             return term < terms && n < width && partner >= 0 ? int(term / PARTS * PARTS + partner) * width + n : -1;
         });
+    };
+    const auto fetch = [&](int step, Stage& stage) {
+        copy_blocks<TERMS_PER_STEP * REGION_HEIGHT>(stage.deltas, &job.deltas.block(first_tile, 0, 0), [&](uint32 i) {
+            const int term = step * TERMS_PER_STEP + i / REGION_HEIGHT, m = region_m + i % REGION_HEIGHT;
+            return term < terms && m < height ? term * height + m : -1;
+        });
+        fetch_inputs(step, stage);
         if (SCALED && threadIdx.x < TERMS_PER_STEP * 4) {
             const int term = step * TERMS_PER_STEP + threadIdx.x / 4, row = threadIdx.x % 4 * 4;
             const int64 tile = first_tile + smaller(term, terms - 1) / PARTS;

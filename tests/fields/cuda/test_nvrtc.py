@@ -30,6 +30,7 @@ SPREAD = {
     "resident": (build_model(3, 1, GRID, cn.MLP(32, 2, "Softplus", bias=True), "float16"), Algebra(0, 1), "resident"),
     "streamed": (build_model(20, 3, None, cn.MLP(64, 2), "bfloat16"), REAL, "streamed"),
     "walking": (build_model(1000, 3, None, cn.MLP(32, 1), "float16"), REAL, "streamed"),
+    "in place": (build_model(200, 3, None, cn.MLP(32, 1), "float32"), REAL, "streamed"),
     "float64": (build_model(8, 2, EVERY_ENCODING, cn.MLP(20, 1, "SiLU", weight_norm=True), "float64"), REAL, "layered"),
     "layered": (build_model(3, 1, None, cn.MLP(256, 2, "Sine", skips=[1]), "float16"), Algebra(3, 0), "layered"),
 }

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import cupynn as cn
-from cupynn.fields import reference
+from cupynn.fields import cuda, reference
 from cupynn.fields.call import Operands, Pass
+from cupynn.fields.cuda import plan
 from cupynn.fields.cuda.paths import PATHS
 from cupynn.fields.layout import build_model
 from cupynn.fields.numbers import REAL, Algebra
@@ -16,6 +17,7 @@ from tests.fields.cuda.compare import (
     GRID,
     RELU,
     SMOOTH,
+    TOLERANCES,
     Limited,
     assert_close,
     assert_matches_numpy,
@@ -24,6 +26,7 @@ from tests.fields.cuda.compare import (
     operands_for,
     random_operands,
     training_pass,
+    upload,
 )
 from tests.host.device import older
 
@@ -113,6 +116,29 @@ def test_shapes_at_the_edge_of_the_fused_kernel(
     if RING in marks:  # Each kind of pass packs its own sequence of matrices.
         for pass_ in Pass(model, algebra, y=(0,)), Pass(model, algebra, dparams=(algebra.size - 1,)):
             assert_matches_numpy(queue, pass_, operands)
+
+
+@pytest.mark.parametrize(
+    "inputs, encoding, width, precision, in_place",
+    [
+        (300, None, 40, "float32", True),
+        (150, None, 60, "float64", True),
+        (102, None, 90, "float32", True),
+        (301, None, 40, "float32", False),
+        (300, cn.Identity(2.0, -1.0), 40, "float32", False),
+    ],
+)
+def test_the_weight_gradient_reads_wide_inputs_in_place(gpu, monkeypatch, inputs, encoding, width, precision, in_place):
+    monkeypatch.setattr(plan, "SCRATCH_BYTES", 400_000)
+    model = build_model(inputs, 3, encoding, cn.MLP(width, 2, "Tanh", bias=True), precision)
+    operands, queue = operands_for(model, REAL, 709), Limited(gpu, multiprocessors=1)
+    pass_, rows_with_gaps = training_pass(model, REAL), gpu.upload(np.tile(operands.x[0], 2))[:, inputs:]
+    results = cuda.run(queue, pass_, replace(upload(gpu, operands), x=[rows_with_gaps]), "streamed")
+    actual = {name: gpu.download(part) for name, part in flat(results).items()}
+    assert_close(actual, flat(reference.run(pass_, operands)), TOLERANCES[precision])
+    if gpu.limits.capability == 90:
+        fused = [kernel for kernel in queue.launched if kernel.entry == "fused_network"]
+        assert len(fused) > 1 and ("READS_X = true" in fused[0].generated) == in_place
 
 
 def test_a_laplacian_too_large_for_its_sums_to_stay_in_registers(gpu):
