@@ -43,6 +43,7 @@ def run(
     return _run(bound, inputs, max_level, residual, keep_residual)
 
 
+@torch.compiler.disable  # Under compiled autograd, Dynamo would free a tensor once only its address is in use.
 def _run(
     bound: BoundCall, inputs: Sequence[Tensor], max_level: Tensor | None, residual: Tensor | None, keep_residual: bool
 ) -> tuple[list[Tensor], Tensor | None]:

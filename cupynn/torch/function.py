@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from cupynn.fields import rule
-from cupynn.torch import backend, batching, internals, pairs
+from cupynn.torch import backend, batching, internals
 from cupynn.torch.batching import Tensors
-from cupynn.torch.calls import BoundCall, Flags, bind
+from cupynn.torch.calls import BoundCall, bind
 
 Derivatives = Sequence[Tensor | None]
 
@@ -42,21 +42,10 @@ def apply(
 
 
 def _save(ctx: Any, job: _Job, max_level: Tensor | None, residual: Tensor | None, inputs: Sequence[Tensor]) -> None:
-    ctx.bound, ctx.pair = job.bound, None
+    ctx.bound = job.bound
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(max_level, residual, *inputs)
     ctx.save_for_forward(max_level, None, *inputs)
-
-
-def _pull(
-    bound: BoundCall, share: pairs.Share, wanted: Flags, max_level: Tensor | None, residual: Tensor | None
-) -> Derivatives:
-    """The gradients in the call's inputs."""
-    found = bound.reverse(rule.not_zero(share.cotangents), wanted)
-    if found is None:
-        return (None,) * len(wanted)
-    derived, derivative = found
-    return derivative.scatter(apply(derived, derivative.gather(*share), max_level, residual))
 
 
 class FieldCall(torch.autograd.Function):
@@ -72,21 +61,13 @@ class FieldCall(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> Derivatives:
         batching.refuse_batched_gradients(cotangents)
-        bound, pair, wanted = ctx.bound, ctx.pair, internals.wanted_gradients(ctx, ctx.needs_input_grad[2:])
-        if pair is None and not any(rule.not_zero(cotangents)):
+        wanted = internals.wanted_gradients(ctx, ctx.needs_input_grad[2:])
+        found = ctx.bound.reverse(rule.not_zero(cotangents), wanted)
+        if found is None:
             return (None,) * (2 + len(wanted))
-        max_level, residual, *inputs = ctx.saved_tensors
-        share = pairs.Share(inputs, cotangents)
-        if torch.is_grad_enabled():
-            gradients = _pull(bound, share, wanted, max_level, residual)
-            _pair_up(ctx, gradients)
-            return None, None, *gradients
-        if pair is not None and any(wanted[: pair.n_shared]) and internals.running_node() is ctx:
-            if both := pair.take(ctx, share):
-                bound, share, wanted = pair.bound, both, wanted + (False,) * (len(both.inputs) - len(inputs))
-            elif pair.leave(ctx, share):
-                wanted = (False,) * pair.n_shared + wanted[pair.n_shared :]
-        return None, None, *_pull(bound, share, wanted, max_level, residual)[: len(inputs)]
+        (derived, derivative), (max_level, residual, *inputs) = found, ctx.saved_tensors
+        outputs = apply(derived, derivative.gather(inputs, cotangents), max_level, residual)
+        return None, None, *derivative.scatter(outputs)
 
     @staticmethod
     def jvp(ctx: Any, _job: None, _max_level: None, *tangents: Tensor | None) -> Derivatives:
@@ -104,15 +85,6 @@ class FieldCall(torch.autograd.Function):
 
 
 _record = internals.plain_apply(FieldCall)
-
-
-def _pair_up(ctx: Any, gradients: Derivatives) -> None:
-    """Pairs a call that gives only values with the pullback that has been recorded for it."""
-    if ctx.bound.call.g or internals.may_be_transformed():
-        return
-    for gradient in gradients:
-        if gradient is not None and type(node := gradient.grad_fn) is type(ctx):
-            return pairs.join(ctx, node)
 
 
 def _zeros(ctx: Any, x: Tensor) -> Tensors:

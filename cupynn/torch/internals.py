@@ -27,8 +27,7 @@ is_batched_gradient: Callable[[torch.Tensor], bool] = getattr(
 outside_transforms: Callable[[torch.Tensor], torch.Tensor] = getattr(
     torch._C._functorch, "unwrap_if_dead", lambda tensor: tensor.view_as(tensor)
 )
-running_task: Callable[[], int] = getattr(torch._C, "_current_graph_task_id", lambda: -1)
-running_node: Callable[[], Any] = getattr(torch._C, "_current_autograd_node", lambda: None)
+_running_node: Callable[[], Any] = getattr(torch._C, "_current_autograd_node", lambda: None)
 _will_execute: Callable[[Any], bool] = getattr(torch._C, "_will_engine_execute_node", lambda node: True)
 
 
@@ -47,28 +46,15 @@ def wanted_gradients(ctx: Any, needed: Sequence[bool]) -> tuple[bool, ...]:
 
     `needed` is their `needs_input_grad`, which stays true for the parameters during `grad(y, x)`.
     """
-    if sum(needed) < 2 or running_node() is not ctx:
+    if sum(needed) < 2 or _running_node() is not ctx:
         return tuple(needed)
     first, *others = [index for index, need in enumerate(needed) if need]
     edges, wanted = ctx.next_functions[-len(needed) :], [False] * len(needed)
     for index in others:
         wanted[index] = _is_used(edges[index][0])
-    # The engine runs a node only for the sake of some input. That spares `grad(y, x)` a slow exception.
+    # A node nearly always runs for some input, and a spare gradient is harmless. `grad(y, x)` is spared an exception.
     wanted[first] = not any(wanted) or _is_used(edges[first][0])
     return tuple(wanted)
-
-
-def is_sure_to_run(node: Any) -> bool:
-    """Whether the running backward pass includes `node`, and has a use for it. In doubt, it says no."""
-    try:
-        return running_task() >= 0 and torch._C._will_engine_execute_node(node)
-    except (AttributeError, RuntimeError):
-        return False
-
-
-def after_backward(action: Callable[[], None]) -> None:
-    """Runs `action` when the running backward pass ends, as DistributedDataParallel does."""
-    torch.autograd.Variable._execution_engine.queue_callback(action)
 
 
 def _is_used(node: Any) -> bool:

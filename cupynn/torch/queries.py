@@ -59,7 +59,7 @@ class TensorQueries(Queries[Tensor]):
 
     def one_hot(self, index: int, width: int) -> Tensor:
         x = self.x
-        if internals.may_be_transformed() or backend.is_intercepted((x,)):
+        if internals.may_be_transformed() or backend.is_intercepted((x,)) or torch.jit.is_tracing():
             return _one_hot_row(x, index, width).expand(x.shape[0], width)
         device = x.get_device()
         key = device, internals.raw_stream(device) if x.is_cuda else 0, x.dtype, index, width

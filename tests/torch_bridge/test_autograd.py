@@ -117,7 +117,7 @@ def test_the_passes_of_an_eikonal_step(kernels, passes):
     y = field(x.requires_grad_())
     (y.square().mean() + eikonal(slope(y[:, 0], x))).backward(inputs=[field.params])
     assert passes[:2] == [(0, "y", False), (0, "dx", True)]
-    assert [computed[:2] for computed in passes[2:]] == [(1, "dparams")]
+    assert sorted(passes[2:]) == [(0, "dparams", True), (1, "dparams", False)]  # The engine may run either first.
     assert_close(field.params.grad, fast, 1e-2)
 
 
@@ -137,7 +137,7 @@ def test_a_node_called_by_hand_inside_another_backward_gives_every_gradient(fiel
 def test_the_stand_ins_for_private_functions_give_the_same_results(field, x, monkeypatch):
     monkeypatch.setattr(internals, "may_be_transformed", lambda: True)
     monkeypatch.setattr(internals, "may_be_intercepted", lambda: 1)
-    monkeypatch.setattr(internals, "running_node", lambda: None)
+    monkeypatch.setattr(internals, "_running_node", lambda: None)
     assert_matches_twin(field, lambda module: grad(eikonal(slope(module(x)[:, 0], x)), (x, module.params)))
 
 

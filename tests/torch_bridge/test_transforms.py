@@ -1,6 +1,7 @@
 """torch.func and the tracers. Several of these give silent zeros for a naive autograd function or custom operator."""
 
 import copy
+import gc
 import io
 
 import pytest
@@ -9,6 +10,7 @@ from torch import func
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import cupynn.tinycudann as tcnn
+from cupynn.fields.cuda.plan import Plan
 from tests.torch_bridge.support import Twin, assert_close, assert_matches_twin, eikonal, points, slope, smooth_field
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*:DeprecationWarning")
@@ -126,6 +128,40 @@ def test_tracers_record_the_field_and_not_its_values(field, x):
     assert_close(func.linearize(field, x)[1](other), along(twin, other)(x))
     with pytest.warns(torch.jit.TracerWarning):
         assert_close(torch.jit.trace(field, x)(other), twin(other))
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_a_traced_gradient_takes_another_batch_size(field, x):
+    class Normals(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.field = field
+
+        def forward(self, z):
+            return self.field.value_and_grad(z)[1]
+
+    Normals()(x)
+    other = torch.cat([x, 1 - x]).requires_grad_()
+    assert_close(torch.jit.trace(Normals(), x)(other), slope(Twin(field)(other)[:, 0], other))
+
+
+def test_scratch_memory_outlives_its_launches_under_compiled_autograd(kernels, monkeypatch):
+    """No other test has this batch size, so no launch is remembered."""
+    field, x, run = smooth_field(kernels), points(83, device=kernels, dtype=torch.float64), Plan.run
+    loss, twin, launched = field(x).sin().sum(), Twin(field), []
+
+    @torch.compiler.disable
+    def run_if_alive(plan, chunk, features_are_known):
+        buffers = [each for each in gc.get_objects() if type(each) is torch.Tensor and each.dtype == torch.uint8]
+        assert chunk.scratch_address in map(torch.Tensor.data_ptr, buffers)
+        launched.append(plan)
+        run(plan, chunk, features_are_known)
+
+    monkeypatch.setattr(Plan, "run", run_if_alive)
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        loss.backward()
+    assert launched
+    assert_close(field.params.grad, torch.autograd.grad(twin(x).sin().sum(), twin.params)[0])
 
 
 def test_an_exported_program_can_be_saved(field, x):

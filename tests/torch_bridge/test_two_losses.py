@@ -1,7 +1,6 @@
-"""A field's values and their recorded gradient share one backward pass, and nothing else shows it."""
+"""A loss on `y = field(x)` and another on `grad(y, x)`, however the backward passes are arranged."""
 
 import gc
-import threading
 import weakref
 from contextlib import nullcontext
 
@@ -11,7 +10,7 @@ from torch.autograd import forward_ad, grad
 from torch.utils.checkpoint import checkpoint
 
 import cupynn as cn
-from cupynn.torch import Field, internals
+from cupynn.torch import Field
 from tests.torch_bridge.support import (
     Twin,
     assert_close,
@@ -47,18 +46,16 @@ def both_gradients(module, x, loss):
     return grad(loss, (x, module.params))
 
 
-def test_one_pass_in_either_order(field, x, in_order, passes):
+def test_either_order(field, x, in_order):
     assert_matches_twin(field, lambda module: both_gradients(module, x, sum(losses(module, x, in_order))))
-    assert [computed[:2] for computed in passes] == [(0, "y"), (0, "dx"), (1, "dx dparams")]
 
 
-def test_a_cotangent_that_depends_on_the_values(field, x, passes):
+def test_a_cotangent_that_depends_on_the_values(field, x):
     def gradients(module):
         y = module(x).tanh()
         return both_gradients(module, x, y.mean() + eikonal(slope(y.square(), x)))
 
     assert_matches_twin(field, gradients)
-    assert [computed[:2] for computed in passes[2:]] == [(1, "y"), (1, "dx dparams")]
 
 
 @pytest.mark.parametrize("wanted", ["x", "params", "g", "y", "x g", "params y", "g y", "x params g y"])
@@ -124,7 +121,7 @@ def test_a_pullback_in_points_and_parameters(on_cpu, in_order):
     assert_matches_twin(field, gradients)
 
 
-def test_a_laplacian_whose_pullback_had_only_some_cotangents(on_cpu, passes):
+def test_a_laplacian_whose_pullback_had_only_some_cotangents(on_cpu):
     field, x = on_cpu
     twin = Twin(field)
     gradient = slope(twin(x)[:, 0], x)
@@ -134,7 +131,6 @@ def test_a_laplacian_whose_pullback_had_only_some_cotangents(on_cpu, passes):
         return both_gradients(module, x, y.sin().sum() + eikonal(gradient) + eikonal(slope(laplacian, x)))
 
     assert_close(gradients(field, *field.value_grad_laplacian(x)), gradients(twin, *expected))
-    assert len(passes) == 3
 
 
 def test_third_order_and_forward_mode_through_both(on_cpu):
@@ -173,52 +169,17 @@ def test_parameters_frozen_between_the_two_nodes(on_cpu):
     assert_close(field.params.grad, grad(losses(twin, x)[0], twin.params)[0])
 
 
-def test_a_failed_backward_leaves_nothing_to_the_next(on_cpu, in_order):
-    def gradients(module):
-        y = module(x)
-        gradient = slope(y[:, 0], x)
-        in_order(y, gradient)
-        loss = y.sin().sum() + eikonal(gradient)
-        for failing in y, gradient:
-            handle = failing.grad_fn.register_prehook(lambda _: 1 / 0)
-            with pytest.raises(ZeroDivisionError):
-                grad(3 * loss, module.params, retain_graph=True)
-            handle.remove()
-        return both_gradients(module, x, loss)
+def test_the_values_among_the_inputs_of_backward(on_cpu):
+    def gradient(module):
+        y, head = module(x), torch.ones(2, dtype=x.dtype, requires_grad=True)
+        (y.square().sum() + eikonal(slope((y * head).tanh(), x))).backward(inputs=[y, head])
+        return head.grad
 
     field, x = on_cpu
-    assert_matches_twin(field, gradients)
+    assert_matches_twin(field, gradient)
 
 
-def test_another_backward_between_the_two_nodes(on_cpu, in_order):
-    def gradients(module):
-        y = module(x)
-        gradient = slope(y[:, 0], x)
-        in_order(y, gradient)
-        loss, inner = y.sin().sum() + eikonal(gradient), []
-        other, busy = -2 * loss, threading.Lock()
-
-        def interrupt(*_):
-            if busy.acquire(blocking=False):
-                inner.extend(grad(other, module.params, retain_graph=True))
-
-        for tensor in y, gradient:
-            tensor.grad_fn.register_hook(interrupt)
-        return *grad(loss, module.params, retain_graph=True), *inner
-
-    field, x = on_cpu
-    assert_matches_twin(field, gradients)
-
-
-def test_a_skipped_node_is_an_error_and_never_a_wrong_gradient(on_cpu, monkeypatch):
-    field, x = on_cpu
-    data, penalty = losses(field, x)
-    monkeypatch.setattr(internals, "is_sure_to_run", lambda node: True)
-    with pytest.raises(RuntimeError, match="incomplete"):
-        penalty.backward()
-
-
-def test_a_pair_keeps_nothing_alive(on_cpu):
+def test_a_backward_pass_keeps_nothing_alive(on_cpu):
     field, x = on_cpu
     gc.disable()
     try:
@@ -234,17 +195,17 @@ def test_a_pair_keeps_nothing_alive(on_cpu):
         gc.enable()
 
 
-@pytest.mark.parametrize("weight", [1e-3, 1.0, 1e4])
+@pytest.mark.parametrize("weight", [1e-9, 1e-4, 1.0, 1e4])
 @pytest.mark.parametrize("activation", ["LeakyReLU", "Softplus"])
-def test_in_float16_an_output_that_only_the_smaller_loss_reaches(kernels, activation, weight):
-    """At the smallest weight, its gradient is about 10⁻⁵ of the other output's."""
+def test_in_float16_parameters_that_only_the_smaller_loss_reaches(kernels, activation, weight):
+    """One pass for both losses would be faster, but would round these away."""
     grid = cn.HashGrid(n_levels=4, log2_hashmap_size=8, base_resolution=4, max_resolution=256)
-    field, x = trained(Field(3, 2, grid, cn.MLP(16, 1, activation)), kernels), points(300, device=kernels)
+    field, x = trained(Field(3, 2, grid, cn.MLP(16, 1, activation, bias=True)), kernels), points(300, device=kernels)
 
-    def last_row(module):
+    def last_layer(module):
         z = x.to(module.params.dtype).requires_grad_()
         y = module(z)
-        (gradient,) = grad(weight * y.sin().mean() + 1e-2 * eikonal(slope(y[:, 0], z)), module.params)
-        return field.views(gradient)["layer1.weight"][1]
+        views = field.views(grad(weight * y.sin().mean() + 1e-2 * eikonal(slope(y[:, 0], z)), module.params)[0])
+        return views["layer1.weight"][1], views["layer1.bias"]
 
-    assert_matches_twin(field, last_row, 1e-2)
+    assert_matches_twin(field, last_layer, 1e-2)
