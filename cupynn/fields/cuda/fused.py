@@ -75,10 +75,12 @@ class FusedNetwork:
         deltas = matrices(*[shape.hidden] * shape.depth, shape.outputs)
         self.streams = inputs[0].place, inputs[1].place, deltas[0].place, deltas[-1].place
         self.term_scales = layout.reserve(parts * SCALE_BYTES)
-        jobs = [Job.of_weights(*each) for each in zip(self.network.layers, deltas, inputs, strict=True)]
+        self.last_term_scales = layout.reserve(parts * SCALE_BYTES) if self.signature.parts_apart else self.term_scales
+        scales = [*[self.term_scales] * shape.depth, self.last_term_scales]
+        jobs = [Job.of_weights(*each) for each in zip(self.network.layers, deltas, inputs, scales, strict=True)]
         # One launch gives every matrix the same tiles and shares. Beside wide layers, the first and last waste theirs.
         apart = shape.hidden > (16 if self.signature.scaled else 4)
-        launch = partial(WeightGradient, self.signature, self.term_scales)
+        launch = partial(WeightGradient, self.signature)
         if not apart and not reads_x:
             return [launch(jobs)]
         later = (jobs[-1:], jobs[1:-1]) if apart else (jobs[1:],)
@@ -147,5 +149,6 @@ class FusedNetwork:
 
     def _gradient_arguments(self, chunk: Chunk, gradient: Gradient) -> Arguments:
         if self.weight_gradients:
-            return [*map(chunk.scratch, self.streams), *chunk.row_values(self.term_scales), chunk.capacity // BLOCK]
+            scales = chunk.row_values(self.term_scales) + chunk.row_values(self.last_term_scales)
+            return [*map(chunk.scratch, self.streams), *scales, chunk.capacity // BLOCK]
         return [gradient.parts[-1], gradient.stride] if self.shape.gradient == "resident" else [0]

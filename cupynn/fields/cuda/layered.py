@@ -93,13 +93,20 @@ class LayeredNetwork:
         self.deltas = [*hidden_layers(2), matrix(self.layers[-1].n_out)] if signature.backward else [NO_ROWS]
         self.forward_scales = layout.reserve(signature.parts * SCALE_BYTES)
         self.term_scales = layout.reserve(signature.parts * SCALE_BYTES)
+        self.last_deltas, self.last_term_scales = self.deltas[-1], self.term_scales  # For the last layer's gradient.
+        if signature.parts_apart and signature.backward:
+            self.last_deltas = matrix(self.layers[-1].n_out)
+            self.last_term_scales = layout.reserve(signature.parts * SCALE_BYTES)
 
     def _weight_gradient(self, index: int) -> WeightGradient:
-        layer, deltas = self.layers[index], self.deltas[index]
-        jobs = [Job.of_weights(layer, deltas, self.values[index])]
+        layer, is_last = self.layers[index], index + 1 == len(self.layers)
+        deltas, scales = (
+            (self.last_deltas, self.last_term_scales) if is_last else (self.deltas[index], self.term_scales)
+        )
+        jobs = [Job.of_weights(layer, deltas, self.values[index], scales)]
         if layer.skip is not None:
-            jobs.append(Job(deltas, self.values[0], (layer.skip, -1, layer.n_out, self.layers[0].n_in)))
-        return WeightGradient(self.signature, self.term_scales, jobs)
+            jobs.append(Job(deltas, self.values[0], scales, (layer.skip, -1, layer.n_out, self.layers[0].n_in)))
+        return WeightGradient(self.signature, jobs)
 
     def _edge_kernel(self, name: str, network: Network) -> Kernel:
         source = Source(self.signature)
@@ -161,6 +168,7 @@ class LayeredNetwork:
         outputs = chunk.y() + chunk.cotangents() + [chunk.rows] + self.sums.arguments(chunk)
         outputs += self.deltas[-1].arguments(chunk) + scales
         outputs += chunk.row_values(self.buffers.backward_scales) + chunk.row_values(self.term_scales)
+        outputs += self.last_deltas.arguments(chunk) + chunk.row_values(self.last_term_scales)
         chunk.queue.launch(self.finish_outputs, rows // EDGE_ROWS, *outputs)
 
     def _backward(self, chunk: Chunk, parameters: _Parameters) -> None:

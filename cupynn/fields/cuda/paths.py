@@ -91,7 +91,8 @@ class FusedShape:
         blocks = weights + self.warps * self.slabs * for_each_slab
         signs = kept * self.row_tiles * 32 * self.warps * (self.keep == "Signs")
         biases, padding = self.signature.real_bytes * (kept + self.outputs) * BLOCK, 96
-        return blocks * self.signature.block_bytes + signs + biases + padding
+        largest_scales = 4 * self.warps * self.signature.parts * self.signature.parts_apart
+        return blocks * self.signature.block_bytes + signs + biases + largest_scales + padding
 
     @property
     def blocks_per_multiprocessor(self) -> int:

@@ -71,6 +71,11 @@ class Signature:
         return self.operand_bytes == 2
 
     @cached_property
+    def parts_apart(self) -> bool:
+        """Whether a weight gradient sums each part at a scale of its own, and the last layer's has its own deltas."""
+        return self.scaled and self.parts > 1
+
+    @cached_property
     def has_warpgroups(self) -> bool:
         """Only Hopper has those products, and we use them only on 16 bits."""
         return self.scaled and self.limits.capability == 90

@@ -14,7 +14,7 @@ from cupynn.runtime.kernel import ceil_div
 
 WARPS_ON_A_MULTIPROCESSOR = 8
 MOST_JOBS = 8  # In one launch.
-JOB_ARGUMENTS = 9
+JOB_ARGUMENTS = 11
 LEAST_TILES = 16  # For a block; fewer would spend more on the closing atomics than on the product.
 
 
@@ -37,11 +37,13 @@ class Blocks(NamedTuple):
 class Job(NamedTuple):
     deltas: Blocks
     inputs: Blocks
+    term_scales: int  # A place in scratch memory.
     target: tuple[int, int, int, int]  # GradientTarget.
 
     @classmethod
-    def of_weights(cls, layer: Layer, deltas: Blocks, inputs: Blocks) -> Job:
-        return cls(deltas, inputs, (layer.weights, -1 if layer.bias is None else layer.bias, layer.n_out, layer.n_in))
+    def of_weights(cls, layer: Layer, deltas: Blocks, inputs: Blocks, term_scales: int) -> Job:
+        target = layer.weights, -1 if layer.bias is None else layer.bias, layer.n_out, layer.n_in
+        return cls(deltas, inputs, term_scales, target)
 
 
 def pipeline_stages(signature: Signature, stage_bytes: int, blocks: int) -> int:
@@ -53,10 +55,8 @@ def pipeline_stages(signature: Signature, stage_bytes: int, blocks: int) -> int:
 class WeightGradient:
     """With `x_padding`, there is one job, whose inputs are not in scratch but are x, then columns of that value."""
 
-    def __init__(
-        self, signature: Signature, term_scales: int, jobs: Sequence[Job], x_padding: float | None = None
-    ) -> None:
-        self.signature, self.term_scales, self.x_padding = signature, term_scales, x_padding
+    def __init__(self, signature: Signature, jobs: Sequence[Job], x_padding: float | None = None) -> None:
+        self.signature, self.x_padding = signature, x_padding
         height, width = max(job.deltas.width for job in jobs), max(job.inputs.width for job in jobs)
         warpgroups = signature.has_warpgroups and min(height, width) > 4
         if warpgroups:
@@ -82,8 +82,9 @@ class WeightGradient:
         source.define(HEIGHT=own_height, WIDTH=own_width, WARPS_ACROSS=across, TERMS_PER_STEP=terms)
         source.define(STAGES=stages, MIN_BLOCKS=blocks, MOST_JOBS=MOST_JOBS, WARPGROUPS=warpgroups)
         source.define(READS_X=x_padding is not None)
+        shared_bytes = stages * stage_bytes + 32 * signature.parts
         self.kernel = source.kernel(
-            "mlp/weight_gradient.cu", "weight_gradient", 32 * down * across, stages * stage_bytes + 32, warpgroups
+            "mlp/weight_gradient.cu", "weight_gradient", 32 * down * across, shared_bytes, warpgroups
         )
 
     def _regions(self, job: Job) -> int:
@@ -99,11 +100,12 @@ class WeightGradient:
         tiles = ceil_div(chunk.rows, BLOCK)
         for jobs in self.batches:
             tiles_per_share = ceil_div(tiles, self._most_shares(jobs, chunk.rows))
-            arguments = [*chunk.row_values(self.term_scales), tiles, tiles_per_share]
+            arguments: Arguments = [tiles, tiles_per_share]
             for job in jobs:
                 arguments += (
                     *job.deltas.arguments(chunk),
                     *job.inputs.arguments(chunk),
+                    *chunk.row_values(job.term_scales),
                     *job.target,
                     self._regions(job),
                 )

@@ -61,10 +61,12 @@ public:
         for (int layer = 1; layer < DEPTH; ++layer) values = forward_layer(layer, values);
         const Rows<OUTPUT_BLOCKS> output_deltas = output_layer(values);
         if constexpr (HAS_COTANGENT) {
-            gradient.begin_backward(forward, backward);
             Rows<HIDDEN_BLOCKS> deltas = backward_layer<false>(DEPTH, output_deltas);
             #pragma unroll (LAYER_UNROLL)
-            for (int layer = DEPTH - 1; layer > 0; --layer) deltas = backward_layer(layer, deltas);
+            for (int layer = DEPTH - 1; layer > 0; --layer) {
+                gradient.begin_layer(layer, deltas);
+                deltas = backward_layer(layer, deltas);
+            }
             backward_first_layer(deltas);
         }
         weights.end_trip();
@@ -124,7 +126,7 @@ private:
             inputs = next;
         }
         Rows<HIDDEN_BLOCKS> values;
-        activate_all(0, 0, sums, [&](int r, int column, const Parts<Fragment>& block) { values.at[r][column] = block; });
+        activate_all(0, 0, sums, [&](int r, int column, const auto& block) { values.at[r][column] = block; });
         return values;
     }
 
@@ -207,6 +209,7 @@ private:
         #pragma unroll
         for (int column = 0; column < OUTPUT_BLOCKS; ++column) sums[column] = product<false, 1>(DEPTH, column, values);
         Rows<OUTPUT_BLOCKS> deltas;
+        BackwardStart start;
         #pragma unroll
         for (int r = 0; r < ROW_TILES; ++r) {
             TileFinisher finisher{args.outputs, args.rows, tile + r, forward[r]};
@@ -216,22 +219,25 @@ private:
                 true_deltas[column] = finisher.finish(column, rounded<Real>(sums[column].at[0][r]));
             }
             if constexpr (HAS_COTANGENT) {
-                finisher.backward.choose_for_deltas(forward[r]);
+                finisher.choose_scales();
                 #pragma unroll
                 for (int column = 0; column < OUTPUT_BLOCKS; ++column) {
-                    deltas.at[r][column] = finisher.stored(true_deltas[column]);
+                    deltas.at[r][column] = finisher.stored(true_deltas[column], finisher.backward);
+                    start.deltas.at[r][column] = finisher.stored(true_deltas[column], finisher.own);
                 }
+                start.last_terms[r] = term_scales(forward[r], finisher.own);
+                start.hidden_terms[r] = term_scales(forward[r], finisher.backward);
                 backward[r] = finisher.backward;
                 loss += finisher.loss;
             }
         }
+        if constexpr (HAS_COTANGENT) gradient.begin_backward(start);
         return deltas;
     }
 
     // From one layer's deltas to those of the layer before.
     template <bool ALL_VARY = true, int WIDTH>
     DEVICE Rows<HIDDEN_BLOCKS> backward_layer(int layer, const Rows<WIDTH>& deltas) {
-        gradient.begin_layer(layer, deltas);
         const Rows<HIDDEN_BLOCKS> earlier = collect(handover(kept(layer - 1).blocks), [&](int first, const auto& put) {
             Parts<Fragment> recalled[GROUP * ROW_TILES];  // Asked for first, so that the product hides the wait.
             #pragma unroll

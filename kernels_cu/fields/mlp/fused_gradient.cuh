@@ -1,11 +1,16 @@
 // The three things that the fused kernel can do about the weight gradient. A warp writes each layer's input to
-// `inputs(layer)`. Going backward, it calls begin_layer with a layer's deltas, and end_layer once that input is
-// written.
+// `inputs(layer)`. Going backward, it calls begin_backward for the last layer and begin_layer for each other, with its
+// deltas, and end_layer once its input is written.
 #pragma once
 #include "fields/mlp/fused_shape.cuh"
 #include "fields/mlp/gradient_slice.cuh"
 
 constexpr int input_blocks(int layer) { return layer ? HIDDEN_BLOCKS : INPUT_BLOCKS; }
+
+struct BackwardStart {
+    Rows<OUTPUT_BLOCKS> deltas;
+    RowScales last_terms, hidden_terms;  // They differ only over several parts, and if the activation is curved.
+};
 
 struct NoGradient {
     static constexpr bool INDEXES_REGISTERS = false;
@@ -15,8 +20,8 @@ struct NoGradient {
     DEVICE NoGradient(const Arguments&, Storage&) {}
     DEVICE Block* inputs(int) const { return nullptr; }
     DEVICE void begin_trip(int64) {}
-    DEVICE void begin_backward(const RowScales&, const RowScales&) {}
-    template <int WIDTH> DEVICE void begin_layer(int, const Rows<WIDTH>&) {}
+    DEVICE void begin_backward(const BackwardStart&) {}
+    DEVICE void begin_layer(int, const Rows<HIDDEN_BLOCKS>&) {}
     DEVICE void end_layer(int) {}
     DEVICE void finish() {}
 };
@@ -26,7 +31,7 @@ struct StreamedGradient {
     static constexpr bool INDEXES_REGISTERS = false;
     struct Arguments {
         Block *inputs, *values, *deltas, *output_deltas;  // The middle two have one layer's tiles after another's.
-        RowValues term_scales;
+        RowValues hidden_terms, last_terms;  // One place, without PARTS_APART.
         int64 tiles;
     };
     struct Storage {};
@@ -43,15 +48,17 @@ struct StreamedGradient {
 
     DEVICE void begin_trip(int64 first_tile) { tile = first_tile; }
 
-    DEVICE void begin_backward(const RowScales& forward, const RowScales& backward) {
+    DEVICE void begin_backward(const BackwardStart& start) {
         #pragma unroll
-        for (int r = 0; r < ROW_TILES; ++r) term_scales(forward[r], backward[r]).save(args.term_scales, tile + r);
+        for (int r = 0; r < ROW_TILES; ++r) {
+            start.hidden_terms[r].save(args.hidden_terms, tile + r);
+            if (PARTS_APART) start.last_terms[r].save(args.last_terms, tile + r);
+        }
+        start.deltas.write_to(args.output_deltas + tile * PARTS * OUTPUT_BLOCKS);
     }
 
-    template <int WIDTH>
-    DEVICE void begin_layer(int layer, const Rows<WIDTH>& deltas) {
-        deltas.write_to((layer == DEPTH ? args.output_deltas : args.deltas + layer * args.tiles * PARTS * WIDTH) +
-                        tile * PARTS * WIDTH);
+    DEVICE void begin_layer(int layer, const Rows<HIDDEN_BLOCKS>& deltas) {
+        deltas.write_to(args.deltas + (layer * args.tiles + tile) * PARTS * HIDDEN_BLOCKS);
     }
 
     DEVICE void end_layer(int) {}
@@ -85,7 +92,7 @@ struct ResidentGradient {
     struct Storage {
         Block deltas[TERMS * larger(EVERY_LAYER ? 0 : HIDDEN_BLOCKS, OUTPUT_BLOCKS)];
         Block inputs[TERMS * INPUTS_WIDTH];
-        float largest[WARPS];
+        float largest[PARTS_APART ? 1 + PARTS : 1][WARPS];
 
         DEVICE Block* inputs_of(int layer) {
             return inputs + (EVERY_LAYER && layer ? TERMS * (INPUT_BLOCKS + (layer - 1) * HIDDEN_BLOCKS) : 0);
@@ -98,7 +105,7 @@ struct ResidentGradient {
     template <int M, int N>
     struct LayerGradient {
         static constexpr int DOWN = Split(M, N).down, ACROSS = Split(M, N).across, TURNS = Split(M, N).turns;
-        static constexpr int HEIGHT = ceil_div(M, DOWN), WIDTH = ceil_div(N, ACROSS);
+        static constexpr int HEIGHT = ceil_div(M, DOWN), WIDTH = ceil_div(N, ACROSS), TILES = TERMS / PARTS / TURNS;
         GradientSlice<HEIGHT, WIDTH> slice = {};
 
         static DEVICE int first_m() { return warp_id() % DOWN * HEIGHT; }
@@ -109,20 +116,32 @@ struct ResidentGradient {
         template <int SIZE, int SLICES>
         static DEVICE int within(int block) { return SIZE % SLICES ? smaller(block, SIZE - 1) : block; }
 
+        DEVICE void add_term(Block* deltas, Block* inputs, int tile, int part) {
+            const Block* left = deltas + ((turn() * TILES + tile) * PARTS + part) * M;
+            const Block* right = inputs + ((turn() * TILES + tile) * PARTS + quotient(TOP, part)) * N;
+            slice.template add<1>(
+                [&](int, int m) { return load_left<true>(left[within<M, DOWN>(first_m() + m)]); },
+                [&](int, int n) -> const Block& { return right[within<N, ACROSS>(first_n() + n)]; },
+                [&](int) { return HAS_BIAS && part == TOP; });
+        }
+
         DEVICE void add(Block* deltas, Block* inputs) {
-            constexpr int TILES = TERMS / PARTS / TURNS;
             #pragma unroll (PARTS > 2 ? 1 : 4 / PARTS)
-            for (int i = 0; i < TILES; ++i) {
+            for (int tile = 0; tile < TILES; ++tile) {
                 #pragma unroll
-                for (int part = 0; part < PARTS; ++part) {
-                    const Block* left = deltas + ((turn() * TILES + i) * PARTS + part) * M;
-                    const Block* right = inputs + ((turn() * TILES + i) * PARTS + quotient(TOP, part)) * N;
-                    slice.template add<1>(
-                        [&](int, int m) { return load_left<true>(left[within<M, DOWN>(first_m() + m)]); },
-                        [&](int, int n) -> const Block& { return right[within<N, ACROSS>(first_n() + n)]; },
-                        [&](int) { return HAS_BIAS && part == TOP; });
-                }
+                for (int part = 0; part < PARTS; ++part) add_term(deltas, inputs, tile, part);
             }
+        }
+
+        // The sums start and end at `scale`.
+        DEVICE void add_by_part(Block* deltas, Block* inputs, float scale, const Number& part_scales) {
+            #pragma unroll
+            for (int part = 0; part < PARTS; ++part) {
+                slice.change_scale(part ? part_scales[part - 1] : scale, part_scales[part]);
+                #pragma unroll (PARTS > 2 ? 2 : 4)
+                for (int tile = 0; tile < TILES; ++tile) add_term(deltas, inputs, tile, part);
+            }
+            slice.change_scale(part_scales[TOP], scale);
         }
 
         DEVICE void add_to(const GradientCopies& gradient, const Layer& layer, float scale) const {
@@ -137,7 +156,8 @@ struct ResidentGradient {
     LayerGradient<HIDDEN_BLOCKS, HIDDEN_BLOCKS> middle[HOLDS_SUMS ? larger(MIDDLE_LAYERS, 1) : 1];
     LayerGradient<OUTPUT_BLOCKS, HIDDEN_BLOCKS> last;
     float scale = SMALLEST_TERM_SCALE;  // Of the sums: the largest of any term so far.
-    Pair<Operand> factors[ROW_TILES][PARTS][2];  // From each row's scale to that one.
+    Number part_scales;  // On this trip. A curved activation mixes the parts, so its hidden layers use `scale` for all.
+    Pair<Operand> factors[ROW_TILES][PARTS][2];  // From each row's scale to the one in use.
 
     DEVICE ResidentGradient(const Arguments& args, Storage& stage) : args(args), stage(stage) {}
 
@@ -145,29 +165,41 @@ struct ResidentGradient {
 
     DEVICE void begin_trip(int64) { sync_block(); }  // The last trip's first layer has been summed.
 
-    DEVICE void begin_backward(const RowScales& forward, const RowScales& backward) {
-        RowScales terms;
-        float largest = scale;
-        #pragma unroll
-        for (int r = 0; r < ROW_TILES; ++r) {
-            terms[r] = term_scales(forward[r], backward[r]);
-            #pragma unroll
-            for (int part = 0; part < PARTS; ++part) {
-                largest = fmaxf(largest, fmaxf(terms[r].rows[0][part], terms[r].rows[1][part]));
-            }
-        }
-        raise_scale(largest_in_block(largest));
+    DEVICE void begin_backward(const BackwardStart& start) {
+        choose_scales(start);
+        set_factors(start.last_terms, part_scales);
+        stage_deltas(DEPTH, start.deltas);
+        if (CURVED) set_factors(start.hidden_terms, Number::from_parts([&](int) { return scale; }));
+    }
+
+    DEVICE void begin_layer(int layer, const Rows<HIDDEN_BLOCKS>& deltas) {
+        sync_block();  // The stage is free again.
+        stage_deltas(layer, deltas);
+    }
+
+    DEVICE void end_layer(int layer) {
+        sync_block();
+        if (layer == 0) add_to<!CURVED>(first, layer);
+        else if (layer == DEPTH) add_to<true>(last, layer);
+        else add_to<!CURVED>(middle[HOLDS_SUMS ? layer - 1 : 0], layer);
+    }
+
+    DEVICE void finish() {
+        for_each_held([&](auto& gradient, int layer) { gradient.add_to(args.gradient, LAYERS[layer], scale); });
+    }
+
+private:
+    DEVICE void set_factors(const RowScales& terms, const Number& scales) {
         #pragma unroll
         for (int i = 0; i < SLABS * 2; ++i) {
             const int r = i / (2 * PARTS), part = i / 2 % PARTS;
-            const float factor = terms[r].rows[i % 2][part] * inverse_of_scale(scale);
+            const float factor = terms[r].rows[i % 2][part] * inverse_of_scale(scales[part]);
             factors[r][part][i % 2] = to_pair<Operand>(factor, factor);
         }
     }
 
     template <int WIDTH>
-    DEVICE void begin_layer(int layer, const Rows<WIDTH>& deltas) {
-        if (layer < DEPTH) sync_block();  // The stage is free again. For the last layer, begin_backward has waited.
+    DEVICE void stage_deltas(int layer, const Rows<WIDTH>& deltas) {
         #pragma unroll
         for (int i = 0; i < SLABS * WIDTH; ++i) {
             const int r = i / (PARTS * WIDTH), part = i / WIDTH % PARTS;
@@ -177,22 +209,12 @@ struct ResidentGradient {
         }
     }
 
-    DEVICE void end_layer(int layer) {
-        sync_block();
-        if (layer == 0) add_to(first, layer);
-        else if (layer == DEPTH) add_to(last, layer);
-        else add_to(middle[HOLDS_SUMS ? layer - 1 : 0], layer);
-    }
-
-    DEVICE void finish() {
-        for_each_held([&](auto& gradient, int layer) { gradient.add_to(args.gradient, LAYERS[layer], scale); });
-    }
-
-private:
-    template <class Sums>
+    template <bool BY_PART, class Sums>
     DEVICE void add_to(Sums& sums, int layer) {
         if (!HOLDS_SUMS) sums = {};
-        sums.add(stage.deltas_of(layer), stage.inputs_of(layer));
+        Block *deltas = stage.deltas_of(layer), *inputs = stage.inputs_of(layer);
+        if constexpr (BY_PART && PARTS_APART) sums.add_by_part(deltas, inputs, scale, part_scales);
+        else sums.add(deltas, inputs);
         if (!HOLDS_SUMS) sums.add_to(args.gradient, LAYERS[layer], scale);
     }
 
@@ -205,18 +227,31 @@ private:
         visit(last, DEPTH);
     }
 
-    DEVICE float largest_in_block(float largest) {
-        largest = max_across(largest);
-        if (lane_id() == 0) stage.largest[warp_id()] = largest;
-        sync_block();
+    static DEVICE float largest_of(const RowScales& terms, int part) {
+        float largest = 0;
         #pragma unroll
-        for (int warp = 0; warp < WARPS; ++warp) largest = fmaxf(largest, stage.largest[warp]);
+        for (int i = 0; i < 2 * ROW_TILES; ++i) largest = fmaxf(largest, terms[i / 2].rows[i % 2][part]);
         return largest;
+    }
+
+    DEVICE void choose_scales(const BackwardStart& start) {
+        float largest = scale;
+        #pragma unroll
+        for (int part = 0; part < PARTS; ++part) {
+            largest = fmaxf(largest, largest_of(start.hidden_terms, part));
+            if (PARTS_APART) offer_largest(stage.largest[1 + part], largest_of(start.last_terms, part));
+        }
+        offer_largest(stage.largest[0], largest);
+        sync_block();
+        raise_scale(largest_offer(stage.largest[0]));
+        part_scales = Number::from_parts([&](int part) {
+            return PARTS_APART ? part_scale(largest_offer(stage.largest[1 + part]), scale) : scale;
+        });
     }
 
     DEVICE void raise_scale(float raised) {
         if (raised == scale) return;
-        for_each_held([&](auto& gradient, int) { gradient.slice.scale_by(scale * inverse_of_scale(raised)); });
+        for_each_held([&](auto& gradient, int) { gradient.slice.change_scale(scale, raised); });
         scale = raised;
     }
 };

@@ -27,6 +27,19 @@ DEVICE FragmentOf<T> rescaled(FragmentOf<T> fragment, const Factors& factors) {
     return fragment;
 }
 
+// The largest of a value across a block takes two steps, with a barrier between them.
+DEVICE void offer_largest(float (&by_warp)[WARPS], float value) {
+    value = max_across(value);
+    if (lane_id() == 0) by_warp[warp_id()] = value;
+}
+
+DEVICE float largest_offer(const float (&by_warp)[WARPS]) {
+    float largest = by_warp[0];
+    #pragma unroll
+    for (int warp = 1; warp < WARPS; ++warp) largest = fmaxf(largest, by_warp[warp]);
+    return largest;
+}
+
 template <int M, int N>
 struct GradientSlice {
     Sums weights[M][N];
@@ -48,7 +61,8 @@ struct GradientSlice {
         }
     }
 
-    DEVICE void scale_by(Real factor) {
+    DEVICE void change_scale(float from, float to) {
+        const Real factor = from * inverse_of_scale(to);
         #pragma unroll
         for (int m = 0; m < M; ++m) {
             #pragma unroll

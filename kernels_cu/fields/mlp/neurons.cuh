@@ -60,7 +60,7 @@ DEVICE Backward pull_activation(const Parts<Sums>& sums, const Parts<Fragment>& 
         for (int part = 0; part < PARTS; ++part) result.deltas[part] = gated(kept[0], sums[part]);
         result.values = kept;
     } else {
-        constexpr bool MIXES_PARTS = PARTS > 1 && Activation::CURVATURE > 0;
+        constexpr bool MIXES_PARTS = PARTS > 1 && CURVED;
         #pragma unroll
         for (int q = 0; q < QUARTERS; ++q) {
             const NumberPair z = forward.true_values(get_numbers(kept, q), q);

@@ -19,6 +19,7 @@ struct TileFinisher {
     int64 rows, tile;
     const Scales& forward;
     Scales backward{};
+    Scales own{};  // For the last layer's gradient. `backward` leaves room for hidden layers, which can swamp a part.
     Real luminance[2] = {}, loss = 0;
 
     // Writes y, and returns the deltas in true values.
@@ -35,11 +36,17 @@ struct TileFinisher {
         return deltas;
     }
 
-    // After every block is finished, and `backward.choose_for_deltas`.
-    DEVICE Parts<Fragment> stored(const Parts<FragmentOf<Real>>& deltas) const {
+    // After every block is finished.
+    DEVICE void choose_scales() {
+        own = backward;
+        own.choose_without_room();
+        backward.choose_for_deltas(forward);
+    }
+
+    static DEVICE Parts<Fragment> stored(const Parts<FragmentOf<Real>>& deltas, const Scales& scales) {
         Parts<Fragment> fragments;
         #pragma unroll
-        for (int q = 0; q < QUARTERS; ++q) put_numbers(fragments, q, backward.stored_values(get_numbers(deltas, q), q));
+        for (int q = 0; q < QUARTERS; ++q) put_numbers(fragments, q, scales.stored_values(get_numbers(deltas, q), q));
         return fragments;
     }
 

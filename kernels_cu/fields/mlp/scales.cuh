@@ -12,6 +12,8 @@
 constexpr float STORED_SIZE = 4;
 constexpr float SMALLEST_SCALE = 0x1p-100f, LARGEST_SCALE = 0x1p100f;
 
+constexpr bool CURVED = Activation::CURVATURE > 0;
+
 // An infinite value stays infinite under the largest scale, and fmaxf ignores a NaN: both reach the gradient.
 DEVICE float scale_for(float size) {
     const float clamped = fminf(fmaxf(size / STORED_SIZE, SMALLEST_SCALE), LARGEST_SCALE);
@@ -41,8 +43,9 @@ struct Scales {
         }
     }
 
-    DEVICE void choose_for_features() { choose<true>(*this); }
-    DEVICE void choose_for_deltas(const Scales& forward) { choose<false>(forward); }
+    DEVICE void choose_for_features() { choose<true, CURVED>(*this); }
+    DEVICE void choose_for_deltas(const Scales& forward) { choose<false, CURVED>(forward); }
+    DEVICE void choose_without_room() { choose<false, false>(*this); }
 
     template <bool FEATURES>
     static DEVICE Scales load(const RowValues& values, int64 tile) {
@@ -64,8 +67,8 @@ private:
         else return {times_by_part(values[0], factors), times_by_part(values[1], factors)};
     }
 
-    // A part must also hold what activations will add to it: products of a lower part with a part of the features.
-    template <bool FEATURES>
+    // With ROOM, a part also holds what activations will add to it: products of a lower part with one of the features.
+    template <bool FEATURES, bool ROOM>
     DEVICE void choose(const Scales& forward) {
         constexpr float CROSS_TERM = Activation::CURVATURE * STORED_SIZE * STORED_SIZE;
         #pragma unroll
@@ -79,7 +82,7 @@ private:
             #pragma unroll
             for (int factor = 1; factor < PARTS; ++factor) {
                 const int lower = quotient(part, factor);
-                if (CROSS_TERM > 0 && lower >= int(FEATURES)) {
+                if (ROOM && lower >= int(FEATURES)) {
                     size = fmaxf(size, CROSS_TERM * rows[row][lower] * forward.rows[row][factor]);
                 }
             }
@@ -89,8 +92,7 @@ private:
 };
 
 // The top part of a weight gradient sums, over rows and parts, a delta's part times the complementary part of the
-// layer's input. This is the scale of each such term. Terms are brought to the largest one's scale before they are
-// summed.
+// layer's input. This is the scale of each such term. Rows are brought to the largest one's scale before they are summed.
 DEVICE Scales term_scales(const Scales& forward, const Scales& backward) {
     Scales terms;
     #pragma unroll
@@ -102,3 +104,10 @@ DEVICE Scales term_scales(const Scales& forward, const Scales& backward) {
 }
 
 constexpr float SMALLEST_TERM_SCALE = 0x1p-126f;
+
+// Each part may come from another loss, and some parameters are reached by one alone: biases behind ReLU, by a loss on
+// the values. So each part is summed at a scale of its own, and the float32 sums are moved from one to the next.
+constexpr bool PARTS_APART = SCALED && PARTS > 1;
+
+// Near enough to the largest that the sums stay within float32's range at both.
+DEVICE float part_scale(float own, float largest) { return fmaxf(fmaxf(own, largest * 0x1p-64f), SMALLEST_TERM_SCALE); }

@@ -14,6 +14,7 @@ constexpr int TERMS_AT_ONCE = WARPGROUPS ? TERMS_PER_STEP : 1;
 
 struct Job {
     BlockMatrix deltas, inputs;
+    RowValues term_scales;
     GradientTarget target;
     int64 regions;
 };
@@ -40,7 +41,6 @@ struct PaddedX {
 struct Arguments {
     GradientCopies gradient;
     int64 part;  // The top one, where there are scales.
-    RowValues term_scales;
     int64 tiles, tiles_per_share;
     Job jobs[MOST_JOBS];
     PaddedX x;
@@ -55,23 +55,25 @@ struct Stage {
 
 struct Shared {
     Stage stages[STAGES];
-    float largest[WARPS];
+    float largest[SCALED ? PARTS : 1][WARPS];
 };
 
-DEVICE float largest_term_scale(const RowValues& scales, int64 first_row, int rows, float (&by_warp)[WARPS]) {
-    float largest = SMALLEST_TERM_SCALE;
+// Returns the largest of all, and leaves each part's own in `shared`.
+DEVICE float largest_term_scale(const RowValues& scales, int64 first_row, int rows, Shared& shared) {
+    float by_part[PARTS] = {};
     #pragma unroll 4
     for (int row = 4 * threadIdx.x; row < rows; row += 4 * THREADS) {
         #pragma unroll
         for (int part = 0; part < PARTS; ++part) {
             const auto four = load<Vector<float, 4>>(&scales.at(first_row + row, part));
-            largest = fmaxf(fmaxf(largest, fmaxf(four[0], four[1])), fmaxf(four[2], four[3]));
+            by_part[part] = fmaxf(fmaxf(by_part[part], fmaxf(four[0], four[1])), fmaxf(four[2], four[3]));
         }
     }
-    largest = max_across(largest);
-    if (lane_id() == 0) by_warp[warp_id()] = largest;
+    #pragma unroll
+    for (int part = 0; SCALED && part < PARTS; ++part) offer_largest(shared.largest[part], by_part[part]);
     sync_block();
-    for (int warp = 0; warp < WARPS; ++warp) largest = fmaxf(largest, by_warp[warp]);
+    float largest = SMALLEST_TERM_SCALE;
+    for (int part = 0; SCALED && part < PARTS; ++part) largest = fmaxf(largest, largest_offer(shared.largest[part]));
     return largest;
 }
 
@@ -84,10 +86,11 @@ KERNEL(weight_gradient, Arguments, MIN_BLOCKS) {
     const int region_m = region / across * REGION_HEIGHT, region_n = region % across * REGION_WIDTH;
     const int own_m = warp_id() % (WARPS / WARPS_ACROSS) * HEIGHT, own_n = warp_id() / (WARPS / WARPS_ACROSS) * WIDTH;
     const int64 first_tile = blockIdx.y * args.tiles_per_share;
-    const int tiles = smaller(args.tiles_per_share, args.tiles - first_tile), terms = tiles * PARTS;
-    const float scale =
-        SCALED ? largest_term_scale(args.term_scales, first_tile * BLOCK, tiles * BLOCK, shared.largest) : 1;
-    const int part = SCALED ? TOP : args.part;
+    const int tiles = smaller(args.tiles_per_share, args.tiles - first_tile);
+    const float largest = SCALED ? largest_term_scale(job.term_scales, first_tile * BLOCK, tiles * BLOCK, shared) : 1;
+    const int wanted = SCALED ? TOP : args.part;
+    int part;  // Of the deltas.
+    float scale = largest;  // Of the sums.
 
     const auto fetch_inputs = [&](int step, Stage& stage) {
         if constexpr (READS_X) {
@@ -97,35 +100,33 @@ KERNEL(weight_gradient, Arguments, MIN_BLOCKS) {
             }
             return;
         }
-        copy_blocks<TERMS_PER_STEP * REGION_WIDTH>(stage.inputs, &job.inputs.block(first_tile, 0, 0), [&](uint32 i) {
-            const uint32 term = step * TERMS_PER_STEP + i / REGION_WIDTH;
-            const int n = region_n + i % REGION_WIDTH, partner = quotient(part, term % PARTS);
-            return term < terms && n < width && partner >= 0 ? int(term / PARTS * PARTS + partner) * width + n : -1;
+        const Block* inputs = &job.inputs.block(first_tile, quotient(wanted, part), 0);
+        copy_blocks<TERMS_PER_STEP * REGION_WIDTH>(stage.inputs, inputs, [&](uint32 i) {
+            const int tile = step * TERMS_PER_STEP + i / REGION_WIDTH, n = region_n + i % REGION_WIDTH;
+            return tile < tiles && n < width ? tile * PARTS * width + n : -1;
         });
     };
     const auto fetch = [&](int step, Stage& stage) {
-        copy_blocks<TERMS_PER_STEP * REGION_HEIGHT>(stage.deltas, &job.deltas.block(first_tile, 0, 0), [&](uint32 i) {
-            const int term = step * TERMS_PER_STEP + i / REGION_HEIGHT, m = region_m + i % REGION_HEIGHT;
-            return term < terms && m < height ? term * height + m : -1;
+        const Block* deltas = &job.deltas.block(first_tile, part, 0);
+        copy_blocks<TERMS_PER_STEP * REGION_HEIGHT>(stage.deltas, deltas, [&](uint32 i) {
+            const int tile = step * TERMS_PER_STEP + i / REGION_HEIGHT, m = region_m + i % REGION_HEIGHT;
+            return tile < tiles && m < height ? tile * PARTS * height + m : -1;
         });
         fetch_inputs(step, stage);
         if (SCALED && threadIdx.x < TERMS_PER_STEP * 4) {
-            const int term = step * TERMS_PER_STEP + threadIdx.x / 4, row = threadIdx.x % 4 * 4;
-            const int64 tile = first_tile + smaller(term, terms - 1) / PARTS;
-            copy_async(&stage.scales[threadIdx.x / 4][row], &args.term_scales.at(tile * BLOCK + row, term % PARTS),
-                       term < terms);
+            const int tile = step * TERMS_PER_STEP + threadIdx.x / 4, row = threadIdx.x % 4 * 4;
+            const float* scales = &job.term_scales.at((first_tile + smaller(tile, tiles - 1)) * BLOCK + row, part);
+            copy_async(&stage.scales[threadIdx.x / 4][row], scales, tile < tiles);
         }
     };
 
     GradientSlice<HEIGHT, WIDTH> slice = {};
     const bool has_bias = job.target.bias >= 0 && region_n + own_n == 0;
     const bool has_work = (WARPGROUPS || region_m + own_m < height) && region_n + own_n < width;
-    const auto use = [&](int step, const Stage& stage) {
+    const auto use = [&](int, const Stage& stage) {
         if (!has_work) return;
         #pragma unroll
         for (int first = 0; first < TERMS_PER_STEP; first += TERMS_AT_ONCE) {
-            const auto delta_part = [&](int k) { return uint32(step * TERMS_PER_STEP + first + k) % PARTS; };
-            if (!SCALED && quotient(part, delta_part(0)) < 0) continue;
             const auto deltas = [&](int k, int m) {
                 const Fragment stored = load_left<true>(stage.deltas[(first + k) * REGION_HEIGHT + own_m + m]);
                 return rescaled(stored, [&](int q) {  // Transposed, so a lane's two values are of different rows.
@@ -136,11 +137,19 @@ KERNEL(weight_gradient, Arguments, MIN_BLOCKS) {
             const auto inputs = [&](int k, int n) -> const Block& {
                 return stage.inputs[(first + k) * REGION_WIDTH + own_n + n];
             };
-            slice.add<TERMS_AT_ONCE, WARPGROUPS>(deltas, inputs,
-                                                 [&](int k) { return has_bias && delta_part(k) == part; });
+            slice.add<TERMS_AT_ONCE, WARPGROUPS>(deltas, inputs, [&](int) { return has_bias && part == wanted; });
         }
     };
 
-    run_pipeline<WARPGROUPS>(shared.stages, ceil_div(terms, TERMS_PER_STEP), fetch, use);
+    #pragma unroll 1
+    for (part = 0; part < PARTS; ++part) {
+        if (quotient(wanted, part) < 0) continue;
+        if constexpr (PARTS_APART) {
+            const float own = part_scale(largest_offer(shared.largest[part]), largest);
+            slice.change_scale(scale, own);
+            scale = own;
+        }
+        run_pipeline<WARPGROUPS>(shared.stages, ceil_div(tiles, TERMS_PER_STEP), fetch, use);
+    }
     slice.add_to(args.gradient.copy(blockIdx.y), job.target, region_m + own_m, region_n + own_n, scale);
 }

@@ -8,8 +8,11 @@ import pytest
 import cupynn as cn
 from cupynn.fields import reference
 from cupynn.fields.cuda.paths import PATHS
+from cupynn.fields.layout import build_model
+from cupynn.fields.numbers import Algebra
 from tests.fields.cuda.compare import (
     DUAL,
+    GRID,
     RELU,
     SMOOTH,
     Limited,
@@ -57,6 +60,35 @@ def test_wild_coordinates_spoil_no_other_row(gpu, path):
     wild = on_kernels(gpu, pass_, operands, path)
     for name in ("y[0]", "y[1]", "dx[0]", "dx[1]"):
         np.testing.assert_array_equal(*(np.delete(result[name], [3, 4, 20, 21, 39], 0) for result in (wild, clean)))
+
+
+LEAKY = build_model(3, 3, GRID, cn.MLP(32, 2, "LeakyReLU", bias=True), "float16")
+WIDE = build_model(3, 3, None, cn.MLP(128, 3, "Tanh", bias=True), "float16")
+SMALL = build_model(3, 3, None, cn.MLP(32, 2, "Tanh", bias=True), "float16")
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize(
+    "model, algebra",
+    [(SMOOTH, DUAL), (RELU, DUAL), (LEAKY, DUAL), (WIDE, DUAL), (SMALL, Algebra(3, 0)), (SMALL, Algebra(0, 2))],
+    ids=["Softplus", "ReLU", "LeakyReLU", "wide", "Laplacian", "second order"],
+)
+def test_parameters_that_only_the_far_smaller_of_two_losses_reaches(gpu, model, algebra, path):
+    """The real part of g is a loss on a derivative of output 0, and its top part one on the values of the others."""
+    pass_, last = training_pass(model, algebra), model.network.layers[-1]
+    for weight in 2.0**-50, 2.0**-20, 2.0**20, 2.0**50:
+        operands = operands_for(model, algebra, 301)
+        for part in operands.g[:-1]:
+            part[:, 1:] = 0
+        operands.g[-1] *= np.array([0, weight, weight], np.float32)
+        expected = flat(reference.run(pass_, operands))["dparams[0]"]
+        actual = on_kernels(Limited(gpu, multiprocessors=1), pass_, operands, path)["dparams[0]"]
+        for row in range(3):
+            place = slice(last.weights + row * last.n_in, last.weights + (row + 1) * last.n_in)
+            assert relative_error(actual[place], expected[place]) < (5e-2 if model in (RELU, LEAKY) else 1e-2)
+        for layer in model.network.layers:  # Rounding flips a few kinks.
+            place = slice(layer.bias, layer.bias + layer.n_out)
+            assert relative_error(actual[place], expected[place]) < (5e-2 if model in (RELU, LEAKY) else 1e-2)
 
 
 def coordinates_beside(encoding):
