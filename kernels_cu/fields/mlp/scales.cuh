@@ -92,7 +92,8 @@ private:
 };
 
 // The top part of a weight gradient sums, over rows and parts, a delta's part times the complementary part of the
-// layer's input. This is the scale of each such term. Rows are brought to the largest one's scale before they are summed.
+// layer's input. This is the scale of each such term.
+// Rows are brought to the largest one's scale before they are summed.
 DEVICE Scales term_scales(const Scales& forward, const Scales& backward) {
     Scales terms;
     #pragma unroll
