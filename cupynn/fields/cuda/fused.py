@@ -18,7 +18,6 @@ from cupynn.fields.cuda.weight_gradient import Blocks, Job, WeightGradient
 from cupynn.runtime.device import Queue
 from cupynn.runtime.kernel import Kernel, ceil_div, literal
 
-BLOCKS_AHEAD = 4
 DEEPEST_PANEL = 16  # In blocks.
 
 
@@ -92,7 +91,7 @@ class FusedNetwork:
         source.define(INPUT_BLOCKS=shape.inputs, HIDDEN_BLOCKS=shape.hidden, DEPTH=shape.depth, GROUP=shape.group)
         source.define(ROW_TILES=shape.row_tiles, MIN_BLOCKS=shape.blocks_per_multiprocessor)
         source.define(HANDS_OVER=shape.hands_over, WALKS_INPUTS=shape.walks_inputs)
-        source.define(GRADIENT_READS_X=self.x_padding is not None, BLOCKS_AHEAD=BLOCKS_AHEAD)
+        source.define(GRADIENT_READS_X=self.x_padding is not None)
         source.define(HAS_BIAS=any(layer.bias is not None for layer in network.layers))
         source.define(WANTS_INPUT_GRADIENT=wants_feature_gradient(signature), N_INPUTS=signature.model.n_inputs)
         source.define(WANTED_DX=mask(signature.pass_.dx) * bool(self.direct))

@@ -112,6 +112,7 @@ private:
     // For more inputs than registers can hold. All the layer's sums stay there instead, and each block of inputs loads
     // while the one before it is multiplied.
     DEVICE Rows<HIDDEN_BLOCKS> first_layer_block_by_block() {
+        constexpr int BLOCKS_AHEAD = 2;  // One block for each warp is too little in flight to keep memory busy.
         Rows<1> inputs = load_inputs<1>();
         begin();
         ColumnSums<HIDDEN_BLOCKS> sums;
@@ -120,7 +121,7 @@ private:
         for (int k = 0; k < INPUT_BLOCKS; ++k) {
             const auto panel = weights.template panel<false, HIDDEN_BLOCKS, 1, INPUT_BLOCKS>(0, 0, k);
             const Rows<1> next = load_inputs<1>(smaller(k + 1, INPUT_BLOCKS - 1));
-            if constexpr (BLOCKS_AHEAD) args.inputs.prefetch_block(args.rows, tile, k + BLOCKS_AHEAD);
+            args.inputs.prefetch_block(args.rows, tile, k + BLOCKS_AHEAD);
             if constexpr (WRITES_INPUTS_EARLY) inputs.write_to(gradient.inputs(0), k, INPUT_BLOCKS);
             sums.template add_product<false, 1>(inputs, 0, panel);
             inputs = next;
