@@ -198,7 +198,6 @@ def test_a_backward_pass_keeps_nothing_alive(on_cpu):
 @pytest.mark.parametrize("weight", [1e-9, 1e-4, 1.0, 1e4])
 @pytest.mark.parametrize("activation", ["LeakyReLU", "Softplus"])
 def test_in_float16_parameters_that_only_the_smaller_loss_reaches(kernels, activation, weight):
-    """One pass for both losses would be faster, but would round these away."""
     grid = cn.HashGrid(n_levels=4, log2_hashmap_size=8, base_resolution=4, max_resolution=256)
     field, x = trained(Field(3, 2, grid, cn.MLP(16, 1, activation, bias=True)), kernels), points(300, device=kernels)
 
