@@ -24,7 +24,7 @@ from benchmarks.floors import surface_workload
 from benchmarks.peers import Unavailable, require
 from benchmarks.timing import Work
 from benchmarks.workloads import LOSSES, WORKLOADS, Workload, supervised_eikonal
-from cupynn.apps.sdf import geometry, guide, shape, training
+from cupynn.apps.sdf import fit, guide, training
 
 _ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {"ReLU": nn.ReLU, "Softplus": partial(nn.Softplus, beta=10)}
 _ADAM = {"otype": "Adam", "learning_rate": 1e-2, "beta1": 0.9, "beta2": 0.99, "epsilon": 1e-15, "l2_reg": 1e-6}
@@ -144,7 +144,7 @@ def surface_loss(model: GridAndMlp, volume: Tensor, points: Tensor, normals: Ten
 
 @cache
 def _gear() -> tuple[Tensor, Tensor]:
-    gear = shape.normalise(geometry.gear())
+    gear = fit.load_shape(None)
     volume = guide.rough_distance(gear, training.GPU_RECIPE.guide_cells)
     cloud = torch.hstack([torch.tensor(gear.points), torch.tensor(gear.normals)])
     return cloud.to(_device(), torch.float32), torch.tensor(volume.T.copy(), dtype=torch.float32, device=_device())

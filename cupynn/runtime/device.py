@@ -52,6 +52,16 @@ class Launch(NamedTuple):
         return cls(kernel, x, y, z, pack(arguments))
 
 
+class Launcher(ABC):
+    """Gives a queue `launch`, from its `launch_all`."""
+
+    def launch(self, kernel: Kernel, blocks: Blocks, *arguments: Argument) -> None:
+        self.launch_all([Launch.of(kernel, blocks, arguments)])
+
+    @abstractmethod
+    def launch_all(self, launches: Sequence[Launch]) -> None: ...
+
+
 class Queue(Protocol):
     """Allocates memory and launches kernels in order. A `Gpu` is one; the PyTorch bridge has its own."""
 
@@ -121,7 +131,7 @@ class Cpu(Device):
         return memory
 
 
-class Gpu(Device):
+class Gpu(Device, Launcher):
     """A device that runs the kernels of `kernels_cu`."""
 
     limits: Limits
@@ -134,9 +144,6 @@ class Gpu(Device):
         """In elements."""
         size = memory.itemsize
         return tuple([stride // size for stride in memory.strides])
-
-    def launch(self, kernel: Kernel, blocks: Blocks, *arguments: Argument) -> None:
-        self.launch_all([Launch.of(kernel, blocks, arguments)])
 
     @abstractmethod
     def launch_all(self, launches: Sequence[Launch], stream: int | None = None) -> None:

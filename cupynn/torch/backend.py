@@ -72,8 +72,11 @@ def _run(
 
 def _readable(spec: Spec, call: Call, inputs: Sequence[Tensor]) -> list[Tensor]:
     """The inputs as plain memory of the right type and size. An assignment to `.data` may have changed either."""
-    device, readable = inputs[0].device, []
-    layouts = _input_layouts(spec, len(call.x), len(call.params), len(call.g), inputs[0].shape[0])
+    model, device, batch = spec.model, inputs[0].device, inputs[0].shape[0]
+    layouts: list[Layout] = [((batch, model.n_inputs), spec.dtype)] * len(call.x)
+    layouts += [((model.n_params,), spec.dtype)] * len(call.params)
+    layouts += [((batch, model.n_outputs), spec.output_dtype)] * len(call.g)
+    readable = []
     for tensor, (shape, dtype) in zip(inputs, layouts, strict=True):
         if tensor.shape != shape or tensor.device != device:
             raise RuntimeError(
@@ -85,13 +88,6 @@ def _readable(spec: Spec, call: Call, inputs: Sequence[Tensor]) -> list[Tensor]:
             tensor = tensor.clone(memory_format=torch.contiguous_format)
         readable.append(tensor)
     return readable
-
-
-@lru_cache(maxsize=256)
-def _input_layouts(spec: Spec, n_x: int, n_params: int, n_g: int, batch: int) -> tuple[Layout, ...]:
-    model = spec.model
-    x, params = ((batch, model.n_inputs), spec.dtype), ((model.n_params,), spec.dtype)
-    return (x,) * n_x + (params,) * n_params + (((batch, model.n_outputs), spec.output_dtype),) * n_g
 
 
 def with_memory(tensor: Tensor) -> Tensor:

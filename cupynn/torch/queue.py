@@ -8,13 +8,12 @@ from functools import lru_cache
 import torch
 
 from cupynn.runtime import discovery
-from cupynn.runtime.device import Blocks, Gpu, Launch, Shape
-from cupynn.runtime.kernel import Argument, Kernel
+from cupynn.runtime.device import Gpu, Launch, Launcher, Shape
 from cupynn.torch import internals
 from cupynn.torch.spec import DTYPES
 
 
-class TorchQueue:
+class TorchQueue(Launcher):
     """A `Queue` whose memory is tensors, on the stream that is current for their device.
 
     PyTorch's allocator reuses memory in that stream's order, so scratch may be dropped once its kernels are queued.
@@ -31,9 +30,6 @@ class TorchQueue:
 
     def zeros(self, shape: Shape, dtype: str) -> torch.Tensor:
         return torch.zeros(shape, dtype=DTYPES[dtype], device=self.device)
-
-    def launch(self, kernel: Kernel, blocks: Blocks, *arguments: Argument) -> None:
-        self.launch_all([Launch.of(kernel, blocks, arguments)])
 
     def launch_all(self, launches: Sequence[Launch]) -> None:
         self.gpu.launch_all(launches, self.stream)

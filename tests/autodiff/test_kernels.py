@@ -6,7 +6,7 @@ from cupynn.autodiff.cuda import launches, layout
 from cupynn.autodiff.fusion import deferred
 from tests.autodiff.checks import assert_same, normal
 from tests.autodiff.test_elementwise import SMOOTH, SMOOTH_BINARY, STEPS, STEPS_BINARY
-from tests.host.device import HostGpu
+from tests.host.device import Listener
 from tests.host.nvrtc import compile_for
 
 
@@ -53,13 +53,8 @@ def test_random_layouts(gpu):
         assert_same(target, expected)
 
 
-class Collector(HostGpu):
-    def launch_all(self, launches):
-        self.launched += [launch.kernel for launch in launches]
-
-
 def a_spread_of_kernels(dtype):
-    device = Collector()
+    device = Listener()
     x = cn.asarray(np.ones((300, 600), dtype), device=device)
     indices = cn.random.Generator(0, device).integers(9, size=5, dtype="int32")
     with deferred():

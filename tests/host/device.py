@@ -150,6 +150,13 @@ class HostGpu(Gpu):
         return Graph(result, replay, keeps_alive=actions)
 
 
+class Listener(HostGpu):
+    """Notes the kernels, and runs none."""
+
+    def launch_all(self, launches):
+        self.launched += [launch.kernel for launch in launches]
+
+
 def older(gpu, capability, **limits):
     """The real GPU, held to the instructions of an older generation."""
     held = type(gpu)(gpu.index)

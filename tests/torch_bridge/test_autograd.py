@@ -7,8 +7,23 @@ import pytest
 import torch
 from torch.autograd import forward_ad, grad
 
-from cupynn.torch import internals
+from cupynn.torch import backend, internals
 from tests.torch_bridge.support import Twin, assert_close, assert_matches_twin, eikonal, points, slope, smooth_field
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """For each pass that runs: its number of ε's, the names of what it computes, and whether it had a residual."""
+    seen, run = [], backend.run
+
+    def watched(bound, inputs, max_level, residual=None, keep_residual=False):
+        call = bound.call
+        names = " ".join(name for name in ("y", "dx", "dparams") if getattr(call.pass_, name))
+        seen.append((call.pass_.algebra.duals, names, residual is not None))
+        return run(bound, inputs, max_level, residual, keep_residual)
+
+    monkeypatch.setattr(backend, "run", watched)
+    return seen
 
 
 def test_three_orders_in_points_and_parameters(field, x):

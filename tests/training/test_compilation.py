@@ -7,20 +7,15 @@ from cupynn.training import optimizers
 from cupynn.training.kernels import copy_many
 from cupynn.training.nest import Nest
 from cupynn.training.spans import Group
-from tests.host.device import HostGpu
+from tests.host.device import Listener
 from tests.host.nvrtc import compile_for
 
 pytest.importorskip("cupy")
 
 
-class Recorder(HostGpu):
-    def launch_all(self, launches):
-        self.launched += [launch.kernel for launch in launches]
-
-
 def kernels_of(optimizer, dtype):
     """One entry of each source file: compiling it compiles them all."""
-    gpu = Recorder()
+    gpu = Listener()
     nest = Nest(optimizer, gpu, {"field": (gpu.zeros((16,), dtype), (Group("network", 0, 16, 4),))})
     nest.clock.next_cell()
     copy_many(gpu, [(nest.buffers[0], nest.buffers[0])])

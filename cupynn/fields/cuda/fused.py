@@ -55,8 +55,8 @@ class FusedNetwork:
             panel = 1 if index == shape.depth else shape.group, _panel_depth(operands)
             walks = shape.walks_inputs and index == 0
             packed.add_in_panels(layer, False, (results, operands), (results, 1) if walks else panel)
-        for index in reversed(range(0 if wants_feature_gradient(self.signature) else 1, len(layers))):
-            if self.signature.backward:
+        if self.signature.backward:
+            for index in reversed(range(0 if wants_feature_gradient(self.signature) else 1, len(layers))):
                 results, operands = widths[index], widths[index + 1]
                 panel = shape.group if index else 1, _panel_depth(operands)
                 packed.add_in_panels(layers[index], True, (results, operands), panel)

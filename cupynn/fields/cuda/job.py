@@ -13,8 +13,7 @@ from typing import Any
 from cupynn.fields.cuda.chunk import ABSENT, Chunk, Strided
 from cupynn.fields.cuda.plan import SCRATCH_BYTES, Plan
 from cupynn.fields.numbers import REAL
-from cupynn.runtime.device import Blocks, Launch, Memory, Queue, Shape
-from cupynn.runtime.kernel import Argument, Kernel
+from cupynn.runtime.device import Launch, Launcher, Memory, Queue, Shape
 
 REMEMBERED_PLACES = 32
 
@@ -98,7 +97,7 @@ class Job:
         return Chunk(queue, signature, self.batch, self.capacity, scratch, *numbers, max_level, loss_total, residual)
 
 
-class _Recorder:
+class _Recorder(Launcher):
     """A `Queue` that notes the launches that it passes on. They can be repeated only if nothing was allocated."""
 
     def __init__(self, queue: Queue) -> None:
@@ -118,9 +117,6 @@ class _Recorder:
 
     def strides(self, memory: Memory) -> Shape:
         return self.queue.strides(memory)
-
-    def launch(self, kernel: Kernel, blocks: Blocks, *arguments: Argument) -> None:
-        self.launch_all([Launch.of(kernel, blocks, arguments)])
 
     def launch_all(self, launches: Sequence[Launch]) -> None:
         self.launches += launches

@@ -9,7 +9,7 @@ from cupynn.fields import cuda, reference
 from cupynn.fields.call import Operands, Pass
 from cupynn.fields.layout import build_model
 from cupynn.fields.numbers import Algebra
-from cupynn.runtime.device import Launch
+from cupynn.runtime.device import Launcher
 from tests.fields.random_models import random_params, random_points
 
 DUAL = Algebra(0, 1)
@@ -72,7 +72,7 @@ def assert_matches_numpy(gpu, pass_, operands, path="resident"):
     assert_close(on_kernels(gpu, pass_, operands, path), expected, TOLERANCES[pass_.model.precision])
 
 
-class Limited:
+class Limited(Launcher):
     """A queue that plans for a smaller card, and notes what it launches."""
 
     def __init__(self, gpu, **limits):
@@ -80,9 +80,6 @@ class Limited:
 
     def __getattr__(self, name):
         return getattr(self.gpu, name)
-
-    def launch(self, kernel, blocks, *arguments):
-        self.launch_all([Launch.of(kernel, blocks, arguments)])
 
     def launch_all(self, launches):
         assert all(launch.kernel.shared_bytes <= self.limits.shared_bytes for launch in launches)

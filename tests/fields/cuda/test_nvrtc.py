@@ -10,7 +10,7 @@ from cupynn.fields.layout import build_model
 from cupynn.fields.numbers import REAL, Algebra
 from cupynn.runtime.device import Limits
 from tests.fields.cuda.compare import random_operands, training_pass, upload
-from tests.host.device import HostGpu
+from tests.host.device import Listener
 from tests.host.nvrtc import compile_for
 
 SHARED_KIB = {75: 64, 80: 163, 89: 99, 90: 227, 120: 99}
@@ -34,11 +34,6 @@ SPREAD = {
     "float64": (build_model(8, 2, EVERY_ENCODING, cn.MLP(20, 1, "SiLU", weight_norm=True), "float64"), REAL, "layered"),
     "layered": (build_model(3, 1, None, cn.MLP(256, 2, "Sine", skips=[1]), "float16"), Algebra(3, 0), "layered"),
 }
-
-
-class Listener(HostGpu):
-    def launch_all(self, launches):
-        self.launched += [launch.kernel for launch in launches]
 
 
 def kernels_of(model, algebra, path, capability, **options):
