@@ -8,8 +8,9 @@ import pytest
 import cupynn as cn
 from cupynn.fields import reference
 from cupynn.fields.cuda.paths import PATHS
+from cupynn.fields.initial import initial_params
 from cupynn.fields.layout import build_model
-from cupynn.fields.numbers import Algebra
+from cupynn.fields.numbers import REAL, Algebra
 from tests.fields.cuda.compare import (
     DUAL,
     GRID,
@@ -115,3 +116,29 @@ def test_the_laplacian_of_a_field_far_flatter_than_its_features(gpu, name):
     )
     actual, expected = (each.value_grad_laplacian(x)[2].numpy() for each in (field, exact))
     assert relative_error(actual, expected) < 1e-2
+
+
+DEEP = {
+    "Sigmoid": ("Sigmoid", [7, 8, 11]),
+    "SiLU": ("SiLU", [14, 22]),
+    "Softplus": ("Softplus", [14, 26]),
+    "Squareplus": ("Squareplus", [14, 26]),
+    "slow Sine": (cn.Sine(0.5), [14, 22]),
+}
+
+
+@pytest.mark.parametrize("algebra", [REAL, DUAL], ids=["first", "second"])
+@pytest.mark.parametrize("name", DEEP)
+def test_every_layer_of_a_network_that_flattens_its_gradient(gpu, name, algebra):
+    """The first depth is the last in 16 bits. The whole gradient's error would hide the first layers, which are tiny."""
+    activation, depths = DEEP[name]
+    for depth in depths:
+        model = build_model(3, 1, None, cn.MLP(32, depth, activation), "float16")
+        pass_, operands = training_pass(model, algebra), operands_for(model, algebra, 77)
+        operands.params[0] = initial_params(model)
+        actual, expected = on_kernels(gpu, pass_, operands, "layered"), flat(reference.run(pass_, operands))
+        for index, layer in enumerate(model.network.layers):
+            place = slice(layer.weights, layer.weights + layer.n_in * layer.n_out)
+            for results in actual, expected:
+                results[f"layer {index} of {depth}"] = results["dparams[0]"][place]
+        assert_close(actual, expected, 1e-2)
