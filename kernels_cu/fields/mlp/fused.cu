@@ -224,9 +224,9 @@ private:
                 #pragma unroll
                 for (int column = 0; column < OUTPUT_BLOCKS; ++column) {
                     deltas.at[r][column] = finisher.stored(true_deltas[column], finisher.backward);
-                    start.deltas.at[r][column] = finisher.stored(true_deltas[column], finisher.own);
+                    start.deltas.at[r][column] = finisher.stored(true_deltas[column], finisher.last);
                 }
-                start.last_terms[r] = term_scales(forward[r], finisher.own);
+                start.last_terms[r] = term_scales(forward[r], finisher.last);
                 start.hidden_terms[r] = term_scales(forward[r], finisher.backward);
                 backward[r] = finisher.backward;
                 loss += finisher.loss;

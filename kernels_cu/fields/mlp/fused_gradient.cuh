@@ -122,7 +122,7 @@ struct ResidentGradient {
             slice.template add<1>(
                 [&](int, int m) { return load_left<true>(left[within<M, DOWN>(first_m() + m)]); },
                 [&](int, int n) -> const Block& { return right[within<N, ACROSS>(first_n() + n)]; },
-                [&](int) { return HAS_BIAS && part == TOP; });
+                HAS_BIAS && part == TOP);
         }
 
         DEVICE void add(Block* deltas, Block* inputs) {

@@ -46,18 +46,17 @@ struct GradientSlice {
     Real bias[M][4];  // The product with a column of ones, in mma's layout; every lane of a row has the same sum.
 
     // Adds K terms of 16 rows each. `deltas(k, m)` gives transposed fragments, and `inputs(k, n)` blocks in shared
-    // memory. `to_bias(k)` says whether a term's input is the real part: the bias counts only those.
-    template <int K, bool WARPGROUPS = false, class Deltas, class Inputs, class ToBias>
-    DEVICE void add(const Deltas& deltas, const Inputs& inputs, const ToBias& to_bias) {
+    // memory. `to_bias` says whether the inputs are real parts: the bias counts only those.
+    template <int K, bool WARPGROUPS = false, class Deltas, class Inputs>
+    DEVICE void add(const Deltas& deltas, const Inputs& inputs, bool to_bias) {
         Fragment left[K][M];
         #pragma unroll
         for (int i = 0; i < K * M; ++i) left[i / M][i % M] = deltas(i / M, i % M);
         multiply_blocks<WARPGROUPS, N>([&](int m, int n) -> Sums& { return weights[m][n]; }, left, inputs);
+        if (!to_bias) return;
         #pragma unroll
         for (int i = 0; i < K * M; ++i) {
-            if (to_bias(i / M)) {
-                mma(bias[i % M], left[i / M][i % M].quarters, to_pair<Operand>(1, 1), to_pair<Operand>(1, 1));
-            }
+            mma(bias[i % M], left[i / M][i % M].quarters, to_pair<Operand>(1, 1), to_pair<Operand>(1, 1));
         }
     }
 

@@ -8,8 +8,8 @@ struct Arguments {
     BlockMatrixOf<Real> sums;  // Overwritten with the true deltas.
     BlockMatrix deltas;
     RowValues forward, backward, term_scales;
-    BlockMatrix own_deltas;  // For the last layer's gradient, with PARTS_APART.
-    RowValues own_term_scales;
+    BlockMatrix last_deltas;  // For the last layer's gradient, with PARTS_APART.
+    RowValues last_term_scales;
 };
 
 KERNEL(layer_outputs, Arguments, 1) {
@@ -25,12 +25,12 @@ KERNEL(layer_outputs, Arguments, 1) {
         finisher.choose_scales();
         finisher.backward.save(args.backward, tile);
         term_scales(forward, finisher.backward).save(args.term_scales, tile);
-        if (PARTS_APART) term_scales(forward, finisher.own).save(args.own_term_scales, tile);
+        if (PARTS_APART) term_scales(forward, finisher.last).save(args.last_term_scales, tile);
         #pragma unroll 1
         for (int column = 0; column < OUTPUT_BLOCKS; ++column) {
             const auto deltas = args.sums.get(tile, column);
             args.deltas.put(tile, column, finisher.stored(deltas, finisher.backward));
-            if (PARTS_APART) args.own_deltas.put(tile, column, finisher.stored(deltas, finisher.own));
+            if (PARTS_APART) args.last_deltas.put(tile, column, finisher.stored(deltas, finisher.last));
         }
         args.outputs.cotangents.report(finisher.loss);
     }

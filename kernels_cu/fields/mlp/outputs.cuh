@@ -19,7 +19,7 @@ struct TileFinisher {
     int64 rows, tile;
     const Scales& forward;
     Scales backward{};
-    Scales own{};  // For the last layer's gradient. `backward` leaves room for hidden layers, which can swamp a part.
+    Scales last{};  // For the last layer's gradient. `backward` leaves room for hidden layers, which can swamp a part.
     Real luminance[2] = {}, loss = 0;
 
     // Writes y, and returns the deltas in true values.
@@ -38,8 +38,8 @@ struct TileFinisher {
 
     // After every block is finished.
     DEVICE void choose_scales() {
-        own = backward;
-        own.choose_without_room();
+        last = backward;
+        last.choose_without_room();
         backward.choose_for_deltas(forward);
     }
 

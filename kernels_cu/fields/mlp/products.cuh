@@ -51,7 +51,8 @@ DEVICE void multiply_blocks(const SumsAt& sums, const Fragment (&left)[K][M], co
             #pragma unroll
             for (int i = 0; i < K * M * GROUPS; ++i) {
                 const int k = i / (M * GROUPS), m = i / GROUPS % M, group = i % GROUPS;
-                const SharedOperand<Operand> blocks = {right(k, 4 * group).values[0], 2 * QUARTER_VALUES, QUARTER_VALUES};
+                const Block& first = right(k, 4 * group);
+                const SharedOperand<Operand> blocks = {first.values[0], 2 * QUARTER_VALUES, QUARTER_VALUES};
                 warpgroup_mma<true>(flat[m * GROUPS + group], left[k][m].quarters, blocks);
             }
         });

@@ -137,7 +137,7 @@ KERNEL(weight_gradient, Arguments, MIN_BLOCKS) {
             const auto inputs = [&](int k, int n) -> const Block& {
                 return stage.inputs[(first + k) * REGION_WIDTH + own_n + n];
             };
-            slice.add<TERMS_AT_ONCE, WARPGROUPS>(deltas, inputs, [&](int) { return has_bias && part == wanted; });
+            slice.add<TERMS_AT_ONCE, WARPGROUPS>(deltas, inputs, has_bias && part == wanted);
         }
     };
 
