@@ -130,7 +130,7 @@ DEEP = {
 @pytest.mark.parametrize("algebra", [REAL, DUAL], ids=["first", "second"])
 @pytest.mark.parametrize("name", DEEP)
 def test_every_layer_of_a_network_that_flattens_its_gradient(gpu, name, algebra):
-    """The first depth is the last in 16 bits. The whole gradient's error would hide the first layers, which are tiny."""
+    """The first depth is the last in 16 bits. The first layers' gradients are too small to show in the whole."""
     activation, depths = DEEP[name]
     for depth in depths:
         model = build_model(3, 1, None, cn.MLP(32, depth, activation), "float16")
