@@ -42,10 +42,12 @@ def on_a_busy_side_stream(compute, x):
     return results
 
 
-def test_a_side_stream(field, cuda):
+@pytest.mark.parametrize("threads", [True, False], ids=["autograd's thread", "this thread"])
+def test_a_side_stream(field, cuda, threads):
     x = points(1000, device=cuda)
     expected = step(field, x)
-    assert_close(on_a_busy_side_stream(lambda late: step(field, late), x), expected, 1e-4)
+    with torch.autograd.set_multithreading_enabled(threads):
+        assert_close(on_a_busy_side_stream(lambda late: step(field, late), x), expected, 1e-4)
 
 
 @pytest.mark.filterwarnings("ignore:The AccumulateGrad node's stream")
