@@ -41,8 +41,6 @@ class Call(NamedTuple):
 
     def operands(self, inputs: Sequence[T]) -> Operands:
         size, remaining = self.pass_.algebra.size, iter(inputs)
-        if size == 1:  # The usual case, where the host's time shows.
-            return Operands(inputs[:1], inputs[1:2], inputs[2:] or [None])
         numbers = []
         for components in (self.x, self.params, self.g):
             number: list[T | None] = [None] * size

@@ -114,3 +114,7 @@ def ceil_div(count: int, step: int) -> int:
 
 def round_up(count: int, step: int) -> int:
     return ceil_div(count, step) * step
+
+
+def power_of_two_from(least: int) -> int:
+    return 1 << (least - 1).bit_length()

@@ -14,7 +14,7 @@ from cupynn.autodiff.cuda.layout import QUAD, Axis, Placement
 from cupynn.autodiff.cuda.program import Program, Step, source
 from cupynn.autodiff.expressions import Reduction
 from cupynn.runtime.device import Gpu, Memory, Shape
-from cupynn.runtime.kernel import Kernel, c_type, ceil_div
+from cupynn.runtime.kernel import Kernel, c_type, ceil_div, power_of_two_from
 
 THREADS = 256
 _WARP = 32
@@ -90,7 +90,7 @@ class _ReducePlan(NamedTuple):
 
 
 def _power_of_two(at_least: int, at_most: int) -> int:
-    return min(1 << (at_least - 1).bit_length(), at_most)
+    return min(power_of_two_from(at_least), at_most)
 
 
 def _closeness(axes: Sequence[Axis]) -> float:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from itertools import starmap
 from typing import Any
 
-from cupynn.fields.cuda.chunk import ABSENT, Chunk, Strided
+from cupynn.fields.cuda.chunk import ABSENT, Chunk, Strided, spread
 from cupynn.fields.cuda.plan import SCRATCH_BYTES, Plan
 from cupynn.fields.numbers import REAL
 from cupynn.runtime.device import Launch, Launcher, Memory, Queue, Shape
@@ -85,8 +85,7 @@ class Job:
         signature, remaining = self.plan.signature, iter(arrays)
 
         def number(present: Sequence[int]) -> list[int]:
-            found = {part: next(remaining) for part in present}
-            return [found.get(part, 0) for part in range(signature.parts)]
+            return [address or 0 for address in spread(signature.parts, present, [next(remaining) for _ in present])]
 
         def placed(parts: Sequence[Strided]) -> list[Strided]:
             return [(next(remaining), *part[1:]) if part else ABSENT for part in parts]

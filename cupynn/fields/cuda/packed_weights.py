@@ -6,14 +6,10 @@ from cupynn.fields.cuda.signature import BLOCK, Signature
 from cupynn.fields.cuda.source import Source
 from cupynn.fields.model import Layer
 from cupynn.runtime.device import Queue
-from cupynn.runtime.kernel import ceil_div
+from cupynn.runtime.kernel import ceil_div, power_of_two_from
 
 THREADS = 128
 BLOCKS_FOR_A_WARP = 4
-
-
-def _power_of_two_from(least: int) -> int:
-    return 1 << (least - 1).bit_length()
 
 
 def _shape(rows: int, columns: int, transposed: bool) -> tuple[int, int, int, int]:
@@ -42,7 +38,7 @@ class PackedWeights:
     def add_in_panels(self, layer: Layer, transposed: bool, size: tuple[int, int], panel: tuple[int, int]) -> None:
         """`size` and `panel` are blocks of results and of operands, in all and at a time."""
         down, across = ceil_div(size[0], panel[0]), ceil_div(size[1], panel[1])
-        height, pitch = map(_power_of_two_from, panel)
+        height, pitch = map(power_of_two_from, panel)
         self._pad_to(height * pitch)
         shape = _shape(layer.n_out, layer.n_in, transposed)
         self._append(shape, down * across * height * pitch, (height, pitch, across), layer.weights)
