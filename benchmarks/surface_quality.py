@@ -48,7 +48,7 @@ def field_quality(field: cn.Field, mesh: trimesh.Trimesh, probes: int = PROBES) 
     inside, (value, slope) = is_inside(mesh, points), _value_and_slope(field, points)
     fresh, faces = trimesh.sample.sample_surface(mesh, min(FRESH_POINTS, probes), seed=1)[:2]
     on_surface, normals = _value_and_slope(field, fresh)
-    cosine = np.vecdot(normals, mesh.face_normals[faces]) / np.linalg.norm(normals, axis=1)
+    cosine = (normals * mesh.face_normals[faces]).sum(1) / np.linalg.norm(normals, axis=1)
     figures = {
         "iou": ((value < 0) & inside).sum() / ((value < 0) | inside).sum(),
         "surface_error": abs(on_surface).mean(),

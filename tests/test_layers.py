@@ -11,6 +11,7 @@ LAYERS = [
     "__main__",
     "cli",
     "apps",
+    "selfcheck",
     "tinycudann",
     "torch",
     "__init__",
@@ -23,8 +24,8 @@ LAYERS = [
 # The only places that may import these.
 IMPORTERS = {
     "torch": ("cupynn/torch/", "cupynn/tinycudann/"),
-    "cupy": ("cupynn/runtime/cuda.py",),
-    "cupy_backends": ("cupynn/runtime/cuda.py",),
+    "cupy": ("cupynn/runtime/cuda.py", "cupynn/runtime/compiler.py"),
+    "cupy_backends": (),
     "kernels_cu": ("cupynn/runtime/",),
     "tests": (),
     "benchmarks": (),

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import codecs
 import re
-import tempfile
 import unicodedata
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from cupynn.runtime.files import PathLike
+from cupynn.runtime.files import PathLike, check_writable
 
 
 class FitError(ValueError):
@@ -66,7 +65,7 @@ def prepare_folder(folder: Path, names: Iterable[str], source: PathLike | None) 
     """Makes the folder and checks that `names` can be written there, so that no training is lost to it."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
+        check_writable(folder)
     except FileExistsError as error:
         raise FitError(f"{folder}: cannot write the results here: it is a file, not a folder") from error
     except OSError as error:

@@ -1,6 +1,7 @@
 """Arrays, their operations and the tape. Programs use these names from `cupynn`."""
 
-from numpy import bool, float16, float32, float64, int8, int16, int32, int64, uint8, uint16, uint32, uint64
+from numpy import bool_ as bool
+from numpy import float16, float32, float64, int8, int16, int32, int64, uint8, uint16, uint32, uint64
 
 # First, because that module ends by importing the operations behind Array's operators.
 from cupynn.autodiff.array import Array

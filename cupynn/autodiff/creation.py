@@ -61,12 +61,30 @@ def copied(array: Array) -> Array:
     return tape.bind(_Copy(array.device), array)[0]
 
 
-def from_dlpack(x: Any, /) -> Array:
-    """Shares the memory of another library's array, on whichever device it is."""
-    if isinstance(x, Array):
-        return x
-    memory, device = borrow(x)
-    return Array(_native(memory) if device is CPU else memory, device)
+class CopyNeeded(BufferError, ValueError):
+    """The array API standard names both errors for a `copy=False` that cannot be met."""
+
+
+def from_dlpack(x: Any, /, *, device: DeviceLike = None, copy: bool | None = None) -> Array:
+    """Another library's array as an Array. It shares the memory and stays on its device, unless `device` is another.
+
+    `copy=True` always gives new memory, and `copy=False` raises `BufferError` where a copy is needed. Arrays have no
+    bfloat16, so that becomes float32, which is exact and is a copy.
+    """
+    array, is_copy = (x, False) if isinstance(x, Array) else _borrowed(x)
+    result = array if device is None else to_device(array, device)
+    is_copy = is_copy or result is not array
+    if copy is False and is_copy:
+        raise CopyNeeded(f"this {type(x).__name__} cannot become {result.dtype} on {result.device} without a copy")
+    return copied(result) if copy and not is_copy else result
+
+
+def _borrowed(x: Any) -> tuple[Array, bool]:
+    """And whether it had to be copied."""
+    memory, device, is_bfloat16, is_copy = borrow(x)
+    if is_bfloat16:  # It is the upper half of a float32.
+        return Array((astype(Array(memory, device), np.uint32) << 16).memory.view(np.float32), device), True
+    return Array(_native(memory) if device is CPU else memory, device), is_copy or not memory.dtype.isnative
 
 
 def _native(values: np.ndarray) -> np.ndarray:
@@ -85,7 +103,10 @@ def asarray(obj: ArrayLike, /, dtype: Any = None, device: DeviceLike = None, *, 
     if isinstance(obj, list | tuple) and (inner := _first_array(obj)) is not None:
         home = inner.device if device is None else device
         return asarray(shapes.stack([_item(item, dtype, inner, home) for item in obj]), dtype)
-    original = from_dlpack(obj) if hasattr(obj, "__dlpack_device__") else Array(_host_values(obj, dtype), CPU)
+    if hasattr(obj, "__dlpack_device__"):
+        original = from_dlpack(obj, copy=False if copy is False else None)
+    else:
+        original = Array(_host_values(obj, dtype), CPU)
     if device is None and (original is obj or original.device is not CPU):
         device = original.device
     result = to_device(original if dtype is None else astype(original, dtype), device)

@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import reduce as fold
-from typing import Any
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -41,7 +42,19 @@ MAX_STEPS = 80  # Bounds a kernel's compile time, and keeps its arguments within
 SHORT_AXIS = 4  # A reduction over so few elements is written out, and fuses with what follows.
 
 _DIVIDE = Function(np.divide, "{0} / {1}")
-_quietly = np.errstate(all="ignore")  # Kernels give infinities and NaNs without a warning, so NumPy does too.
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _quietly(function: Callable[P, T]) -> Callable[P, T]:
+    """Kernels give infinities and NaNs without a warning, so NumPy does too."""
+
+    @wraps(function)
+    def quiet(*args: P.args, **kwargs: P.kwargs) -> T:
+        with np.errstate(all="ignore"):  # Before NumPy 2, one of these cannot serve nested calls, or two threads.
+            return function(*args, **kwargs)
+
+    return quiet
 
 
 class _Thread(threading.local):

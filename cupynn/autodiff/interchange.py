@@ -8,6 +8,7 @@ import numpy as np
 
 from cupynn.autodiff import creation, fusion, inplace
 from cupynn.autodiff.array import Array
+from cupynn.runtime import dlpack
 from cupynn.runtime.device import CPU, Gpu, Memory
 from cupynn.runtime.discovery import gpu_problem
 
@@ -17,7 +18,9 @@ _DLPACK_HOST = (1, 0)
 def to_numpy(array: Array, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
     memory = array.memory
     if not isinstance(array.device, Gpu):
-        return np.array(memory, dtype, copy=copy)
+        if copy is False and dtype is not None and dtype != array.dtype:
+            raise ValueError(f"an array of {array.dtype} cannot become one of {np.dtype(dtype)} without a copy")
+        return np.array(memory, dtype) if copy else np.asarray(memory, dtype)
     if copy is False:
         raise ValueError(f"an array on {array.device} cannot become a NumPy array without a copy")
     return np.asarray(array.device.download(inplace.contiguous(array).memory), dtype)
@@ -32,17 +35,19 @@ def _lent(array: Array) -> Memory:
     return memory
 
 
-def to_dlpack(array: Array, options: dict[str, Any]) -> Any:
-    """The memory's own library orders the consumer's `stream` after the current one, which runs our kernels."""
-    options = {name: value for name, value in options.items() if value is not None}
-    copy, home = options.pop("copy", None), tuple(array.__dlpack_device__())
-    target = tuple(options.pop("dl_device", home))
-    backwards = any(stride < 0 for stride in array.memory.strides)  # PyTorch aborts on a negative stride.
+def to_dlpack(array: Array, stream: Any, max_version: Any, dl_device: Any, copy: bool | None) -> Any:
+    home = tuple(array.__dlpack_device__())
+    target = home if dl_device is None else tuple(dl_device)
     if target != home and (target != _DLPACK_HOST or copy is False):
         raise BufferError(f"cannot share an array on {array.device} with the DLPack device {target}")
     if target != home:
-        return to_numpy(array).__dlpack__(max_version=options.get("max_version"))
-    return _lent(creation.copied(array) if copy or (backwards and copy is None) else array).__dlpack__(**options)
+        return dlpack.lend(to_numpy(array), None, max_version, is_copy=True)
+    can_share = dlpack.can_lend(array.memory, max_version)
+    if copy is False and not can_share:
+        raise BufferError("cannot share a read-only array without DLPack 1.0 and NumPy 2.1; allow a copy")
+    if copy is None:  # PyTorch aborts on a negative stride.
+        copy = not can_share or any(stride < 0 for stride in array.memory.strides)
+    return dlpack.lend(_lent(creation.copied(array) if copy else array), stream, max_version, copy)
 
 
 def cuda_array_interface(array: Array) -> dict[str, Any]:

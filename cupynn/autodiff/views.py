@@ -31,7 +31,7 @@ def as_shape(value: Any) -> Shape:
 
 def as_axis(axis: int, ndim: int) -> int:
     if not -ndim <= operator.index(axis) < ndim:
-        raise np.exceptions.AxisError(axis, ndim)
+        raise getattr(np, "exceptions", np).AxisError(axis, ndim)  # It moved in NumPy 1.25.
     return operator.index(axis) % ndim
 
 

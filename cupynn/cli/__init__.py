@@ -3,12 +3,13 @@
 import click
 
 from cupynn._version import __version__
+from cupynn.cli.check import check
 from cupynn.cli.fit import fit
 from cupynn.cli.info import info
 from cupynn.cli.run import run
 
 
-@click.group(commands=[fit, info, run], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(commands=[check, fit, info, run], context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="cupynn")
 def main() -> None:
     """Neural fields as CUDA kernels compiled at run time."""

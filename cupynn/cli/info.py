@@ -9,12 +9,16 @@ import click
 
 from cupynn._version import __version__
 from cupynn.runtime import disk_cache
-from cupynn.runtime.discovery import driver_version, gpu, gpu_problem
+from cupynn.runtime.discovery import driver, gpu, gpu_problem
 
 
 @click.command()
 def info() -> None:
     """Print versions, the device and the kernel cache's folder."""
+    describe_installation()
+
+
+def describe_installation() -> None:
     for name, value in (*_versions(), *_devices()):
         click.echo(f"{name + ':':14}{value}")
 
@@ -23,7 +27,8 @@ def _versions() -> Iterator[tuple[str, str]]:
     yield "cupynn", __version__
     yield "Python", f"{platform.python_version()} ({platform.system()} {platform.machine()})"
     yield "NumPy", _installed("numpy")
-    yield "CuPy", _installed("cupy", "cupy-cuda12x", "cupy-cuda13x")
+    yield "CuPy", _installed("cupy", "cupy-cuda11x", "cupy-cuda12x", "cupy-cuda13x")
+    yield "NVRTC", _compiler()
     yield "PyTorch", _installed("torch")
 
 
@@ -36,8 +41,19 @@ def _installed(*names: str) -> str:
     return ", ".join(shown) or "not installed"
 
 
+def _compiler() -> str:
+    """The one that CuPy loads, which need not be a package."""
+    disk_cache.prepare()
+    try:
+        from cupynn.runtime import compiler
+
+        return compiler.dotted(compiler.nvrtc_version())
+    except (ImportError, RuntimeError):
+        return "none that CuPy can use"
+
+
 def _devices() -> Iterator[tuple[str, str]]:
-    yield "Driver", f"CUDA {driver_version()}" if driver_version() else "none"
+    yield "Driver", f"CUDA {driver().version}" if driver().version else "none"
     if problem := gpu_problem():
         yield "Device", f"cpu ({problem})"
         yield "Kernel cache", "none (nothing is compiled for the CPU)"

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import os
+import shutil
+import signal
 import sys
+import sysconfig
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -18,19 +21,50 @@ _ALIAS_FOLDER = Path(__file__).resolve().parents[1] / "tinycudann" / "alias"
 @click.argument("script")
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
 def run(is_module: bool, script: str, args: tuple[str, ...]) -> None:
-    """Run a Python script with cupynn in place of tinycudann.
+    """Run a Python script or a command with cupynn in place of tinycudann.
 
-    In SCRIPT, and in the processes that it starts, `import tinycudann` gives cupynn.tinycudann.
+    SCRIPT is a file, or a command such as ns-train. In it, and in the processes that it starts, `import tinycudann`
+    gives cupynn.tinycudann.
     """
-    if not is_module and not Path(script).exists():
-        raise click.ClickException(f"cannot run {script}: there is no such file")
+    command = [*([sys.executable, "-m", script] if is_module else _program(script)), *args]
     if find_spec("torch") is None:
         raise click.ClickException('this command needs PyTorch; run: pip install "cupynn[torch]"')
-    command = [sys.executable, "-m" if is_module else "--", script, *args]
     search_path = filter(None, [str(_ALIAS_FOLDER), os.environ.get("PYTHONPATH")])
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(search_path)}
-    if os.name == "nt":  # There, exec starts a new process and leaves nobody to wait for it.
-        import subprocess
+    try:
+        if os.name == "nt":  # There, exec starts a new process and leaves nobody to wait for it.
+            sys.exit(_wait_for(command, environment))
+        os.execve(command[0], command, environment)
+    except OSError as error:
+        raise click.ClickException(f"cannot run {script}: {error.strerror}") from error
 
-        sys.exit(subprocess.call(command, env=environment))
-    os.execve(sys.executable, command, environment)
+
+def _program(script: str) -> list[str]:
+    """A file comes before a command, and this environment's commands before the rest of PATH."""
+    path = Path(script)
+    if _is_python(path):
+        return [sys.executable, "--", script]
+    if path.is_file():
+        return [str(path.absolute())]
+    if found := shutil.which(script, path=sysconfig.get_path("scripts")) or shutil.which(script):
+        return [found]
+    raise click.ClickException(f"cannot run {script}: there is no such file or command")
+
+
+def _is_python(path: Path) -> bool:
+    """Anything that exists, but for a folder without a program, and an executable that names another interpreter."""
+    if path.is_dir():
+        return (path / "__main__.py").exists()
+    if not path.is_file() or path.suffix == ".py" or not os.access(path, os.X_OK):
+        return path.exists()
+    with path.open("rb") as file:
+        line = file.readline(256)
+    return b"python" in line if line.startswith(b"#!") else not line.startswith((b"\x7fELF", b"MZ"))
+
+
+def _wait_for(command: list[str], environment: dict[str, str]) -> int:
+    """Ctrl-C reaches the child too. If it interrupted the wait, `subprocess` would kill the child as it saves."""
+    import subprocess
+
+    signal.signal(signal.SIGINT, lambda number, frame: None)
+    return subprocess.call(command, env=environment)

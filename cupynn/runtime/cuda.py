@@ -1,4 +1,4 @@
-"""The real GPU: CuPy's memory, streams, graphs and compiler. The only module that imports CuPy."""
+"""The real GPU: CuPy's memory, streams and graphs."""
 
 from __future__ import annotations
 
@@ -14,16 +14,14 @@ from typing import Any
 import cupy
 import numpy as np
 
-from cupynn.runtime import disk_cache
+from cupynn.runtime import compiler
 from cupynn.runtime.device import CaptureError, Gpu, Graph, Launch, Limits, Memory, Shape, T
 from cupynn.runtime.kernel import Kernel
 
 OLDEST_CAPABILITY = 75
-OLDEST_CUPY = 14
 _DEFAULT_SHARED_BYTES = 48 * 1024  # A kernel must ask for more than this.
 _ALREADY_CURRENT = nullcontext()
 _launch_kernel = cupy.cuda.driver.launchKernel
-_compile_lock = threading.Lock()
 _capture_lock = threading.RLock()  # Freeing memory waits for the whole device, which could spoil a capture.
 
 
@@ -55,17 +53,20 @@ class Cuda(Gpu):
         self.index, self.name = index, f"cuda:{index}"
         properties = cupy.cuda.runtime.getDeviceProperties(index)
         self.model: str = properties["name"].decode()
+        capability = 10 * properties["major"] + properties["minor"]
+        if capability < OLDEST_CAPABILITY:
+            raise RuntimeError(
+                f"{self.model} has compute capability {capability / 10}, and cupynn needs "
+                f'{OLDEST_CAPABILITY / 10} (Turing) or newer; use device="cpu"'
+            )
+        compiler.check_target(self.model, capability)
         self.limits = Limits(
-            capability=10 * properties["major"] + properties["minor"],
+            capability=capability,
             multiprocessors=properties["multiProcessorCount"],
             shared_bytes=properties["sharedMemPerBlockOptin"],
             l2_bytes=properties["l2CacheSize"],
+            warpgroups=compiler.has_warpgroups(capability),
         )
-        if self.limits.capability < OLDEST_CAPABILITY:
-            raise RuntimeError(
-                f"{self.model} has compute capability {self.limits.capability / 10}, and cupynn needs "
-                f'{OLDEST_CAPABILITY / 10} (Turing) or newer; use device="cpu"'
-            )
         self._functions: dict[Kernel, Any] = {}
         self._thread = _ThreadState()
         self._graph_pools: list[tuple[weakref.ref[_Capture], Any]] = []
@@ -129,20 +130,20 @@ class Cuda(Gpu):
             stream = cupy.cuda.get_current_stream().ptr
         for kernel, x, y, z, parameter in launches:
             if x and y and z:
-                function = functions.get(kernel) or self._load(kernel)
+                function = functions.get(kernel) or self.load(kernel)
                 thread.parameter.value = parameter
                 # Calling the function itself would take three times as long.
                 _launch_kernel(
                     function.ptr, x, y, z, kernel.threads, 1, 1, kernel.shared_bytes, stream, thread.parameters, 0
                 )
 
-    def _load(self, kernel: Kernel) -> Any:
-        with _compile_lock:
-            function = _compile(kernel, self.limits.capability)
-        if kernel.shared_bytes > _DEFAULT_SHARED_BYTES:
-            function.max_dynamic_shared_size_bytes = kernel.shared_bytes
-        self._functions[kernel] = function.kernel
-        return function.kernel
+    def load(self, kernel: Kernel) -> Any:
+        """Compiles it, ahead of its first launch. Several threads may do so at once."""
+        with self.current():
+            function = compiler.load(kernel, self.limits.capability)
+            if kernel.shared_bytes > _DEFAULT_SHARED_BYTES:
+                function.max_dynamic_shared_size_bytes = kernel.shared_bytes
+            return self._functions.setdefault(kernel, function.kernel)
 
     @property
     def capturing(self) -> bool:
@@ -211,41 +212,17 @@ class _StreamHandle:
 @cache
 def foreign_stream(pointer: int, device_index: int) -> Any:
     """Another library's stream as CuPy's. The device tells apart the default streams, whose pointers are all null."""
+    if not hasattr(cupy.cuda.Stream, "from_external"):  # CuPy 13.
+        return cupy.cuda.ExternalStream(pointer, device_index)
     return cupy.cuda.Stream.from_external(_StreamHandle(pointer))
-
-
-def compile_options(kernel: Kernel, capability: int) -> tuple[str, ...]:
-    """CuPy adds the architecture, but NVRTC keeps sm_90a when sm_90 follows it."""
-    options = "--std=c++17", "--device-as-default-execution-space", f"-DCAPABILITY={capability}"
-    return (*options, "-arch=sm_90a") if kernel.warpgroups else options
-
-
-def _compile(kernel: Kernel, capability: int) -> Any:
-    """CuPy's disk cache does the rest: its files are checksummed, and appear atomically."""
-
-    def build() -> Any:
-        return cupy.RawModule(code=kernel.source(), options=compile_options(kernel, capability)).get_function(
-            kernel.entry
-        )
-
-    try:
-        return build()
-    except OSError as error:
-        disk_cache.forgo(error)
-        return build()
 
 
 def check_installation(driver_version: int) -> None:
     """Raises unless CuPy can reach the GPU, and compile for its driver. It makes no CUDA context."""
-    if int(cupy.__version__.split(".")[0]) < OLDEST_CUPY:
-        raise RuntimeError(f"its version is {cupy.__version__}, and cupynn needs {OLDEST_CUPY} or newer")
+    major, _ = compiler.nvrtc_version()
+    if major > driver_version:
+        raise RuntimeError(f"it compiles for CUDA {major}")
     device_count()
-    try:
-        compiler_version = cupy.cuda.nvrtc.getVersion()[0]
-    except (ImportError, OSError, RuntimeError) as error:
-        raise RuntimeError(f"it cannot load NVRTC, the CUDA compiler: {error}") from error
-    if compiler_version > driver_version:
-        raise RuntimeError(f"it compiles for CUDA {compiler_version}")
 
 
 def device_count() -> int:
@@ -256,9 +233,11 @@ def current_index() -> int:
     return int(cupy.cuda.runtime.getDevice())
 
 
+def is_memory(array: Any) -> bool:
+    return isinstance(array, cupy.ndarray)
+
+
 def from_dlpack(producer: Any, device: Cuda) -> Memory:
     """Shares `producer`'s memory, ordered after its pending work on the current stream."""
-    if isinstance(producer, cupy.ndarray):
-        return producer
     with device.current():
         return cupy.from_dlpack(producer)

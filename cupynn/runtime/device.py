@@ -35,6 +35,7 @@ class Limits:
     multiprocessors: int
     shared_bytes: int  # The most that one block may have.
     l2_bytes: int
+    warpgroups: bool  # Whether the card has Hopper's warpgroup products, and the compiler can reach them.
 
 
 class Launch(NamedTuple):

@@ -6,11 +6,24 @@ import ctypes
 import re
 import warnings
 from functools import cache
+from typing import NamedTuple
+
+import numpy as np
 
 from cupynn.runtime import disk_cache
 from cupynn.runtime.device import CPU, Device, Gpu
 
 DeviceLike = Device | str | None
+
+_NO_DEVICE = 100  # Also what an empty CUDA_VISIBLE_DEVICES gives.
+_REMEDIES = {
+    3: "a process that was forked after CUDA started cannot use it, so start processes with spawn",
+    34: "the libcuda that was loaded is the toolkit's stub, so take the stubs folder off LD_LIBRARY_PATH",
+    802: "start the nvidia-fabricmanager service",
+    803: "its library and its kernel module differ in version, so reboot, or remove a container's cuda-compat package",
+    804: "this GPU cannot use the cuda-compat package, so remove that, or update the driver",
+    999: "this often follows a suspend or an update, so reload the nvidia_uvm module, or reboot",
+}
 
 
 def resolve(device: DeviceLike) -> Device:
@@ -42,31 +55,58 @@ def gpu(index: int) -> Gpu:
     return cuda.Cuda(index)
 
 
+class Driver(NamedTuple):
+    version: int = 0  # The major CUDA version that it supports, or 0 if there is no driver or no GPU.
+    failure: str | None = None  # Why it does not start.
+
+
 @cache
-def driver_version() -> int | None:
-    """The major CUDA version that the driver supports, or None without a driver and a GPU."""
+def driver() -> Driver:
     for name in ("libcuda.so.1", "nvcuda.dll"):
         try:
-            driver = ctypes.CDLL(name)
+            library = ctypes.CDLL(name)
         except OSError:
             continue
         version, count = ctypes.c_int(), ctypes.c_int()
-        if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)) or not count.value:
-            return None
-        driver.cuDriverGetVersion(ctypes.byref(version))
-        return version.value // 1000
-    return None
+        library.cuDriverGetVersion(ctypes.byref(version))
+        status = library.cuInit(0) or library.cuDeviceGetCount(ctypes.byref(count))
+        if status and status != _NO_DEVICE:
+            return Driver(version.value // 1000, _start_failure(library, status))
+        return Driver(version.value // 1000 if count.value else 0)
+    return Driver()
+
+
+def _start_failure(library: ctypes.CDLL, status: int) -> str:
+    name = ctypes.c_char_p()
+    library.cuGetErrorName(status, ctypes.byref(name))
+    error = f"error {status} ({name.value.decode()})" if name.value else f"error {status}"
+    return f"the NVIDIA driver failed to start, with {error}; {_REMEDIES.get(status, 'see whether nvidia-smi works')}"
+
+
+def has_gpu() -> bool:
+    """Whether this machine has one, usable or not."""
+    return driver() != Driver()
+
+
+def install_command(driver_version: int) -> str:
+    """CuPy 14 would replace a NumPy before 2, which older PyTorch needs."""
+    if np.lib.NumpyVersion(np.__version__) < "2.0.0":
+        return 'pip install "cupy-cuda12x<14" nvidia-cuda-nvrtc-cu12 nvidia-cuda-runtime-cu12'
+    return f'pip install "cupy-cuda{min(driver_version, 13)}x[ctk]"'
 
 
 @cache
 def gpu_problem() -> str | None:
     """Why no GPU can be used, with the remedy; None if one can."""
-    version = driver_version()
-    if version is None:
-        return "no NVIDIA GPU was found"
+    version, failure = driver()
+    if failure or not version:
+        return failure or "no NVIDIA GPU was found"
     if version < 12:
-        return f"the NVIDIA driver supports CUDA {version}, and cupynn needs 12 or newer; update the driver"
-    install = f'pip install "cupy-cuda{min(version, 13)}x[ctk]"'
+        return (
+            f"the NVIDIA driver supports CUDA {version}, and cupynn needs 12 or newer; update the driver to version "
+            "525 or newer, under which a PyTorch for CUDA 11 goes on working"
+        )
+    install = install_command(version)
     disk_cache.prepare()
     try:
         from cupynn.runtime import cuda
@@ -88,6 +128,6 @@ def _gpu_by_default() -> bool:
             resolve("cuda")
         except RuntimeError as error:  # This one GPU is too old, though another may serve.
             problem = str(error)
-    if problem and driver_version() is not None:
+    if problem and has_gpu():
         warnings.warn(f"cupynn is running on the CPU: {problem}", stacklevel=2)
     return problem is None

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import os
+import sys
 import warnings
+
+from cupynn.runtime.files import check_writable
 
 
 def folder() -> str | None:
@@ -21,9 +24,23 @@ def prepare() -> None:
     """Call it before importing CuPy, whose import fails if it can neither find nor make the folder."""
     try:
         os.makedirs(_setting(), exist_ok=True)
+        if sys.platform == "win32":  # Elsewhere CuPy's own attempt to write fails at once, and is caught then.
+            check_writable(_setting())
     except OSError as error:
         forgo(error)
         os.environ["CUPY_CACHE_DIR"] = os.path.dirname(__file__)  # Any folder that exists: it is never touched.
+
+
+def move(path: str | None) -> None:
+    """Keeps kernels in that folder from now on, or with None, only in memory. Child processes do the same."""
+    if path is not None:
+        check_writable(path)
+        os.environ["CUPY_CACHE_DIR"] = os.path.abspath(path)
+        if "cupy" in sys.modules:
+            from cupynn.runtime import compiler
+
+            compiler.reread_cache_setting()
+    os.environ["CUPY_CACHE_IN_MEMORY"] = str(int(path is None))
 
 
 def forgo(error: OSError) -> None:

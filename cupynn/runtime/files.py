@@ -11,6 +11,13 @@ from pathlib import Path
 PathLike = str | os.PathLike[str]
 
 
+def check_writable(folder: PathLike) -> None:
+    """Raises `OSError` if no file can be made there. On Windows, `tempfile` would keep trying other names."""
+    probe = Path(folder) / f".{uuid.uuid4().hex}"
+    probe.touch(exist_ok=False)
+    probe.unlink()
+
+
 @contextmanager
 def replacing(path: PathLike) -> Iterator[Path]:
     """Yields a path beside `path`, with the same suffix, to write to. It replaces `path` if the block succeeds."""

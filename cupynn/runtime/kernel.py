@@ -48,7 +48,7 @@ class Kernel:
     entry: str
     generated: str = ""  # The text that stands in for `#include "generated.cuh"`.
     threads: int = 256  # Known to the source as THREADS.
-    shared_bytes: int = 0
+    shared_bytes: int = 0  # Known to it as SHARED_BYTES.
     warpgroups: bool = False  # Whether it uses the products that only sm_90a has.
 
     def source(self, hardware: str | None = None) -> str:
@@ -59,7 +59,8 @@ class Kernel:
         texts = {GENERATED_HEADER: self.generated}
         if hardware is not None:
             texts[HARDWARE_HEADER] = hardware
-        return f"constexpr int THREADS = {self.threads};\n{_inline(self.file, texts, set())}"
+        launch = f"constexpr int THREADS = {self.threads}, SHARED_BYTES = {self.shared_bytes};"
+        return f"{launch}\n{_inline(self.file, texts, set())}"
 
 
 def _inline(name: str, texts: dict[str, str], seen: set[str]) -> str:

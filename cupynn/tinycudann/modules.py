@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -11,26 +10,16 @@ import torch
 from torch import Tensor
 
 from cupynn.fields import checks
-from cupynn.fields.dicts import EXTENSIONS, parse_encoding, parse_network
-from cupynn.tinycudann.native import NativeModule, Precision
-from cupynn.torch.queries import query
+from cupynn.tinycudann import bindings as _C
+from cupynn.tinycudann.bindings import free_temporary_memory, rtc_set_cache_dir, supports_jit_fusion
+from cupynn.tinycudann.native import Config, NativeModule, Precision, describe_both, evaluate
 from cupynn.torch.queue import default_device
-from cupynn.torch.spec import DTYPES, Spec, describe, read
+from cupynn.torch.spec import DTYPES, Spec, read
 
-Config = Mapping[str, Any]
+__all__ = ["Encoding", "Module", "Network", "NetworkWithInputEncoding", "null_tensor_like", "null_tensor_to_none"]
+__all__ += ["free_temporary_memory", "rtc_set_cache_dir", "supports_jit_fusion"]
 
 _PRECISIONS = {DTYPES[precision.value]: precision for precision in Precision}
-
-
-def free_temporary_memory() -> None:
-    """Returns unused memory to the driver. All that the modules use comes from PyTorch's allocator."""
-    gc.collect()
-    torch.cuda.empty_cache()
-
-
-def supports_jit_fusion() -> bool:
-    """Always true. Here `jit_fusion` chooses the formulas of tiny-cuda-nn's JIT, and has no bearing on speed."""
-    return True
 
 
 class Module(torch.nn.Module):
@@ -43,31 +32,19 @@ class Module(torch.nn.Module):
         super().__init__()
         vars(self).update(arguments)
         self.seed, self.dtype = seed, dtype
-        self.loss_scale = 128.0 if dtype == torch.float16 else 1.0
+        self.loss_scale = _C.default_loss_scale(_PRECISIONS[dtype])
         self.params = torch.nn.Parameter(self._configure().initial_params(seed, default_device()))
 
     def _configure(self) -> Spec:
-        """Reads the configs now, in both sets of formulas, because their owner may change them afterwards."""
         try:
-            plain, fused = self._describe(), self._describe(formulas="tcnn_jit")
+            encoding, network = self._config("encoding_config"), self._config("network_config")
         except ValueError as error:
             raise RuntimeError(str(error)) from None
-        self._specs, self._jit_fusion = (plain.text, fused.text), False
+        n_outputs = None if network is None else self.n_output_dims
+        self._specs = describe_both(self.n_input_dims, n_outputs, encoding, network, _PRECISIONS[self.dtype])
+        self._jit_fusion, plain = False, read(self._specs[0])
         self.n_input_dims, self.n_output_dims = plain.model.n_inputs, plain.model.n_outputs
         return plain
-
-    def _describe(self, **extensions: str) -> Spec:
-        encoding, network = self._config("encoding_config"), self._config("network_config")
-        if encoding is not None and extensions:
-            encoding = {**encoding, EXTENSIONS: {**extensions, **encoding.get(EXTENSIONS, {})}}
-        return describe(
-            self.n_input_dims,
-            None if network is None else self.n_output_dims,
-            parse_encoding(encoding, lenient=True),
-            parse_network(network, lenient=True),
-            _PRECISIONS[self.dtype].value,
-            narrow_output=True,
-        )
 
     def _config(self, key: str) -> Config | None:
         if key in vars(self) and not isinstance(vars(self)[key], Mapping):
@@ -83,10 +60,7 @@ class Module(torch.nn.Module):
                 x = x.to(params.device)
             if not (x.is_floating_point() or x.is_complex()):
                 x = x.float()
-        try:
-            return query("value", self._spec, x, params, None)
-        except (TypeError, ValueError) as error:
-            raise RuntimeError(str(error)) from error
+        return evaluate(self._spec, x, params)
 
     @property
     def _spec(self) -> str:
@@ -104,12 +78,14 @@ class Module(torch.nn.Module):
 
     @property
     def native_tcnn_module(self) -> NativeModule:
-        return NativeModule(read(self._spec), self.params.device, self._jit_fusion)
+        return NativeModule(self, self.params.device)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if "_specs" not in state:  # tiny-cuda-nn wrote this pickle.
             self._configure()
+            if "precision" in state:
+                self.precision = _PRECISIONS[self.dtype]
 
     def extra_repr(self) -> str:
         names = "n_input_dims", "n_output_dims", "seed", "dtype"
@@ -151,3 +127,36 @@ class Encoding(Module):
         super().__init__(
             seed, dtype, n_input_dims=n_input_dims, encoding_config=encoding_config, precision=_PRECISIONS[dtype]
         )
+
+
+# The rest is private in tiny-cuda-nn, but its own scripts and programs modelled on them import it.
+
+
+def _torch_precision(precision: Precision) -> torch.dtype:
+    if not isinstance(precision, Precision):
+        raise checks.refusal("precision", "a member of _C.Precision", precision)
+    return DTYPES[precision.value]
+
+
+def null_tensor_like(tensor: Tensor) -> Tensor:
+    """What stands for an absent gradient: a tensor without axes."""
+    return tensor.new_zeros(())
+
+
+def null_tensor_to_none(tensor: Tensor) -> Tensor | None:
+    return tensor if tensor.ndim else None
+
+
+class _module_function:
+    @staticmethod
+    def apply(native: NativeModule, x: Tensor, params: Tensor, loss_scale: float) -> Tensor:
+        """The values at the given parameters, differentiable as a module's are."""
+        return native._values(x, params)
+
+
+class _module_function_backward:
+    @staticmethod
+    def apply(ctx: Any, dy: Tensor, x: Tensor, params: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        """The gradients in x and in params, themselves differentiable. Of `ctx` it needs `native_tcnn_module`."""
+        dx, dparams = ctx.native_tcnn_module._pullback(x, params, dy)
+        return null_tensor_like(x) if dx is None else dx, null_tensor_like(params) if dparams is None else dparams

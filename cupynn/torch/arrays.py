@@ -63,8 +63,6 @@ def _check(inputs: Sequence[Tensor]) -> None:
     for tensor in inputs:
         if tensor.device != inputs[0].device:
             raise ValueError(f"expected tensors on one device, got {inputs[0].device} and {tensor.device}")
-        if tensor.dtype is torch.bfloat16:
-            raise TypeError("expected float16, float32 or float64 for a cupynn.Array, got torch.bfloat16")
 
 
 @dataclass(eq=False)

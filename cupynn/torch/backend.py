@@ -128,14 +128,21 @@ def _from_text(spec_text: str, call_text: str) -> BoundCall:
     return bind(spec, Call(Pass(spec.model, Algebra(*algebra), y, dx, dparams), x, params, g))
 
 
-@torch.library.custom_op(
-    "cupynn::call", mutates_args=(), schema="(Tensor[] inputs, Tensor? max_level, str spec, str call) -> Tensor[]"
-)
-def _operator(inputs: list[Tensor], max_level: Tensor | None, spec: str, call: str) -> list[Tensor]:
-    """A call as a node of a traced graph. It needs no derivative: tracers see through the autograd function."""
+def _run_traced(inputs: list[Tensor], max_level: Tensor | None, spec: str, call: str) -> list[Tensor]:
     return _run(_from_text(spec, call), inputs, max_level, None, False)[0]
 
 
-@_operator.register_fake
 def _shapes(inputs: list[Tensor], max_level: Tensor | None, spec: str, call: str) -> list[Tensor]:
     return new_outputs(_from_text(spec, call), inputs[0], inputs[0].shape[0])
+
+
+# A call as a node of a traced graph. It needs no derivative: tracers see through the autograd function.
+_SCHEMA = "(Tensor[] inputs, Tensor? max_level, str spec, str call) -> Tensor[]"
+if hasattr(torch.library, "custom_op"):  # From PyTorch 2.4 on.
+    torch.library.custom_op("cupynn::call", _run_traced, mutates_args=(), schema=_SCHEMA).register_fake(_shapes)
+else:
+    _library = torch.library.Library("cupynn", "DEF")
+    _library.define(f"call{_SCHEMA}")
+    _library.impl("call", _run_traced, "CompositeExplicitAutograd")
+    _library.impl("call", _shapes, "Meta")
+_operator = torch.ops.cupynn.call.default

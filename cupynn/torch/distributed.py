@@ -34,7 +34,7 @@ class GradientReducer:
         with _as_tensors(arrays) as tensors:
             self._check_alike(tensors)
             for tensor in tensors:
-                dist.broadcast(tensor, group=self._group, group_src=0)
+                dist.broadcast(tensor, dist.get_global_rank(self._group, 0), self._group)
 
     def average(self, arrays: Sequence[Array]) -> None:
         """Overwrites the arrays with their mean over the ranks."""

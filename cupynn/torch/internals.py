@@ -3,32 +3,43 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
 
-raw_stream: Callable[[int], int] = getattr(
-    torch._C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
+
+def _private(path: str, stand_in: Callable[..., Any]) -> Callable[..., Any]:
+    """Any step of the path may be missing from this version of PyTorch."""
+    try:
+        return attrgetter(path)(torch)
+    except AttributeError:
+        return stand_in
+
+
+raw_stream: Callable[[int], int] = _private(
+    "_C._cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
 )
-current_gpu: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
-empty_on_current_gpu: Callable[[Sequence[int], Sequence[int], torch.dtype], torch.Tensor] = getattr(
-    torch._C._dynamo.guards,
-    "_empty_strided_cuda",
+current_gpu: Callable[[], int] = _private("_C._cuda_getDevice", torch.cuda.current_device)
+empty_on_current_gpu: Callable[[Sequence[int], Sequence[int], torch.dtype], torch.Tensor] = _private(
+    "_C._dynamo.guards._empty_strided_cuda",
     lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda"),
 )
-may_be_transformed: Callable[[], bool] = getattr(torch._C, "_are_functorch_transforms_active", lambda: True)
-may_be_intercepted: Callable[[], int] = getattr(torch._C, "_len_torch_dispatch_stack", lambda: 1)
-may_keep_graph: Callable[[], bool] = getattr(torch._C._autograd, "_get_current_graph_task_keep_graph", lambda: True)
+may_be_transformed: Callable[[], bool] = _private("_C._are_functorch_transforms_active", lambda: True)
+may_be_intercepted: Callable[[], int] = _private("_C._len_torch_dispatch_stack", lambda: 1)
+may_keep_graph: Callable[[], bool] = _private("_C._autograd._get_current_graph_task_keep_graph", lambda: True)
 # Without the test, such a tensor is still refused, for having no storage.
-is_batched_gradient: Callable[[torch.Tensor], bool] = getattr(
-    torch._C._functorch, "is_legacy_batchedtensor", lambda tensor: False
+is_batched_gradient: Callable[[torch.Tensor], bool] = _private(
+    "_C._functorch.is_legacy_batchedtensor", lambda tensor: False
 )
 # A tensor that outlives its transform, as those saved by `torch.func.vjp` do, is still in a wrapper that has no memory.
-outside_transforms: Callable[[torch.Tensor], torch.Tensor] = getattr(
-    torch._C._functorch, "unwrap_if_dead", lambda tensor: tensor.view_as(tensor)
+outside_transforms: Callable[[torch.Tensor], torch.Tensor] = _private(
+    "_C._functorch.unwrap_if_dead", lambda tensor: tensor.view_as(tensor)
 )
-_running_node: Callable[[], Any] = getattr(torch._C, "_current_autograd_node", lambda: None)
-_will_execute: Callable[[Any], bool] = getattr(torch._C, "_will_engine_execute_node", lambda node: True)
+_running_node: Callable[[], Any] = _private("_C._current_autograd_node", lambda: None)
+_will_execute: Callable[[Any], bool] = _private("_C._will_engine_execute_node", lambda node: True)
+# It became public in PyTorch 2.3.
+is_compiling: Callable[[], bool] = _private("compiler.is_compiling", _private("_utils.is_compiling", lambda: False))
 
 
 def plain_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

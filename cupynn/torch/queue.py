@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 
 import torch
 
@@ -58,4 +59,24 @@ def current(tensor: torch.Tensor) -> TorchQueue | None:
 
 
 def default_device() -> torch.device:
-    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+    if torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    warn_if_gpu_is_idle()
+    return torch.device("cpu")
+
+
+@cache  # So that the warning appears once.
+def warn_if_gpu_is_idle() -> None:
+    """For a module that is about to run on NumPy."""
+    if not discovery.has_gpu():
+        return
+    if failure := discovery.driver().failure:
+        cause = failure
+    elif torch.cuda.is_available():
+        cause = "the module is on the CPU; move it with .cuda()"
+    elif torch.version.cuda is None:
+        cause = f"PyTorch {torch.__version__} is built without CUDA; install a CUDA build of PyTorch"
+    else:
+        cause = f"PyTorch for CUDA {torch.version.cuda} cannot use the CUDA {discovery.driver().version} driver"
+    message = f"cupynn is running on the CPU, although this machine has a GPU: {cause}"
+    warnings.warn(message, stacklevel=2)

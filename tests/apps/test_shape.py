@@ -68,7 +68,7 @@ UNIT_BALLS = {
 def test_points_lie_on_the_ball_and_face_out(name):
     prepared = normalise(UNIT_BALLS[name])
     np.testing.assert_allclose(np.linalg.norm(prepared.points - 0.5, axis=1), 0.4, atol=1e-3)
-    assert np.vecdot(prepared.normals, (prepared.points - 0.5) / 0.4).min() > 0.99
+    assert (prepared.normals * (prepared.points - 0.5) / 0.4).sum(1).min() > 0.99
     np.testing.assert_allclose(np.linalg.norm(prepared.normals, axis=1), 1)
     distance = ball_distance(64)
     assert abs(prepared.winding - (distance < 0))[abs(distance) > 0.05].max() < 0.3

@@ -4,10 +4,10 @@ import pytest
 import cupynn as cn
 from cupynn.autodiff.cuda import launches, layout
 from cupynn.autodiff.fusion import deferred
+from cupynn.runtime.dry_run import DryRun
 from tests.autodiff.checks import assert_same, normal
 from tests.autodiff.test_elementwise import SMOOTH, SMOOTH_BINARY, STEPS, STEPS_BINARY
-from tests.host.device import Listener
-from tests.host.nvrtc import compile_for
+from tests.host.nvrtc import compile_for, limits_for
 
 
 @pytest.fixture
@@ -53,8 +53,8 @@ def test_random_layouts(gpu):
         assert_same(target, expected)
 
 
-def a_spread_of_kernels(dtype):
-    device = Listener()
+def a_spread_of_kernels(dtype, capability):
+    device = DryRun(limits_for(capability))
     x = cn.asarray(np.ones((300, 600), dtype), device=device)
     indices = cn.random.Generator(0, device).integers(9, size=5, dtype="int32")
     with deferred():
@@ -70,8 +70,7 @@ def a_spread_of_kernels(dtype):
 
 @pytest.mark.parametrize(("capability", "dtype"), [(75, "float16"), (80, "float64"), (90, "float32"), (120, "float32")])
 def test_nvrtc_compiles_every_family(capability, dtype):
-    pytest.importorskip("cupy")
-    kernels = a_spread_of_kernels(dtype)
+    kernels = a_spread_of_kernels(dtype, capability)
     assert {kernel.entry for kernel in kernels} == {"elementwise", "reduce", "scatter", "matmul", "draw"}
     for kernel in kernels:
         report = compile_for(kernel, capability)

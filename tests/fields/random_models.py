@@ -1,6 +1,5 @@
 """Seeded random fields over every feature, with parameters of the size that training gives."""
 
-import math
 import random
 from dataclasses import replace
 
@@ -25,31 +24,6 @@ def random_config(seed, *, kinks=True):
 
 def random_model(seed, precision="float64", *, kinks=True):
     return build_model(*random_config(seed, kinks=kinks), precision)
-
-
-def random_params(model, rng):
-    """Tables in ±0.5, and layers that keep their inputs' size."""
-    params = rng.uniform(-0.5, 0.5, model.n_params)
-    layers = model.network.layers if model.network else ()
-    for layer in layers:
-        activation = model.network.output_activation if layer is layers[-1] else model.network.activation
-        size = {"Exponential": 0.3, "Sine": 1 / activation.parameter}.get(activation.name, 1.0)
-        skipped = 0 if layer.skip is None else layers[0].n_in
-        deviation = size / math.sqrt(layer.n_in + skipped)
-        for offset, columns, mean, spread in [
-            (layer.weights, layer.n_in, 0, deviation),
-            (layer.skip, skipped, 0, deviation),
-            (layer.bias, 1, 0, 0.2 * size),
-            (layer.gain, 1, size, 0.2 * size),
-        ]:
-            if offset is not None:
-                params[offset : offset + layer.n_out * columns] = rng.normal(mean, spread, layer.n_out * columns)
-    return params.astype(model.dtype)
-
-
-def random_points(model, rng, batch):
-    """Mostly in the unit cube, and some a little outside it."""
-    return rng.uniform(-0.05, 1.05, (batch, model.n_inputs)).astype(model.dtype)
 
 
 def _encoding(rng, n_inputs, depth):

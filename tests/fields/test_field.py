@@ -9,8 +9,8 @@ from cupynn.autodiff.transforms import accumulate_gradients
 from cupynn.fields import dispatch
 from cupynn.runtime.device import CPU
 from cupynn.runtime.discovery import gpu_problem
+from cupynn.selfcheck.passes import random_params
 from tests.fields import oracle
-from tests.fields.random_models import random_params
 from tests.golden import relative_error
 
 GRID = cn.HashGrid(n_levels=3, log2_hashmap_size=7, base_resolution=3, interpolation="Cubic", include_input=True)

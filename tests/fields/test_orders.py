@@ -13,7 +13,8 @@ import pytest
 
 import cupynn as cn
 from cupynn.runtime.device import CPU
-from tests.fields.random_models import random_config, random_params, random_points
+from cupynn.selfcheck.passes import random_params, random_points
+from tests.fields.random_models import random_config
 
 torch = pytest.importorskip("torch")
 from tests.fields import oracle  # noqa: E402

@@ -17,15 +17,8 @@ from cupynn.fields.reference import passes
 from cupynn.fields.reference.activations import ACTIVATIONS
 from cupynn.fields.reference.addressing import random_words
 from cupynn.fields.reference.positions import locate
-from tests.fields.random_models import (
-    HASHES,
-    INTERPOLATIONS,
-    KINKED,
-    SMOOTH,
-    random_model,
-    random_params,
-    random_points,
-)
+from cupynn.selfcheck.passes import random_params, random_points
+from tests.fields.random_models import HASHES, INTERPOLATIONS, KINKED, SMOOTH, random_model
 
 torch = pytest.importorskip("torch")
 import mpmath  # noqa: E402 (PyTorch brings it)

@@ -22,7 +22,7 @@ FLAGS += ["-mf16c", "-mfma"] * (platform.machine() == "x86_64")
 GUARD_BYTES = 256
 
 # Few multiprocessors, so that persistent blocks loop even on small batches.
-HOPPER = Limits(capability=90, multiprocessors=2, shared_bytes=227 * 1024, l2_bytes=50 * 2**20)
+HOPPER = Limits(capability=90, multiprocessors=2, shared_bytes=227 * 1024, l2_bytes=50 * 2**20, warpgroups=True)
 
 
 def _build(source, *flags, mode=ctypes.RTLD_LOCAL):
@@ -150,15 +150,10 @@ class HostGpu(Gpu):
         return Graph(result, replay, keeps_alive=actions)
 
 
-class Listener(HostGpu):
-    """Notes the kernels, and runs none."""
-
-    def launch_all(self, launches):
-        self.launched += [launch.kernel for launch in launches]
-
-
 def older(gpu, capability, **limits):
     """The real GPU, held to the instructions of an older generation."""
     held = type(gpu)(gpu.index)
-    held.limits = replace(gpu.limits, capability=min(capability, gpu.limits.capability), **limits)
+    capability = min(capability, gpu.limits.capability)
+    warpgroups = gpu.limits.warpgroups and capability == 90
+    held.limits = replace(gpu.limits, capability=capability, warpgroups=warpgroups, **limits)
     return held

@@ -1,7 +1,12 @@
 """Compiles a kernel for any architecture, with no GPU or driver."""
 
+import io
 import re
 from dataclasses import dataclass
+
+import pytest
+
+from cupynn.runtime.dry_run import typical_limits
 
 
 @dataclass(frozen=True)
@@ -11,23 +16,29 @@ class Report:
     stack_bytes: int
 
 
-def compile_for(kernel, capability):
-    from cupy_backends.cuda.libs import nvrtc
+def limits_for(capability):
+    """Those of such a card under the installed compiler. It skips the test if the compiler is older than the card."""
+    pytest.importorskip("cupy")
+    from cupynn.runtime import compiler
 
-    from cupynn.runtime.cuda import compile_options
-
-    program = nvrtc.createProgram(kernel.source(), "kernel.cu", (), ())
-    options = [*compile_options(kernel, capability), f"-arch=sm_{capability}", "-ftz=true", "--ptxas-options=-v"]
-    options += ["--no-cache"] * (nvrtc.getVersion() >= (12, 9))  # A cached binary comes without its report.
     try:
-        nvrtc.compileProgram(program, options)
-        log = nvrtc.getProgramLog(program)
-    except nvrtc.NVRTCError as error:
-        raise RuntimeError(nvrtc.getProgramLog(program)) from error
-    finally:
-        nvrtc.destroyProgram(program)
+        compiler.check_target("this card", capability)
+    except RuntimeError as error:
+        if "newer than" not in str(error):
+            raise
+        pytest.skip(str(error))
+    return typical_limits(capability, compiler.has_warpgroups(capability))
+
+
+def compile_for(kernel, capability):
+    from cupynn.runtime import compiler
+
+    log = io.StringIO()
+    uncached = ["--no-cache"] * (compiler.nvrtc_version() >= (12, 9))  # A cached binary comes without its report.
+    with compiler.without_gpu():
+        compiler.compile_only(kernel, capability, "--ptxas-options=-v", *uncached, log=log)
     usage = (
         rf"properties for {kernel.entry}\b.*?(\d+) bytes stack frame, (\d+) bytes spill stores.*?Used (\d+) registers"
     )
-    stack, spilled, registers = map(int, re.search(usage, log, re.DOTALL).groups())
+    stack, spilled, registers = map(int, re.search(usage, log.getvalue(), re.DOTALL).groups())
     return Report(registers, spilled, stack)

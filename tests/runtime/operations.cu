@@ -1,4 +1,5 @@
 // Applies each hardware operation to the same inputs, so that the GPU's results can be compared with its twin's.
+#include "generated.cuh"
 #include "common.cuh"
 
 struct Arguments {
@@ -69,7 +70,7 @@ KERNEL(operations, Arguments, 1) {
 
     wide_product<float>(x, approximate);
     wide_product<double>(x, approximate);
-    if constexpr (CAPABILITY == 90) {
+    if constexpr (WARPGROUPS) {
         warpgroup_operations<false, Half>(x, approximate);
         warpgroup_operations<true, BFloat16>(x, approximate);
     }

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from cupynn.runtime.kernel import Kernel
+from cupynn.runtime.kernel import Kernel, constants
 from tests.host.device import HostGpu, older
 
 SOURCE = str(Path(__file__).with_name("operations.cu"))
@@ -15,7 +15,8 @@ INPUTS = np.random.default_rng(0).normal(size=(128, 16)).astype(np.float32)
 def results(device):
     outputs = [device.zeros(shape, np.float32) for shape in [(64, 128), (96, 128), (6,)]]
     inputs = device.upload(INPUTS)
-    kernel = Kernel(SOURCE, "operations", threads=128, shared_bytes=2048, warpgroups=device.limits.capability == 90)
+    warpgroups = device.limits.warpgroups
+    kernel = Kernel(SOURCE, "operations", constants(WARPGROUPS=warpgroups), 128, 2048, warpgroups)
     device.launch(kernel, 1, *map(device.address, [inputs, *outputs]))
     return list(map(device.download, outputs))
 

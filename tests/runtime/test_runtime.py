@@ -133,7 +133,7 @@ def test_only_finite_numbers_become_source(value):
 def test_a_tensor_is_borrowed_with_its_strides_and_sign():
     torch = pytest.importorskip("torch")
     tensor = torch.arange(6.0).reshape(2, 3).T
-    memory, device = dlpack.borrow(tensor)
+    memory, device, *_ = dlpack.borrow(tensor)
     tensor[0, 1] = 9
     assert device is CPU and memory.tolist() == tensor.tolist()
     assert dlpack.borrow(torch.tensor([2j]).conj().imag)[0].tolist() == [-2]

@@ -6,10 +6,10 @@ import torch
 
 import cupynn as cn
 from cupynn.runtime.discovery import gpu_problem
+from cupynn.selfcheck.passes import random_params
 from cupynn.torch import Field, queue
 from cupynn.torch.spec import read
 from tests.fields import oracle
-from tests.fields.random_models import random_params
 from tests.host.device import HostGpu
 
 HAS_GPU = gpu_problem() is None and torch.cuda.is_available()

@@ -119,12 +119,18 @@ def test_compiled_code_steps_around_it(x):
     assert_close(grad(torch.compile(lambda a: function(a * 2).sum(), backend="aot_eager")(x), x)[0], 2 * (2 * x).cos())
 
 
+def test_bfloat16_is_computed_in_float32(where):
+    x = torch.linspace(-2, 2, 9, device=where).bfloat16().requires_grad_()
+    y = wrap(cn.sin)(x)
+    assert y.dtype == torch.float32
+    assert_close(y, x.float().sin(), 1e-6)
+    assert torch.equal(grad(y.sum(), x)[0], x.float().cos().bfloat16())
+
+
 def test_bad_arguments():
     function = wrap(lambda a, b=0: a + b)
     with pytest.raises(TypeError, match="at least one tensor"):
         function(1.0)
-    with pytest.raises(TypeError, match="float32.*got torch.bfloat16"):
-        function(torch.ones(2, dtype=torch.bfloat16))
     with pytest.raises(ValueError, match="cpu and (meta|cuda)"):
         function(torch.ones(2), torch.ones(2, device="cuda" if HAS_GPU else "meta"))
     with pytest.raises(RuntimeError, match="cannot be traced"):

@@ -10,7 +10,7 @@ import cupynn as cn
 from cupynn.apps.files import blaming
 from cupynn.apps.lattice import evaluate
 from cupynn.apps.run import PREVIEW, FitResult, Run
-from cupynn.apps.sdf.geometry import Mesh, gear
+from cupynn.apps.sdf.geometry import Mesh, dot, gear
 from cupynn.apps.sdf.preview import write_preview
 from cupynn.apps.sdf.read import read_geometry
 from cupynn.apps.sdf.shape import Shape, normalise
@@ -72,7 +72,7 @@ def _errors(field: cn.Field, shape: Shape, count: int = 2**14) -> dict[str, floa
     """Means over some of the input's points."""
     value, slope = (part.numpy() for part in field.value_and_grad(shape.points[:count].astype(np.float32)))
     normals = shape.normals[:count]
-    angles = np.arctan2(np.linalg.norm(np.cross(slope, normals), axis=1), np.vecdot(slope, normals))
+    angles = np.arctan2(np.linalg.norm(np.cross(slope, normals), axis=1), dot(slope, normals))
     return {
         "surface_error": float(abs(value).mean()) * shape.transform.scale,
         "normal_degrees": float(np.degrees(angles).mean()),

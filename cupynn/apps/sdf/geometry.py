@@ -24,6 +24,11 @@ class Cloud:
     normals: np.ndarray  # (N, 3), of any length.
 
 
+def dot(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Along the last axis."""
+    return np.einsum("...i,...i", a, b)
+
+
 def gear(teeth: int = 8, thickness: float = 0.5) -> Mesh:
     """A gear around the y axis: one hole, flat and curved faces, and sharp edges of both kinds."""
     tooth = [0.75] * 6 + [0.875] + [1.0] * 4 + [0.875]

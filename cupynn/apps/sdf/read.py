@@ -103,7 +103,7 @@ def _load_mesh(data: bytes, kind: str) -> Mesh:
 
     vertices, faces, count = [], [], 0
     with parsing(kind.upper()):
-        scene = trimesh.load_scene(io.BytesIO(data), kind, process=False, skip_materials=True)
+        scene = trimesh.load(io.BytesIO(data), kind, force="scene", process=False, skip_materials=True)
         for node in scene.graph.nodes_geometry:
             matrix, name = scene.graph[node]
             part = scene.geometry[name]

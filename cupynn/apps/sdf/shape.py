@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cupynn.apps.sdf.geometry import Cloud, Mesh
+from cupynn.apps.sdf.geometry import Cloud, Mesh, dot
 from cupynn.apps.sdf.orient import consistent
 from cupynn.apps.sdf.winding import interpolate, winding_numbers
 from cupynn.apps.sdf.xyz import NO_NORMALS
@@ -120,11 +120,11 @@ def _measured(points: np.ndarray, normals: np.ndarray) -> _Patches:
     from scipy.spatial import KDTree
 
     distance, neighbour = KDTree(points).query(points, range(2, _NEIGHBOURS + 2), workers=-1)
-    if np.mean(np.vecdot(normals, normals[neighbour[:, 0]]) < -0.7) > 0.35:
+    if np.mean(dot(normals, normals[neighbour[:, 0]]) < -0.7) > 0.35:
         raise ValueError("neighbouring normals point to opposite sides; orient them consistently, all out or all in")
     # A stray is lonely, as are the points of a sparse region, but unlike them it is off its neighbours' planes.
     lonely = np.flatnonzero(distance[:, -1] > 3 * np.median(distance[:, -1]))
-    heights = np.vecdot(points[lonely, None] - points[neighbour[lonely]], normals[neighbour[lonely]])
+    heights = dot(points[lonely, None] - points[neighbour[lonely]], normals[neighbour[lonely]])
     keep = np.ones(len(points), bool)
     keep[lonely] = np.mean(abs(heights) / distance[lonely], axis=1) < 0.25
     return points[keep], normals[keep], np.pi * distance[keep, -1] ** 2 / _NEIGHBOURS, np.zeros(keep.sum(), np.intp)
@@ -134,7 +134,7 @@ def _outward(
     points: np.ndarray, normals: np.ndarray, areas: np.ndarray, parts: np.ndarray, transform: Transform
 ) -> Shape:
     """Turns the whole, then any part that is still inside out (which a cavity is not), and drops buried points."""
-    if areas @ np.vecdot(points - np.average(points, axis=0, weights=areas), normals) < 0:  # Three times the volume.
+    if areas @ dot(points - np.average(points, axis=0, weights=areas), normals) < 0:  # Three times the volume.
         normals = -normals
     winding = winding_numbers(points, areas[:, None] * normals)
     on_surface = interpolate(winding, points)

@@ -27,7 +27,8 @@ def _tiling(signature: Signature, width: int) -> tuple[int, int, int]:
     row_tiles = _power_of_two_within(own_blocks // 4 // signature.parts)
     slabs = row_tiles * signature.parts
     columns = min(_power_of_two_within(own_blocks // slabs), _power_of_two_within(2 * width - 1))
-    if slabs > 8:  # The parts of a single tile fill a stage.
+    # The parts of a single tile can fill a stage: those of a large type, or of a smaller one on a small card.
+    if slabs > 8 or WARPS * slabs * signature.block_bytes >= signature.limits.shared_bytes:
         return row_tiles, columns, WARPS
     return row_tiles, columns, min(_power_of_two_within(2 * ceil_div(width, columns) - 1), 2)
 

@@ -77,8 +77,8 @@ class Signature:
 
     @cached_property
     def has_warpgroups(self) -> bool:
-        """Only Hopper has those products, and we use them only on 16 bits."""
-        return self.scaled and self.limits.capability == 90
+        """We use those products only on 16 bits."""
+        return self.scaled and self.limits.warpgroups
 
     @cached_property
     def has_room(self) -> bool:

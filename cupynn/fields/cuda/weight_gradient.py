@@ -49,6 +49,8 @@ class Job(NamedTuple):
 def pipeline_stages(signature: Signature, stage_bytes: int, blocks: int) -> int:
     """Up to four, in the shared memory that each of `blocks` blocks has; but two matter more than a second block."""
     available = signature.limits.shared_bytes - RESERVED_SHARED_BYTES * blocks
+    if stage_bytes > available:
+        raise RuntimeError(f"this pass needs {stage_bytes:,} bytes of shared memory, and the GPU has {available:,}")
     return min(4, max(available // blocks // stage_bytes, min(2, available // stage_bytes)))
 
 

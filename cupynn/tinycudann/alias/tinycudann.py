@@ -8,5 +8,4 @@ from pathlib import Path
 if __name__ == "tinycudann":
     if find_spec("cupynn") is None:  # The command ran from a checkout that is not installed.
         sys.path.append(str(Path(__file__).parents[3]))
-    del sys.modules[__name__]
-    import_module("cupynn.tinycudann").install()
+    import_module("cupynn.tinycudann")._replace(__name__)

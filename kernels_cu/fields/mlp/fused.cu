@@ -42,6 +42,7 @@ struct Shared {
     KeptStorage<KEEP> kept;
     Choose<HANDS_OVER && !BORROWS, Handover, NoStorage> handover;
 };
+static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 // One warp's trip through the network. It is a template only so that `if constexpr` discards what does not apply.
 template <class Storage>
@@ -163,10 +164,11 @@ private:
     template <class Produce>
     DEVICE Rows<HIDDEN_BLOCKS> collect(Block* handover, const Produce& produce) {
         Rows<HIDDEN_BLOCKS> rows;
+        const BlockMatrix waiting{handover, HIDDEN_BLOCKS};  // NVRTC 12.1 cannot parse this as a temporary below.
         #pragma unroll (COLUMN_UNROLL)
         for (int first = 0; first < HIDDEN_BLOCKS; first += GROUP) {
             produce(first, [&](int r, int column, const Parts<Fragment>& block) {
-                if constexpr (HANDS_OVER) BlockMatrix{handover, HIDDEN_BLOCKS}.put(r, column, block);
+                if constexpr (HANDS_OVER) waiting.put(r, column, block);
                 else rows.at[r][column] = block;
             });
         }

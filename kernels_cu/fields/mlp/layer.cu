@@ -26,6 +26,7 @@ struct Stage {
     Block rows[BLOCK_TILES * PARTS * DEPTH_PER_STEP];
     Block weights[BLOCK_COLUMNS * DEPTH_PER_STEP];
 };
+static_assert(STAGES > 0 && STAGES * sizeof(Stage) <= SHARED_BYTES);
 
 using WarpSums = Parts<Sums>[ROW_TILES][COLUMNS];
 

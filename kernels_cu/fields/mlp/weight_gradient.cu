@@ -57,6 +57,7 @@ struct Shared {
     Stage stages[STAGES];
     float largest[SCALED ? PARTS : 1][WARPS];
 };
+static_assert(STAGES > 0 && sizeof(Shared) <= SHARED_BYTES);
 
 // Returns the largest of all, and leaves each part's own in `shared`.
 DEVICE float largest_term_scale(const RowValues& scales, int64 first_row, int rows, Shared& shared) {

@@ -6,43 +6,15 @@ import numpy as np
 
 import cupynn as cn
 from cupynn.fields import cuda, reference
-from cupynn.fields.call import Operands, Pass
 from cupynn.fields.layout import build_model
 from cupynn.fields.numbers import Algebra
 from cupynn.runtime.device import Launcher
-from tests.fields.random_models import random_params, random_points
+from cupynn.selfcheck.passes import TOLERANCES, random_operands, relative_error, upload
 
 DUAL = Algebra(0, 1)
 GRID = cn.HashGrid(n_levels=6, log2_hashmap_size=9, base_resolution=3, per_level_scale=1.7)
 SMOOTH = build_model(3, 3, GRID, cn.MLP(32, 2, "Softplus", bias=True), "float16")
 RELU = build_model(3, 3, GRID, cn.MLP(48, 2, "ReLU", bias=True), "float16")
-TOLERANCES = {"float16": 1e-2, "bfloat16": 8e-2, "float32": 1e-4, "float64": 1e-10}
-
-
-def random_operands(model, algebra, rng, batch, *, real_params=True, density=1.0):
-    def number(real, density=density):
-        rest = [rng.normal(0, 0.2, real.shape).astype(model.dtype) for _ in range(algebra.size - 1)]
-        return [real] + [part if rng.random() < density else None for part in rest]
-
-    g = number(rng.normal(size=(batch, model.n_outputs)).astype(model.dtype))
-    params = number(random_params(model, rng), 0 if real_params else density)
-    return Operands(number(random_points(model, rng, batch)), params, g)
-
-
-def training_pass(model, algebra):
-    """All that a derivative with real parameters can ask for."""
-    everything = tuple(range(algebra.size))
-    return Pass(model, algebra, everything, everything, everything[-1:])
-
-
-def upload(gpu, operands):
-    def number(parts):
-        return [None if part is None else gpu.upload(part) for part in parts]
-
-    (max_level,) = number([operands.max_level])
-    return replace(
-        operands, x=number(operands.x), params=number(operands.params), g=number(operands.g), max_level=max_level
-    )
 
 
 def flat(results):
@@ -53,13 +25,6 @@ def flat(results):
 
 def on_kernels(gpu, pass_, operands, path="resident"):
     return {name: gpu.download(part) for name, part in flat(cuda.run(gpu, pass_, upload(gpu, operands), path)).items()}
-
-
-def relative_error(actual, expected):
-    actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
-    assert actual.shape == expected.shape
-    error = np.linalg.norm(actual - expected)
-    return error and error / np.linalg.norm(expected)
 
 
 def assert_close(actual, expected, tolerance):

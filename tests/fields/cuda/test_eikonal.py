@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 import cupynn as cn
-from tests.fields.cuda.compare import relative_error
-from tests.fields.random_models import random_params
+from cupynn.selfcheck.passes import random_params, relative_error
 
 torch = pytest.importorskip("torch")
 from tests.fields import oracle  # noqa: E402

@@ -13,6 +13,7 @@ from cupynn.fields.cuda import plan
 from cupynn.fields.cuda.paths import PATHS
 from cupynn.fields.layout import build_model
 from cupynn.fields.numbers import REAL
+from cupynn.selfcheck.passes import relative_error, training_pass, upload
 from tests.fields.cuda.compare import (
     DUAL,
     GRID,
@@ -23,9 +24,6 @@ from tests.fields.cuda.compare import (
     flat,
     on_kernels,
     operands_for,
-    relative_error,
-    training_pass,
-    upload,
 )
 
 

@@ -12,21 +12,18 @@ from cupynn.fields.cuda import plan
 from cupynn.fields.cuda.paths import PATHS
 from cupynn.fields.layout import build_model
 from cupynn.fields.numbers import REAL, Algebra
+from cupynn.selfcheck.passes import TOLERANCES, random_operands, training_pass, upload
 from tests.fields.cuda.compare import (
     DUAL,
     GRID,
     RELU,
     SMOOTH,
-    TOLERANCES,
     Limited,
     assert_close,
     assert_matches_numpy,
     flat,
     on_kernels,
     operands_for,
-    random_operands,
-    training_pass,
-    upload,
 )
 from tests.host.device import older
 
@@ -110,7 +107,7 @@ def test_shapes_at_the_edge_of_the_fused_kernel(
     model = build_model(inputs, outputs, encoding, cn.MLP(width, depth, "Tanh", bias=True), precision)
     operands, queue = operands_for(model, algebra, 273), Limited(gpu, multiprocessors=1)
     assert_matches_numpy(queue, training_pass(model, algebra), operands)
-    if gpu.limits.capability == 90:
+    if gpu.limits.warpgroups:
         (fused,) = [kernel for kernel in queue.launched if kernel.entry == "fused_network"]
         assert [mark for mark in marks if mark in fused.generated] == marks
     if RING in marks:  # Each kind of pass packs its own sequence of matrices.

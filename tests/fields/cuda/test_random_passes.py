@@ -6,7 +6,8 @@ import pytest
 from cupynn.fields.call import Pass
 from cupynn.fields.cuda.paths import PATHS
 from cupynn.fields.numbers import REAL, Algebra
-from tests.fields.cuda.compare import assert_matches_numpy, random_operands, training_pass
+from cupynn.selfcheck.passes import random_operands, training_pass
+from tests.fields.cuda.compare import assert_matches_numpy
 from tests.fields.random_models import random_model
 
 LOW_ORDERS = [REAL, Algebra(0, 1), Algebra(3, 0), Algebra(0, 2), Algebra(0, 1), Algebra(2, 0), Algebra(4, 0)]

@@ -11,19 +11,8 @@ from cupynn.fields.cuda.paths import PATHS
 from cupynn.fields.initial import initial_params
 from cupynn.fields.layout import build_model
 from cupynn.fields.numbers import REAL, Algebra
-from tests.fields.cuda.compare import (
-    DUAL,
-    GRID,
-    RELU,
-    SMOOTH,
-    Limited,
-    assert_close,
-    flat,
-    on_kernels,
-    operands_for,
-    relative_error,
-    training_pass,
-)
+from cupynn.selfcheck.passes import relative_error, training_pass
+from tests.fields.cuda.compare import DUAL, GRID, RELU, SMOOTH, Limited, assert_close, flat, on_kernels, operands_for
 
 
 @pytest.mark.parametrize("path", PATHS)

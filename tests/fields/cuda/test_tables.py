@@ -12,6 +12,7 @@ from cupynn.fields.cuda import shared_tables
 from cupynn.fields.cuda.paths import PATHS
 from cupynn.fields.layout import build_model
 from cupynn.fields.numbers import REAL, Algebra
+from cupynn.selfcheck.passes import random_operands, training_pass
 from tests.fields.cuda.compare import (
     DUAL,
     GRID,
@@ -22,8 +23,6 @@ from tests.fields.cuda.compare import (
     flat,
     on_kernels,
     operands_for,
-    random_operands,
-    training_pass,
 )
 
 

@@ -1,0 +1,1 @@
+"""What `cupynn check` runs: every kernel beside its NumPy twin. Private."""

@@ -1,0 +1,134 @@
+"""The cases. Between them they launch every kernel, and take each path through a network in each precision."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+import cupynn as cn
+from cupynn.autodiff.fusion import deferred
+from cupynn.fields import cuda, reference
+from cupynn.fields.call import Pass
+from cupynn.fields.config import EncodingLike
+from cupynn.fields.cuda.paths import Path
+from cupynn.fields.layout import build_model
+from cupynn.fields.numbers import REAL, Algebra
+from cupynn.runtime.device import Device, Gpu
+from cupynn.selfcheck import passes
+from cupynn.selfcheck.passes import TOLERANCES, Named
+from cupynn.training import optimizers
+
+EIKONAL, LAPLACIAN = Algebra(0, 1), Algebra(3, 0)
+FLIPPED_RELUS = 0.1  # Rounding to float16 moves a few sums across zero, which changes those rows' gradients.
+
+GRID = cn.HashGrid(n_levels=8, log2_hashmap_size=10, base_resolution=3, per_level_scale=1.5)
+EVERY_ENCODING = cn.Composite(
+    [
+        cn.SphericalHarmonics(3, n_dims_to_encode=3),
+        cn.Composite(
+            [cn.Frequency(2, n_dims_to_encode=1), cn.OneBlob(4, n_dims_to_encode=1)], "Product", n_dims_to_encode=2
+        ),
+        cn.DenseGrid(n_levels=2, base_resolution=2, per_level_scale=2, interpolation="Cubic", n_dims_to_encode=2),
+        cn.TriangleWave(2),
+    ]
+)
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    compute: Callable[[Device], Named]  # The same values on every device.
+    tolerance: float  # For the relative error of each.
+
+
+def _field(
+    name: str,
+    inputs: int,
+    encoding: EncodingLike,
+    network: cn.MLP,
+    precision: str = "float16",
+    algebra: Algebra = REAL,
+    *,
+    fastest: Path = "resident",
+    batch: int = 1001,
+    trains: bool = True,
+    deterministic: bool = False,
+) -> Case:
+    def compute(device: Device) -> Named:
+        model = build_model(inputs, 3, encoding, network, precision)
+        pass_ = passes.training_pass(model, algebra) if trains else Pass(model, algebra, y=(0,))
+        operands = passes.upload(device, passes.random_operands(model, algebra, np.random.default_rng(0), batch))
+        operands = replace(operands, deterministic=deterministic)
+        if isinstance(device, Gpu):
+            return passes.by_name(device, model, cuda.run(device, pass_, operands, fastest))
+        return passes.by_name(device, model, reference.run(pass_, operands))
+
+    has_kinks = network.activation == "ReLU" and trains and precision == "float16"
+    return Case(f"{name}, {precision}", compute, FLIPPED_RELUS if has_kinks else TOLERANCES[precision])
+
+
+def _arrays(device: Device) -> Named:
+    generator = cn.random.Generator(1, device)
+    x, weights = generator.uniform(0.5, 2, (301, 67)), generator.normal(size=(67, 45))
+    rows = generator.integers(301, size=90)
+
+    def function(x: cn.Array) -> cn.Array:
+        return cn.mean(cn.tanh(cn.log(x)[rows] @ weights) ** 2)
+
+    with deferred():
+        found = {"gradient": cn.grad(function)(x), "max": cn.max(cn.sin(x) * x, axis=0), "integers": rows % 7}
+    return {name: array.numpy() for name, array in found.items()}
+
+
+def _training(name: str, optimizer: optimizers.Optimizer, encoding: EncodingLike = None) -> Case:
+    """An encoding is trained alone, and otherwise a network. Most of the steps are replays of a graph."""
+
+    def compute(device: Device) -> Named:
+        rng, network = np.random.default_rng(0), None if encoding else cn.MLP(16, 1, "Tanh")
+        field = cn.Field(3, network and 16, encoding, network, "float32", device=device)
+        field.params = start = passes.random_params(field._model, rng)
+        trainer = cn.Trainer(field, "L2", optimizer)
+        for _ in range(6):
+            trainer.step(*[cn.asarray(rng.random((301, width), np.float32), device=device) for width in (3, 16)])
+        unaligned = cn.concat([cn.zeros(1, device=device), trainer.inference_model().params])[1:]
+        values = field(rng.random((9, 3), np.float32), unaligned)
+        return {"change of the weights": field.params.numpy() - start, "values afterwards": values.numpy()}
+
+    return Case(name, compute, 1e-2)  # Dividing by a gradient's own size magnifies its rounding.
+
+
+def _scaled_by_a_number(device: Device) -> Named:
+    weights = cn.ones(5, device=device)
+    trainer = cn.Trainer(weights, lambda w, scale: scale * cn.sum(w**2), optimizers.SGD(0.1))
+    for scale in 0.5, 1.0, 2.0, float("nan"), 3.0:
+        trainer.step(scale)
+    return {"weights": weights.numpy()}
+
+
+def _mlp(width: int, depth: int, activation: str = "Tanh", *, skips: tuple[int, ...] = ()) -> cn.MLP:
+    return cn.MLP(width, depth, activation, bias=True, skips=skips, weight_norm=bool(skips))
+
+
+_SPLIT = optimizers.Composite([optimizers.Novograd(1e-2), optimizers.SGD(0.1)], [256, 200])
+CASES = (
+    _field("inference, grid + 64x2", 3, GRID, cn.MLP(64, 2), trains=False),
+    _field("training, grid + 64x2", 3, GRID, cn.MLP(64, 2), batch=2**15 + 1),
+    _field("training, OneBlob + 128x5", 2, cn.OneBlob(32), cn.MLP(128, 5)),
+    _field("training, 901 inputs", 901, None, _mlp(40, 1)),
+    _field("training, 64x2", 20, None, _mlp(64, 2, "SiLU"), "bfloat16"),
+    _field("training, 32x2", 200, None, _mlp(32, 2), "float32"),
+    _field("training, every encoding", 8, EVERY_ENCODING, _mlp(20, 1, "SiLU"), "float64"),
+    _field("eikonal, grid + 64x2", 3, GRID, _mlp(64, 2, "Softplus"), algebra=EIKONAL),
+    _field("eikonal, deterministic", 3, GRID, _mlp(64, 2, "Softplus"), algebra=EIKONAL, deterministic=True),
+    _field("eikonal, 256x3", 3, None, _mlp(256, 3), algebra=EIKONAL),
+    _field("eikonal, skips + weight norm", 3, None, _mlp(144, 2, "Softplus", skips=(1,)), algebra=EIKONAL),
+    _field("Laplacian, 64x3", 3, None, _mlp(64, 3), algebra=LAPLACIAN),
+    _field("third derivative, 24x2", 3, None, _mlp(24, 2, "Sine"), "float32", Algebra(0, 2)),
+    Case("arrays and random numbers", _arrays, TOLERANCES["float32"]),
+    _training("Adam on a grid", optimizers.EMA(optimizers.Adam(1e-2)), GRID),
+    _training("Shampoo", optimizers.Lookahead(optimizers.Shampoo(1e-2), n_steps=4)),
+    _training("Novograd and SGD", optimizers.Average(optimizers.Batched(_SPLIT, 2), 3)),
+    Case("a skipped step", _scaled_by_a_number, TOLERANCES["float32"]),
+)
