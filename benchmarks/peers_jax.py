@@ -22,7 +22,8 @@ Layers = list[tuple[Any, Any]]  # Matrices of shape (inputs, outputs), and biase
 def laplacian(layers: Layers, x: Any, stacked: bool) -> Any:
     """Of a tanh MLP's first output. `stacked` sends the value and its derivatives through one product a layer."""
     (matrix, bias), *later = layers
-    value, slopes, curvature = x @ matrix + bias, matrix[:, None, :], 0
+    value, slopes = x @ matrix + bias, matrix[:, None, :]
+    curvature: Any = 0
     for matrix, bias in later:
         value = jnp.tanh(value)
         derivative = 1 - value**2  # The second derivative is -2 tanh times this.

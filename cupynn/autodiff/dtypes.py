@@ -24,6 +24,13 @@ def checked(dtype: Any) -> np.dtype:
     return result
 
 
+def scalar(value: Any, dtype: np.dtype) -> np.generic:
+    """NumPy 1 would wrap an integer that does not fit."""
+    if dtype.kind in "iu" and isinstance(value, int) and not np.iinfo(dtype).min <= value <= np.iinfo(dtype).max:
+        raise OverflowError(f"Python integer {value} out of bounds for {dtype}")
+    return dtype.type(value)
+
+
 def promoted(dtypes: list[np.dtype], numbers: list[float]) -> np.dtype:
     """NumPy's common type. Python `numbers` take on the arrays' type, unless they are of a higher kind."""
     result = dtypes[0] if dtypes else BOOL

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from cupynn.autodiff import dtypes
 from cupynn.autodiff.array import Array, promise
 from cupynn.autodiff.views import Slicing, View
 from cupynn.runtime.device import Device, Shape
@@ -100,7 +101,7 @@ class Assembled(Expression):
 
 def constant(value: Any, shape: Shape, dtype: np.dtype, device: Device) -> Array:
     """An operand that takes no memory."""
-    return promise(shape, dtype, device, Constant(dtype.type(value)))
+    return promise(shape, dtype, device, Constant(dtypes.scalar(value, dtype)))
 
 
 def underlying(array: Array) -> Array:

@@ -144,7 +144,7 @@ def _steps(array: Array, expression: Expression) -> frozenset[object]:
 
 
 def full(value: Any, shape: Shape, dtype: np.dtype, device: Device) -> Array:
-    return _result(shape, dtype, device, Constant(dtype.type(value)))
+    return _result(shape, dtype, device, Constant(dtypes.scalar(value, dtype)))
 
 
 def _values(array: Array) -> Any:

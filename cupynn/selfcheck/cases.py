@@ -87,7 +87,7 @@ def _training(name: str, optimizer: optimizers.Optimizer, encoding: EncodingLike
 
     def compute(device: Device) -> Named:
         rng, network = np.random.default_rng(0), None if encoding else cn.MLP(16, 1, "Tanh")
-        field = cn.Field(3, network and 16, encoding, network, "float32", device=device)
+        field = cn.Field(3, None if encoding else 16, encoding, network, "float32", device=device)
         field.params = start = passes.random_params(field._model, rng)
         trainer = cn.Trainer(field, "L2", optimizer)
         for _ in range(6):
@@ -111,7 +111,7 @@ def _mlp(width: int, depth: int, activation: str = "Tanh", *, skips: tuple[int, 
     return cn.MLP(width, depth, activation, bias=True, skips=skips, weight_norm=bool(skips))
 
 
-_SPLIT = optimizers.Composite([optimizers.Novograd(1e-2), optimizers.SGD(0.1)], [256, 200])
+_SPLIT = optimizers.Composite((optimizers.Novograd(1e-2), optimizers.SGD(0.1)), (256, 200))
 CASES = (
     _field("inference, grid + 64x2", 3, GRID, cn.MLP(64, 2), trains=False),
     _field("training, grid + 64x2", 3, GRID, cn.MLP(64, 2), batch=2**15 + 1),

@@ -47,7 +47,6 @@ def has_networks() -> bool:
 
 
 def supports_jit_fusion(device: int = -1) -> bool:
-    """Always true. Here `jit_fusion` chooses the formulas of tiny-cuda-nn's JIT, and has no bearing on speed."""
     return True
 
 

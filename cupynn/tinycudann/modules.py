@@ -11,7 +11,7 @@ from torch import Tensor
 
 from cupynn.fields import checks
 from cupynn.tinycudann import bindings as _C
-from cupynn.tinycudann.bindings import free_temporary_memory, rtc_set_cache_dir, supports_jit_fusion
+from cupynn.tinycudann.bindings import free_temporary_memory, rtc_set_cache_dir
 from cupynn.tinycudann.native import Config, NativeModule, Precision, describe_both, evaluate
 from cupynn.torch.queue import default_device
 from cupynn.torch.spec import DTYPES, Spec, read
@@ -20,6 +20,11 @@ __all__ = ["Encoding", "Module", "Network", "NetworkWithInputEncoding", "null_te
 __all__ += ["free_temporary_memory", "rtc_set_cache_dir", "supports_jit_fusion"]
 
 _PRECISIONS = {DTYPES[precision.value]: precision for precision in Precision}
+
+
+def supports_jit_fusion() -> bool:
+    """Always true. Here `jit_fusion` chooses the formulas of tiny-cuda-nn's JIT, and has no bearing on speed."""
+    return _C.supports_jit_fusion()
 
 
 class Module(torch.nn.Module):

@@ -111,7 +111,7 @@ class WrappedCall(torch.autograd.Function):
                 results, job.pull = transforms.vjp(of_traced, *[arrays[place] for place in job.traced])
             else:
                 results = job.function(*arrays)
-            return _unshared([torch.from_dlpack(array) for array in results], inputs)
+            return _unshared(list(map(_as_tensor, results)), inputs)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:
@@ -160,6 +160,12 @@ class WrappedCall(torch.autograd.Function):
         if not info.batch_size:
             raise ValueError("a wrapped function cannot be mapped over an axis of length 0")
         return batching.map_slices(lambda *some: _apply(job.function, some), inputs, in_dims[1:], info.batch_size), 0
+
+
+def _as_tensor(array: Array) -> Tensor:
+    if array.dtype.kind == "b":  # PyTorch 2.1 cannot take booleans through DLPack.
+        return torch.from_dlpack(array.astype("uint8")).view(torch.bool)
+    return torch.from_dlpack(array)
 
 
 def _has_tangent(tensor: Tensor) -> bool:

@@ -15,7 +15,8 @@ from cupynn.apps.sdf.shape import normalise
 from cupynn.apps.sdf.training import NEAR, SurfaceLoss
 from cupynn.runtime.device import CPU
 
-RING = trimesh.creation.torus(1, 0.45, 64, 32)
+_ANGLES = np.linspace(0, 2 * np.pi, 33)
+RING = trimesh.creation.revolve(0.45 * np.column_stack([np.cos(_ANGLES), np.sin(_ANGLES)]) + [1, 0], sections=64)
 
 
 def test_the_inside_test_matches_the_torus_formula():

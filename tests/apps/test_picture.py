@@ -32,7 +32,7 @@ PICTURES = {
     "palette alpha.png": (palette(transparency=RGBA[0, :, 3].tobytes()), RGBA[0, INDICES]),
     "cmyk.tif": (image(RGBA[..., :3]).convert("CMYK"), RGBA[..., :3]),
     "deep.png": (image(DEEP), DEEP),
-    "deep.pgm": (image(DEEP), DEEP),
+    "deep.pgm": (image(DEEP.astype(np.int32)), DEEP),
     "big endian.tif": (image(DEEP.astype(">u2")), DEEP),
     "float.tif": (image(DEEP / np.float32(65535)), DEEP),
 }

@@ -17,7 +17,9 @@ def normal(*shape, seed=0, dtype=np.float64):
 
 
 def assert_same(actual, expected, rtol=0.0, atol=0.0):
-    assert_allclose(actual.numpy(), np.asarray(expected), rtol=rtol, atol=atol, strict=True)
+    actual, expected = actual.numpy(), np.asarray(expected)
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    assert_allclose(actual, expected, rtol=rtol, atol=atol)
 
 
 def _expected(function, values, weights, directions):

@@ -7,6 +7,7 @@ import pytest
 
 import cupynn as cn
 from tests.autodiff.checks import assert_same, normal
+from tests.older import require
 
 
 @pytest.mark.parametrize(
@@ -118,6 +119,7 @@ def test_pickling(device):
 
 
 def test_an_old_pickle_opens():
+    require("numpy", "1.26.1")  # NumPy 2 wrote its values.
     with open(Path(__file__).parent / "array.pickle", "rb") as file:
         assert_same(pickle.load(file), np.float32([1, 2]))
 

@@ -6,6 +6,7 @@ import pytest
 import cupynn as cn
 from cupynn.autodiff.fusion import deferred
 from tests.autodiff.checks import assert_same, check_derivatives, normal
+from tests.older import standard_numpy
 
 SMOOTH = """negative square reciprocal sqrt exp expm1 log log1p log2 log10 sigmoid sin cos tan asin acos atan sinh cosh
     tanh asinh acosh atanh abs relu softplus""".split()
@@ -25,7 +26,7 @@ SPECIAL = np.array([0.0, -0.0, 1, -1, 0.5, -0.5, 2.5, -3.5, 0.3, 7, 700, -700, 1
 def test_values_match_numpy_at_special_points(device, name):
     values = (SPECIAL[:, None], SPECIAL) if name in SMOOTH_BINARY + STEPS_BINARY else (SPECIAL,)
     with np.errstate(all="ignore"):
-        expected = (NOT_IN_NUMPY.get(name) or getattr(np, name))(*values)
+        expected = (NOT_IN_NUMPY.get(name) or getattr(standard_numpy, name))(*values)
     assert_same(getattr(cn, name)(*[cn.asarray(x, device=device) for x in values]), expected, rtol=1e-12)
 
 
@@ -47,7 +48,7 @@ def test_float32_functions_in_one_kernel(device):
     array = cn.asarray(x, device=device)
     with deferred():
         total = sum(getattr(cn, name)(array) for name in names)
-    expected = sum((NOT_IN_NUMPY.get(name) or getattr(np, name))(x.astype(float)) for name in names)
+    expected = sum((NOT_IN_NUMPY.get(name) or getattr(standard_numpy, name))(x.astype(float)) for name in names)
     assert_same(total, expected.astype(np.float32), rtol=2e-6)
 
 
@@ -57,8 +58,9 @@ def test_integer_functions(device, dtype):
     a = np.array([info.min, info.max, 0, 1, 2, 7, 64, 100, info.max - 1, *([-1, -7] if info.min else [])], dtype)
 
     def mixed(xp, x, y):
+        floor = cn.floor if xp is cn else np.copy  # An older NumPy's floor gives floats.
         shifts = (x << y) ^ (x >> y) * 3
-        return (x // y + 5 * (x % y)) ^ shifts ^ (~x & y | xp.abs(x)) + xp.sign(x) * xp.floor(y) - x ** (y & 7)
+        return (x // y + 5 * (x % y)) ^ shifts ^ (~x & y | xp.abs(x)) + xp.sign(x) * floor(y) - x ** (y & 7)
 
     with np.errstate(all="ignore"):
         expected = mixed(np, a[:, None], a).astype(dtype)
@@ -82,7 +84,7 @@ def test_float16_rounds_after_every_operation(device, mode):
     a, b = normal(301, dtype=np.float16), normal(301, seed=1, dtype=np.float16)
     with mode():
         result = (cn.asarray(a, device=device) + 1000) * b
-    assert_same(result, (a + 1000) * b)
+    assert_same(result, (a + np.float16(1000)) * b)
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from cupynn.autodiff.cuda import launches as launchers
 from cupynn.autodiff.fusion import deferred
 from cupynn.autodiff.inplace import accumulate, assign, contiguous
 from tests.autodiff.checks import assert_same, check_derivatives, normal
+from tests.older import standard_numpy
 
 
 def on(device, *shape, seed=0):
@@ -75,7 +76,7 @@ def test_interpolation_in_a_table_fuses(gpu, launches):
     with deferred():
         result = interpolate(cn, cn.asarray(table, device=gpu), cn.asarray(x, device=gpu))
     assert len(launches) <= 3
-    assert_same(result, interpolate(np, table, x), atol=1e-12)
+    assert_same(result, interpolate(standard_numpy, table, x), atol=1e-12)
 
 
 def test_other_numbers_and_sizes_compile_nothing(gpu):
@@ -232,5 +233,7 @@ def random_program(xp, arrays, seed):
 def test_random_programs_match_numpy(gpu, seed):
     with deferred():
         results = random_program(cn, [on(gpu, 4, 4), on(gpu, 4, 4, seed=1)], seed)
-    for result, expected in zip(results, random_program(np, [normal(4, 4), normal(4, 4, seed=1)], seed), strict=True):
+    for result, expected in zip(
+        results, random_program(standard_numpy, [normal(4, 4), normal(4, 4, seed=1)], seed), strict=True
+    ):
         assert_same(result, expected)

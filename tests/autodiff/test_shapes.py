@@ -3,6 +3,7 @@ import pytest
 
 import cupynn as cn
 from tests.autodiff.checks import assert_same, check_derivatives, normal
+from tests.older import standard_numpy
 
 REARRANGEMENTS = {
     "reshape": lambda xp, x: xp.reshape(x, (4, -1)),
@@ -10,7 +11,7 @@ REARRANGEMENTS = {
     "unit axes": lambda xp, x: xp.reshape(xp.reshape(x, (1, 2, 3, 1, 4)), (2, 1, 3, 4, 1)),
     "permute": lambda xp, x: xp.permute_dims(x, (1, 2, 0)),
     "moveaxis": lambda xp, x: xp.moveaxis(x, (0, 1), (-1, 0)),
-    "matrix transpose": lambda xp, x: x.mT,
+    "matrix transpose": lambda xp, x: x.mT if xp is cn else x.swapaxes(-1, -2),
     "squeeze": lambda xp, x: xp.squeeze(xp.expand_dims(x, axis=(0, -1)), axis=0),
     "flip": lambda xp, x: xp.flip(x, axis=(0, 2)),
     "broadcast": lambda xp, x: xp.broadcast_to(x[:, :1], (2, 2, 5, 4)),
@@ -60,7 +61,7 @@ def check_rearrangement(ours, theirs, device):
 @pytest.mark.parametrize("name", REARRANGEMENTS)
 def test_rearrangements(device, name):
     rearrange = REARRANGEMENTS[name]
-    check_rearrangement(lambda x: rearrange(cn, x), lambda x: rearrange(np, x), device)
+    check_rearrangement(lambda x: rearrange(cn, x), lambda x: rearrange(standard_numpy, x), device)
 
 
 @pytest.mark.parametrize("key", KEYS, ids=range(len(KEYS)))

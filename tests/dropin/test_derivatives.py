@@ -10,6 +10,7 @@ from torch.autograd import grad, gradcheck, gradgradcheck
 
 import cupynn.tinycudann as tcnn
 from tests.dropin.configs import HARMONICS, grid, mlp, small_field
+from tests.older import has, require
 from tests.torch_bridge.support import (
     Twin,
     assert_close,
@@ -23,7 +24,7 @@ from tests.torch_bridge.support import (
 
 
 def train(parameters, loss_of, steps, learning_rate):
-    optimizer, losses = torch.optim.Adam(parameters, learning_rate, eps=1e-15, fused=True), []
+    optimizer, losses = torch.optim.Adam(parameters, learning_rate, eps=1e-15, fused=has("torch", "2.4")), []
     for _ in range(steps):
         optimizer.zero_grad()
         losses.append(loss_of())
@@ -87,6 +88,7 @@ def test_an_image_fit_whose_input_needs_no_gradient(place):
 
 
 def test_a_long_run_under_autocast_with_an_exponential_after_the_network(place):
+    require("torch", "2.3")
     model, scaler = image_model(place), torch.amp.GradScaler(place.type, growth_interval=10)
     optimizer, skipped = torch.optim.Adam(model.parameters(), 1e-2, eps=1e-15), 0
     for step in range(sized(place, 150, 2000)):  # The scale keeps rising until float16 overflows.

@@ -7,6 +7,7 @@ from torch.autograd import grad
 
 import cupynn.tinycudann as tcnn
 from tests.dropin.configs import HARMONICS, grid, mlp, nerfacto_base, small_field
+from tests.older import require
 from tests.torch_bridge.support import Twin, assert_close, assert_matches_twin, points, trained
 
 
@@ -24,6 +25,7 @@ def test_a_huge_row_saturates_and_a_nan_row_spoils_no_other(place):
 
 
 def test_the_gradient_scaler_takes_a_finite_step_and_skips_an_infinite_one(place):
+    require("torch", "2.3")
     field, x, scaler = small_field(place), points(1000, device=place), torch.amp.GradScaler(place.type, 65536)
     optimizer, twin = torch.optim.Adam(field.parameters(), eps=1e-15), Twin(field)
 

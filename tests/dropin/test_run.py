@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from torch.autograd import grad
 
@@ -34,9 +35,46 @@ def test_a_module_on_the_users_path(tmp_path):
     assert Path(result.stdout.strip()).is_relative_to(Path(tcnn.__file__).resolve().parent)
 
 
+@pytest.mark.parametrize("interpreter", [sys.executable, "/bin/sh"])
+@pytest.mark.parametrize("by_path", [False, True])
+def test_a_console_command(tmp_path, interpreter, by_path):
+    code = "import importlib.util as u, sys; print(*sys.argv[1:], u.find_spec('tinycudann_bindings').name)"
+    command = tmp_path / "ns-fake"
+    body = code if interpreter == sys.executable else f'exec {sys.executable} -c "{code}" "$@"'
+    command.write_text(f"#!{interpreter}\n{body}\n")
+    command.chmod(0o755)
+    search_path = f"{tmp_path}{os.pathsep}{os.environ['PATH']}"
+    result = run(command if by_path else command.name, "nerfacto", "--help", PATH=search_path)
+    assert result.stdout == "nerfacto --help tinycudann_bindings\n", result.stderr
+
+
+def test_a_command_of_this_environment_needs_no_path():
+    assert "pytest" in run("pytest", "--version", PATH="/absent").stdout
+
+
+def test_waiting_for_a_child_lets_it_finish_after_ctrl_c():
+    """As on Windows. Ctrl-C goes to the whole process group, and this child takes its time to save."""
+    child = "import os, signal, sys, time; signal.signal(2, lambda *_: 0); os.killpg(0, 2); time.sleep(1); sys.exit(5)"
+    parent = (
+        "import os, signal, sys; from cupynn.cli.run import _wait_for; signal.signal(2, signal.default_int_handler);"
+        f"sys.exit(_wait_for([sys.executable, '-c', {child!r}], os.environ))"
+    )
+    assert subprocess.run([sys.executable, "-c", parent], cwd=ROOT, start_new_session=True).returncode == 5
+
+
+@pytest.mark.parametrize("folder", ["aliases/tinycudann", "cupynn/tinycudann/alias"])
+def test_the_aliases_give_the_drop_in(folder):
+    script = """
+import tinycudann_bindings._90_C as extension, tinycudann, cupynn.tinycudann
+from tinycudann.modules import _C
+assert tinycudann is cupynn.tinycudann and extension is _C
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, env=os.environ | {"PYTHONPATH": folder}, check=True)
+
+
 def test_a_missing_script():
     result = run("absent.py")
-    assert (result.returncode, result.stderr) == (1, "Error: cannot run absent.py: there is no such file\n")
+    assert (result.returncode, result.stderr) == (1, "Error: cannot run absent.py: there is no such file or command\n")
 
 
 def test_two_spawned_ranks_load_a_pickle_and_hold_the_mean_gradient(tmp_path):

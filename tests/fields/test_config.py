@@ -60,7 +60,10 @@ NGP_PL = grid(16, 19, 16, scale_for(1024, 16), otype="Grid", type="Hash", interp
         ((3, None, HashGrid(), None), 14_229_504),
         ((3, None, grid(17, 24, 256, 1.2, n_features_per_level=8), None), 2_281_701_376),
         ((3, 16, grid(16, 19, 16, 1.2599210498948732), mlp(64, 1)), 10_526_448),
-        ((3, 16, grid(16, 19, 16, np.nextafter(np.float32(1.2599210498948732), 0)), mlp(64, 1)), 10_495_120),
+        (
+            (3, 16, grid(16, 19, 16, np.nextafter(np.float32(1.2599210498948732), np.float32(0))), mlp(64, 1)),
+            10_495_120,
+        ),
         ((16, 1, None, mlp(32, 1)), 1_024),
         ((2, 1, None, mlp(256, 3, otype="CutlassMLP", activation="Sine")), 139_264),
         ((3, 16, grid(16, 19, 16, scale_for(2048, 16)), mlp(64, 1)), 12_199_312),

@@ -10,6 +10,7 @@ from torch.autograd import forward_ad, grad, gradcheck, gradgradcheck
 
 import cupynn as cn
 from cupynn.torch import wrap
+from tests.older import has
 from tests.torch_bridge.support import HAS_GPU, Twin, assert_close, eikonal, points, slope, smooth_field
 
 
@@ -101,7 +102,8 @@ def test_a_first_backward_reuses_the_tape_and_then_frees_it(x):
     try:
         y = function(x)
         assert_close([*grad(y, x, retain_graph=True), *grad(y, x)], [torch.sin(2 * x)] * 2)
-        assert len(kept) == 1 and kept[0]() is None
+        assert len(kept) == 1
+        assert kept[0]() is None or not has("torch", "2.6")  # An older one does not say when a graph is done with.
     finally:
         gc.enable()
 

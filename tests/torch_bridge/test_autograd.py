@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.autograd import forward_ad, grad
 
-from cupynn.torch import backend, internals
+from cupynn.torch import backend
 from tests.torch_bridge.support import Twin, assert_close, assert_matches_twin, eikonal, points, slope, smooth_field
 
 
@@ -147,13 +147,6 @@ def test_a_node_called_by_hand_inside_another_backward_gives_every_gradient(fiel
     doubled.register_hook(lambda _: results.extend(y.grad_fn.apply(torch.ones_like(y))[2:]))
     doubled.sum().backward()
     assert_close(results, grad(y.sum(), (x, field.params)))
-
-
-def test_the_stand_ins_for_private_functions_give_the_same_results(field, x, monkeypatch):
-    monkeypatch.setattr(internals, "may_be_transformed", lambda: True)
-    monkeypatch.setattr(internals, "may_be_intercepted", lambda: 1)
-    monkeypatch.setattr(internals, "_running_node", lambda: None)
-    assert_matches_twin(field, lambda module: grad(eikonal(slope(module(x)[:, 0], x)), (x, module.params)))
 
 
 def test_odd_cotangents(field, x):

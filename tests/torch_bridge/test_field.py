@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import cupynn as cn
 import cupynn.torch
 from cupynn.torch import Field, queries
+from tests.older import has
 from tests.torch_bridge.support import (
     HAS_GPU,
     Twin,
@@ -51,7 +52,7 @@ def test_it_starts_as_the_field_of_arrays_does():
 @pytest.mark.parametrize(("precision", "tolerance"), [("float16", 1e-2), ("bfloat16", 8e-2), ("float32", 1e-5)])
 def test_every_precision_gives_float32_even_under_autocast(place, precision, tolerance):
     field, x = smooth_field(place, precision), points(100, device=place)
-    with torch.autocast(place.type, torch.float16):
+    with torch.autocast(place.type, torch.float16 if has("torch", "2.3") else torch.bfloat16):
         results = field.value_and_grad(x)
     assert {part.dtype for part in results} == {torch.float32}
     y = Twin(field)(x.requires_grad_())

@@ -11,6 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import cupynn.tinycudann as tcnn
 from cupynn.fields.cuda.plan import Plan
+from tests.older import has, require
 from tests.torch_bridge.support import Twin, assert_close, assert_matches_twin, eikonal, points, slope, smooth_field
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*:DeprecationWarning")
@@ -115,7 +116,7 @@ def test_vmap_over_nothing(field, x):
 
 def test_the_old_vmap_is_refused(field, x):
     for strategy in "reverse-mode", "forward-mode":
-        with pytest.raises(RuntimeError, match="use torch.func.jacrev"):
+        with pytest.raises(RuntimeError, match="use torch.func.jacrev" if has("torch", "2.4") else "storage"):
             torch.autograd.functional.jacobian(field, x, vectorize=True, strategy=strategy)
     assert_matches_twin(field, lambda module: torch.autograd.functional.hessian(scalar(module), x))
 
@@ -147,6 +148,7 @@ def test_a_traced_gradient_takes_another_batch_size(field, x):
 
 def test_scratch_memory_outlives_its_launches_under_compiled_autograd(kernels, monkeypatch):
     """No other test has this batch size, so no launch is remembered."""
+    require("torch", "2.6")
     field, x, run = smooth_field(kernels), points(83, device=kernels, dtype=torch.float64), Plan.run
     loss, twin, launched = field(x).sin().sum(), Twin(field), []
 
@@ -184,7 +186,7 @@ def check_compiled(device, backend):
     for batch, max_level in (5, 2), (9, 1):
         z = points(batch, device=device, dtype=torch.float64).requires_grad_()
         field.max_level = max_level
-        with torch.compiler.set_stance("fail_on_recompile" if batch == 9 else "default"):
+        with torch._dynamo.config.patch(error_on_recompile=batch == 9):
             values = compiled(z), loss(z)
         assert_close(*[(value, *torch.autograd.grad(value, (z, field.params))) for value in values])
 
@@ -207,6 +209,7 @@ def test_compile_the_drop_in(place):
 
 
 def test_compile_around_transforms(field, x):
+    require("torch", "2.4")
     compiled = torch.compile(lambda z: func.vmap(func.jacrev(field))(z), backend="aot_eager")
     assert_close(compiled(x), func.vmap(func.jacrev(Twin(field)))(x))
 

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import cupynn as cn
 from cupynn.torch import Field
+from tests.older import require
 from tests.torch_bridge.support import (
     Twin,
     assert_close,
@@ -26,6 +27,7 @@ from tests.torch_bridge.support import (
 @pytest.fixture(params=["values first", "pullback first"])
 def in_order(request):
     """Has the engine prefer one of the two nodes. It runs the highest number that is ready."""
+    require("torch", "2.4")
 
     def arrange(y, gradient):
         first, second = (y, gradient) if request.param == "values first" else (gradient, y)

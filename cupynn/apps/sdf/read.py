@@ -6,6 +6,7 @@ import io
 import re
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -103,7 +104,7 @@ def _load_mesh(data: bytes, kind: str) -> Mesh:
 
     vertices, faces, count = [], [], 0
     with parsing(kind.upper()):
-        scene = trimesh.load(io.BytesIO(data), kind, force="scene", process=False, skip_materials=True)
+        scene: Any = trimesh.load(io.BytesIO(data), kind, force="scene", process=False, skip_materials=True)
         for node in scene.graph.nodes_geometry:
             matrix, name = scene.graph[node]
             part = scene.geometry[name]
@@ -132,16 +133,24 @@ def _read_ply(data: bytes) -> Mesh | Cloud:
     with parsing("PLY"):
         loaded = load_ply(io.BytesIO(plain), fix_texture=False, skip_materials=True)
         points = np.asarray(loaded.get("vertices", ()), np.float64)
-        normals = np.asarray(loaded.get("vertex_normals", ()), np.float64)
+        normals = _ply_normals(loaded["metadata"]["_ply_raw"]["vertex"]) if len(points) else None
         faces = triangulate_quads(loaded.get("faces", ()))
     if not len(points):
         raise ValueError("the file has no points")
     if len(faces):
         _check_indices(faces, len(points))
         return Mesh(points, faces)
-    if not len(normals):
+    if normals is None:
         raise ValueError(f"{NO_NORMALS} (the properties nx, ny and nz)")
     return Cloud(points, normals)
+
+
+def _ply_normals(vertex: dict[str, Any]) -> np.ndarray | None:
+    """From the element as it was parsed, since an older trimesh passes no normals on."""
+    names = "nx", "ny", "nz"
+    if not all(name in vertex["properties"] for name in names):
+        return None
+    return np.column_stack([vertex["data"][name] for name in names]).astype(np.float64)
 
 
 def _plain_ply(data: bytes) -> bytes:
