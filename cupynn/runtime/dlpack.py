@@ -48,6 +48,9 @@ def borrow(producer: Any) -> Borrowed:
     is_tensor = hasattr(producer, "resolve_neg")
     if is_tensor and producer.is_neg():  # DLPack has no flag for PyTorch's lazy negation, and would drop the sign.
         return borrow(producer.resolve_neg())._replace(is_copy=True)
+    if is_tensor and str(producer.dtype) == "torch.bool":  # PyTorch 2.1 cannot export it.
+        as_bytes = borrow(producer.view(producer.new_empty(0).byte().dtype))
+        return as_bytes._replace(memory=as_bytes.memory.view(np.bool_))
     source, (kind, index) = _AsUnsigned(producer), producer.__dlpack_device__()
     device: Device = CPU
     if kind in (_CPU, _PINNED_HOST):

@@ -102,7 +102,7 @@ class WrappedCall(torch.autograd.Function):
 
     @staticmethod
     def forward(job: _Job, *inputs: Tensor) -> Tensors:
-        if backend.is_intercepted(inputs):
+        if internals.is_intercepted() or not backend.are_plain(inputs):
             raise RuntimeError("a wrapped function needs plain tensors, and cannot be traced or exported")
         with _on_current_stream(inputs[0]), determinism.request(torch.are_deterministic_algorithms_enabled()):
             arrays = [creation.from_dlpack(backend.with_memory(tensor).detach()) for tensor in inputs]

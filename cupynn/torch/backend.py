@@ -27,7 +27,11 @@ _PLAIN = frozenset((Tensor, torch.nn.Parameter))
 
 def is_intercepted(tensors: Sequence[Tensor]) -> bool:
     """Whether a tracer or a tensor subclass is watching PyTorch's operations, and would miss a launch of ours."""
-    return bool(internals.may_be_intercepted() or tensors[0].is_meta or not _PLAIN.issuperset(map(type, tensors)))
+    return bool(internals.may_be_intercepted()) or not are_plain(tensors)
+
+
+def are_plain(tensors: Sequence[Tensor]) -> bool:
+    return not tensors[0].is_meta and _PLAIN.issuperset(map(type, tensors))
 
 
 def run(

@@ -14,6 +14,7 @@ from cupynn.apps.sdf.geometry import Cloud, gear
 from cupynn.apps.sdf.shape import normalise
 from cupynn.apps.sdf.training import NEAR, SurfaceLoss
 from cupynn.runtime.device import CPU
+from tests.older import require
 
 _ANGLES = np.linspace(0, 2 * np.pi, 33)
 RING = trimesh.creation.revolve(0.45 * np.column_stack([np.cos(_ANGLES), np.sin(_ANGLES)]) + [1, 0], sections=64)
@@ -33,6 +34,7 @@ def test_a_small_ring_far_from_the_origin(tmp_path, small_recipes):
     result = fit_sdf(tmp_path / "ring.obj", out=tmp_path / "a" / "b", device="cpu", progress=False)
     out = tmp_path / "a" / "b"
 
+    require("trimesh", "4.0")  # To measure it.
     quality = measure(ring, out, probes=2**15)
     assert quality["iou"] > 0.95 and quality["normal_degrees"] < 10
     assert (quality["components"], quality["closed"], quality["euler"]) == (1, True, 0)
