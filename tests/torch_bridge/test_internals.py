@@ -48,5 +48,5 @@ def test_a_stand_in(field, x, stand_ins, monkeypatch, missing):
 
     assert_matches_twin(field, derivatives)
     assert_close(grad(wrap(cn.sin)(x).sum(), x)[0], x.cos())
-    with pytest.raises(RuntimeError, match="use torch.func|storage"):
+    with pytest.raises(RuntimeError, match="use torch.func|storage|Batching rule"):
         torch.autograd.functional.jacobian(field, x, vectorize=True)
