@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -101,6 +102,21 @@ def options(kernel: Kernel, capability: int) -> tuple[str, ...]:
     return (*ours, "-arch=sm_90a") if kernel.warpgroups else ours  # It survives the sm_90 that follows it.
 
 
+@contextmanager
+def _keeping_locale() -> Iterator[None]:
+    """NVRTC 12.1 and 12.4, unlike 12.8, leave their thread in the C locale, so Python then opens text files as ASCII."""
+    if sys.platform != "linux":
+        yield
+        return
+    use_locale = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(("uselocale", ctypes.CDLL(None)))
+    before = use_locale(None)
+    try:
+        yield
+    finally:
+        use_locale(before)
+
+
+@_keeping_locale()
 def load(kernel: Kernel, capability: int) -> Any:
     """The `cupy.RawKernel`, on the current device. CuPy's disk cache has checksums, and its files appear atomically."""
 
@@ -144,6 +160,7 @@ def without_gpu() -> Iterator[None]:
         yield
 
 
+@_keeping_locale()
 def compile_only(kernel: Kernel, capability: int, *extra_options: str, log: TextIO | None = None) -> None:
     """Raises if `kernel` does not compile for such a card. Call it inside `without_gpu`."""
     cupy._core.core.compile_with_cache(

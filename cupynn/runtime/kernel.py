@@ -54,13 +54,14 @@ class Kernel:
     def source(self, hardware: str | None = None) -> str:
         """The whole translation unit. `hardware` replaces the text of the hardware header.
 
-        Headers are inlined because CuPy's cache key does not cover included files.
+        Headers are inlined because CuPy's cache key does not cover included files. The comments' symbols are left out
+        because CuPy writes the source to a file in the locale's encoding.
         """
         texts = {GENERATED_HEADER: self.generated}
         if hardware is not None:
             texts[HARDWARE_HEADER] = hardware
         launch = f"constexpr int THREADS = {self.threads}, SHARED_BYTES = {self.shared_bytes};"
-        return f"{launch}\n{_inline(self.file, texts, set())}"
+        return f"{launch}\n{_inline(self.file, texts, set())}".encode("ascii", "replace").decode()
 
 
 def _inline(name: str, texts: dict[str, str], seen: set[str]) -> str:

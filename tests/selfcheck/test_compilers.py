@@ -1,6 +1,8 @@
 """Every kernel compiles under CuPy's own options. `.ci/run` runs this file under each of several compilers."""
 
 import os
+import subprocess
+import sys
 
 import pytest
 
@@ -24,4 +26,16 @@ def test_a_case_compiles(index):
     capability = capabilities[(index + minor) % len(capabilities)]
     kernels = kernels_of(CASES[index], limits_for(capability))
     for kernel in {(kernel.file, kernel.generated): kernel for kernel in kernels}.values():
-        assert compile_for(kernel, capability).registers
+        assert compile_for(kernel, capability).registers and kernel.source().isascii()
+
+
+def test_compiling_leaves_the_encoding_of_text_files_alone():
+    script = """
+import locale
+from cupynn.training.kernels import _WRITE_WORDS
+from tests.host.nvrtc import compile_for
+compile_for(_WRITE_WORDS, 80)
+print(locale.nl_langinfo(locale.CODESET))
+"""
+    environment = os.environ | {"LC_ALL": "C.UTF-8"}
+    assert subprocess.check_output([sys.executable, "-c", script], env=environment, text=True) == "UTF-8\n"
