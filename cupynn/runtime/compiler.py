@@ -104,7 +104,7 @@ def options(kernel: Kernel, capability: int) -> tuple[str, ...]:
 
 @contextmanager
 def _keeping_locale() -> Iterator[None]:
-    """NVRTC 12.1 and 12.4, unlike 12.8, leave their thread in the C locale, so Python then opens text files as ASCII."""
+    """NVRTC 12.1 and 12.4, unlike 12.8, leave their thread in the C locale, where Python opens text files as ASCII."""
     if sys.platform != "linux":
         yield
         return
