@@ -24,7 +24,7 @@ LAYERS = [
 # The only places that may import these.
 IMPORTERS = {
     "torch": ("cupynn/torch/", "cupynn/tinycudann/"),
-    "cupy": ("cupynn/runtime/cuda.py", "cupynn/runtime/compiler.py"),
+    "cupy": ("cupynn/runtime/cuda.py", "cupynn/runtime/compiler.py", "cupynn/runtime/leases.py"),
     "cupy_backends": (),
     "kernels_cu": ("cupynn/runtime/",),
     "tests": (),

@@ -112,6 +112,7 @@ def test_the_drop_ins_members():
     encoding, network = {"otype": "Identity"}, {"n_neurons": 16, "n_hidden_layers": 1}
     shared = (
         "n_input_dims n_output_dims seed dtype params loss_scale jit_fusion native_tcnn_module forward(x) extra_repr()"
+        " explain()"
     )
     modules = {
         cupynn.tinycudann.Encoding(2, encoding): "encoding_config precision",

@@ -32,15 +32,17 @@ def _operator(name: str, *, reflected: bool = False) -> Callable[[Array, ArrayLi
 class Array:
     """An n-dimensional array on the CPU or a GPU. Make one with `cupynn.asarray`."""
 
-    __slots__ = ("__weakref__", "_memory", "_pending", "_writes", "device", "dtype", "shape")
+    __slots__ = ("__weakref__", "_loan", "_memory", "_pending", "_token", "_writes", "device", "dtype", "shape")
     __array_priority__ = 1000  # NumPy's and CuPy's operators then leave mixed arithmetic to ours.
 
     traced: ClassVar[bool] = False
     shape: Shape
     dtype: np.dtype
     device: Device
+    _loan: Memory  # Set once `__cuda_array_interface__` has been read.
     _memory: Memory
     _pending: Expression | None
+    _token: object  # Set once an expression reads the array. Unlike its id, no later array has the same.
     _writes: list[int]  # One counter, shared with every view, by which the tape notices an overwritten value.
 
     def __init__(self, memory: Memory, device: Device) -> None:

@@ -133,12 +133,18 @@ def _result(shape: Shape, dtype: np.dtype, device: Device, expression: Expressio
     return array
 
 
+def _own_step(array: Array) -> frozenset[object]:
+    if not hasattr(array, "_token"):
+        array._token = object()
+    return frozenset([array._token])
+
+
 def _steps_of(array: Array) -> frozenset[object]:
-    return (array._pending is not None and array._pending.steps) or frozenset([id(array)])
+    return (array._pending is not None and array._pending.steps) or _own_step(array)
 
 
 def _steps(array: Array, expression: Expression) -> frozenset[object]:
-    steps = frozenset([id(array)]).union(*map(_steps_of, expression.operands))
+    steps = _own_step(array).union(*map(_steps_of, expression.operands))
     # Through a view, the same steps are taken again at other positions.
     return frozenset([object() for _ in steps]) if isinstance(expression, Viewed) else steps
 

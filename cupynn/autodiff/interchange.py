@@ -32,6 +32,7 @@ def _lent(array: Array) -> Memory:
     if isinstance(array.device, Gpu):
         fusion.settle(memory, array.device)
         array.device.address(memory)  # A graph being captured now keeps it alive.
+        return array.device.lend(memory)
     return memory
 
 
@@ -53,7 +54,8 @@ def to_dlpack(array: Array, stream: Any, max_version: Any, dl_device: Any, copy:
 def cuda_array_interface(array: Array) -> dict[str, Any]:
     if not isinstance(array.device, Gpu):
         raise AttributeError("an array on the CPU has no __cuda_array_interface__")
-    interface = _lent(array).__cuda_array_interface__
+    array._loan = _lent(array)  # The consumer holds on to the array itself.
+    interface = array._loan.__cuda_array_interface__
     # A consumer waits on the host for the stream named here, which a capture forbids.
     return {**interface, "stream": None} if array.device.capturing else interface
 

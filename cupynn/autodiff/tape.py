@@ -9,9 +9,10 @@ from __future__ import annotations
 
 import heapq
 import itertools
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from cupynn.autodiff import inplace
 from cupynn.autodiff.array import Array, promise
@@ -51,6 +52,23 @@ class Operation:
     def residuals(self, inputs: Arrays, outputs: Arrays, wanted: Sequence[bool]) -> tuple[Arrays, Arrays]:
         """What the tape keeps for `reverse`. Leaving a value out frees its memory sooner."""
         return inputs, outputs
+
+
+class Runner(Protocol):
+    """Runs this thread's untraced operations in their stead. `shadows.py` has the only one."""
+
+    def apply(self, operation: Operation, inputs: Arrays) -> tuple[Array, ...]: ...
+
+    def reverse_into(self, node: Node, cotangents: Derivatives, wanted: Sequence[bool], sinks: Derivatives) -> Any: ...
+
+    def accumulate(self, sink: Array, gradient: Array) -> None: ...
+
+
+class _Thread(threading.local):
+    runner: Runner | None = None
+
+
+thread = _Thread()
 
 
 class Linear(Operation):
@@ -152,7 +170,7 @@ def bind(operation: Operation, *inputs: Array) -> tuple[Array, ...]:
     """Runs `operation`, and records it in every trace that its inputs belong to."""
     trace = latest_trace(inputs)
     if trace is None:
-        return operation.apply(*inputs)
+        return operation.apply(*inputs) if thread.runner is None else thread.runner.apply(operation, inputs)
     values, links = trace.unbox(inputs)
     return trace.record(operation, values, links, bind(operation, *values))
 
@@ -193,6 +211,8 @@ class Node:
             for sink in sinks:
                 if sink is not None:
                     inplace.writable(sink)
+            if thread.runner is not None:
+                return thread.runner.reverse_into(self, cotangents, wanted, sinks)
             return self.operation.reverse_into(self.inputs, self.outputs, cotangents, wanted, sinks)
         return self.operation.reverse(self.inputs, self.outputs, cotangents, wanted)
 

@@ -19,6 +19,7 @@ from cupynn.autodiff.tape import (
     backward,
     detach,
     outline,
+    thread,
 )
 from cupynn.autodiff.trees import Tree
 from cupynn.runtime.device import Device
@@ -184,5 +185,5 @@ def accumulate_gradients(function: Function, leaves: Arrays, sinks: Arrays) -> A
     recording = Recording(lambda traced: function(*traced), arguments, _differentiable(arguments, ()), sinks=sinks)
     for sink, gradient in zip(sinks, recording.gradients(), strict=True):
         if gradient is not None:
-            inplace.accumulate(sink, gradient)
+            (thread.runner or inplace).accumulate(sink, gradient)
     return recording.value

@@ -18,9 +18,12 @@ _ALIAS_FOLDER = Path(__file__).resolve().parents[1] / "tinycudann" / "alias"
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.option("-m", "is_module", is_flag=True, help="SCRIPT is the name of a module, as with python -m.")
+@click.option(
+    "--float32-outputs", is_flag=True, help="The modules return float32, so small gradients do not underflow."
+)
 @click.argument("script")
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
-def run(is_module: bool, script: str, args: tuple[str, ...]) -> None:
+def run(is_module: bool, float32_outputs: bool, script: str, args: tuple[str, ...]) -> None:
     """Run a Python script or a command with cupynn in place of tinycudann.
 
     SCRIPT is a file, or a command such as ns-train. In it, and in the processes that it starts, `import tinycudann`
@@ -31,6 +34,8 @@ def run(is_module: bool, script: str, args: tuple[str, ...]) -> None:
         raise click.ClickException('this command needs PyTorch; run: pip install "cupynn[torch]"')
     search_path = filter(None, [str(_ALIAS_FOLDER), os.environ.get("PYTHONPATH")])
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(search_path)}
+    if float32_outputs:
+        environment["CUPYNN_FLOAT32_OUTPUTS"] = "1"
     try:
         if os.name == "nt":  # There, exec starts a new process and leaves nobody to wait for it.
             sys.exit(_wait_for(command, environment))

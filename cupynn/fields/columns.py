@@ -7,6 +7,8 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from cupynn.fields import checks, config, model
 from cupynn.fields.config import Composite, EncodingConfig, GridConfig
 from cupynn.fields.levels import grid_levels, to_float32
@@ -150,6 +152,21 @@ def find_coordinates(encoding: model.Encoding) -> list[tuple[int, model.Identity
             found.update({child.begin + axis: (column + axis, child) for axis in range(child.n_dims)})
         column += child.width
     return list(found.values())
+
+
+def padding(encoding: model.Encoding) -> np.ndarray:
+    """Which columns are constant."""
+    if isinstance(encoding, model.Concatenation):
+        return np.concatenate([padding(child) for child in encoding.children])
+    if isinstance(encoding, model.Reduction):
+        return np.logical_and.reduce([padding(child) for child in encoding.children])
+    return np.full(encoding.width, isinstance(encoding, model.Constant))
+
+
+def columns_of_ones(encoding: model.Encoding) -> tuple[int, ...]:
+    """The constant columns, unless all the padding is zeros."""
+    has_ones = any(isinstance(leaf, model.Constant) and leaf.value for leaf in model.leaves(encoding))
+    return tuple(np.flatnonzero(padding(encoding)).tolist()) if has_ones else ()
 
 
 def _parameter_free(encoding: EncodingConfig, begin: int, n_dims: int, wrap: bool = False) -> model.Leaf:

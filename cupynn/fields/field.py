@@ -10,7 +10,7 @@ import numpy as np
 
 from cupynn.autodiff import creation, inplace
 from cupynn.autodiff.array import Array, ArrayLike
-from cupynn.fields import checks, files, initial
+from cupynn.fields import checks, explanation, files, initial, widening
 from cupynn.fields.config import EncodingLike, NetworkLike
 from cupynn.fields.dicts import FIELD_KEYS, field_dict, parse_encoding, parse_network
 from cupynn.fields.layout import build_model
@@ -58,7 +58,7 @@ class Field:
         self, n_inputs: int, n_outputs: int | None, encoding: EncodingLike, network: NetworkLike, precision: str
     ) -> None:
         self._encoding, self._network = parse_encoding(encoding), parse_network(network)
-        self._model = build_model(n_inputs, n_outputs, self._encoding, self._network, precision)
+        self._model = self._given_model = build_model(n_inputs, n_outputs, self._encoding, self._network, precision)
         self._dtype = np.dtype(self._model.dtype)
         self.metadata: dict[str, Any] = {}
 
@@ -91,6 +91,10 @@ class Field:
         """Each matrix, bias and grid level by name, such as "layer0.weight" and "grid0.level3". They share memory."""
         flat = self._checked_params(params)
         return {name: flat[block.span].reshape(block.shape) for name, block in blocks(self._model).items()}
+
+    def explain(self) -> str:
+        """A table of the precision and the kernels that each kind of pass uses on this device, with the reasons."""
+        return explanation.table(self._model, self._device.limits if isinstance(self._device, Gpu) else None)
 
     def _at(self, x: ArrayLike, params: ArrayLike | None) -> ArrayQueries:
         levels = self._levels.setting if self._levels else None
@@ -184,6 +188,15 @@ class Field:
         field = object.__new__(type(self))
         field.__dict__.update(self.__dict__, _params=self._checked_params(params))
         return field
+
+    @property
+    def _is_widened(self) -> bool:
+        return self._model is not self._given_model
+
+    def _set_widened(self, widened: bool) -> None:
+        """Changes a 16-bit field's precision to float32, or back. Its parameters are float32 either way."""
+        widens = widened and widening.rounds(self._given_model)
+        self._model = widening.in_float32(self._given_model) if widens else self._given_model
 
     def _config(self) -> dict[str, Any]:
         """All that decides the function of the parameters, apart from `max_level`, as JSON."""

@@ -74,12 +74,9 @@ def write(
         raise IsADirectoryError(f"cannot save {path}: it is a folder")
     with replacing(path) as partial:
         try:
-            partial.touch()
-            mode = partial.stat().st_mode  # Some versions of safetensors make files that only their owner can read.
             save_file(
                 {name: np.asarray(values, order="C") for name, values in tensors.items()}, partial, {_HEADER_KEY: text}
             )
-            partial.chmod(mode)
         except (OSError, SafetensorError) as error:
             raise OSError(f"cannot save {path}: {getattr(error, 'strerror', None) or error}") from error
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from cupynn.fields import pcg
 from cupynn.fields.checks import MAX_PARAMS
-from cupynn.fields.columns import find_coordinates
-from cupynn.fields.model import Activation, Concatenation, Constant, Encoding, Grid, Layer, Model, Network, Reduction
+from cupynn.fields.columns import find_coordinates, padding
+from cupynn.fields.model import Activation, Encoding, Grid, Layer, Model, Network
 from cupynn.fields.reference.activations import ACTIVATIONS
 from cupynn.fields.views import grids
 from cupynn.runtime.kernel import ceil_div, round_up
@@ -117,7 +117,7 @@ def _tcnn(encoding: Encoding, network: Network, index: int, seed: int) -> _Layer
 def _siren(encoding: Encoding, network: Network, index: int, seed: int) -> _LayerValues:
     """Sitzmann et al.'s scheme: the argument of every sine after the first layer's has unit variance."""
     layer, (shape, skip_shape) = network.layers[index], _shapes(network, index)
-    varying = ~_padding(encoding)
+    varying = ~padding(encoding)
     n_features = int(varying.sum())
     fan = max(layer.n_in + n_features * (layer.skip is not None) if index else n_features, 1)
     bound = _root(fan) / network.activation.parameter if index else 1 / fan
@@ -126,15 +126,6 @@ def _siren(encoding: Encoding, network: Network, index: int, seed: int) -> _Laye
         (skip if index else weights)[:, ~varying] = 0
     is_hidden = index < len(network.layers) - 1
     return _LayerValues(weights, skip, _uniform(seed, layer.bias if is_hidden else None, (layer.n_out,), fan**-0.5))
-
-
-def _padding(encoding: Encoding) -> np.ndarray:
-    """Which columns are constant."""
-    if isinstance(encoding, Concatenation):
-        return np.concatenate([_padding(child) for child in encoding.children])
-    if isinstance(encoding, Reduction):
-        return np.logical_and.reduce([_padding(child) for child in encoding.children])
-    return np.full(encoding.width, isinstance(encoding, Constant))
 
 
 def _magnification(activation: Activation) -> float:

@@ -59,7 +59,9 @@ def _with_network(part: columns.Part, mlp: MLP, n_outputs: int, precision: Preci
             "with include_input=True"
         )
     layers, n_params = _layers(mlp, widths, matrices, emitter.offset)
-    net = Network(layers, _activation(mlp.activation), _activation(mlp.output_activation))
+    # Each column of ones is one more bias. Adam would move them all by its full rate at once, and lose the sphere.
+    constant = columns.columns_of_ones(features) if mlp.init == "sphere" else ()
+    net = Network(layers, _activation(mlp.activation), _activation(mlp.output_activation), constant)
     return Model(part.n_dims, n_outputs, n_params, features, net, precision)
 
 

@@ -174,6 +174,7 @@ class Network:
     layers: tuple[Layer, ...]  # The hidden ones have equal widths.
     activation: Activation
     output_activation: Activation
+    constant_columns: tuple[int, ...] = ()  # Of the features. Every derivative in their weights is zero.
 
 
 @dataclass(frozen=True, eq=False)  # Caches look models up on every call, and identity is quick to hash.

@@ -18,6 +18,7 @@ from cupynn.fields.call import VECTOR_BYTES
 from cupynn.fields.model import Model
 from cupynn.fields.queries import Queries
 from cupynn.fields.rule import Call, Derivative
+from cupynn.fields.widening import call_in_float32
 from cupynn.runtime.device import Device, Gpu, Memory
 
 
@@ -54,6 +55,9 @@ class FieldOperation(Operation):
 
     def apply(self, *inputs: Array) -> tuple[Array, ...]:
         return self._run(inputs, None)
+
+    def in_float32(self) -> FieldOperation:
+        return FieldOperation(call_in_float32(self.call), self.levels, self.deterministic, ())
 
     def _run(self, inputs: Arrays, sink: Memory | None) -> tuple[Array, ...]:
         call, device = self.call, inputs[0].device

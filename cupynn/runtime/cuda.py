@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cached_property
 from typing import Any
 
 import cupy
@@ -17,6 +17,8 @@ import numpy as np
 from cupynn.runtime import compiler
 from cupynn.runtime.device import CaptureError, Gpu, Graph, Launch, Limits, Memory, Shape, T
 from cupynn.runtime.kernel import Kernel
+from cupynn.runtime.leases import Keeper, Lease, Loan, pytorch_stream
+from cupynn.runtime.transcript import Transcript
 
 OLDEST_CAPABILITY = 75
 _DEFAULT_SHARED_BYTES = 48 * 1024  # A kernel must ask for more than this.
@@ -25,18 +27,38 @@ _launch_kernel = cupy.cuda.driver.launchKernel
 _capture_lock = threading.RLock()  # Freeing memory waits for the whole device, which could spoil a capture.
 
 
+class _GraphMemory:
+    """A pool that only a graph and its successors draw from. It reuses a block only on the stream that freed it."""
+
+    def __init__(self) -> None:
+        self.pool, self.stream = cupy.cuda.MemoryPool(), cupy.cuda.Stream(non_blocking=True)
+
+
 @dataclass(eq=False)
 class _Capture:
-    """The memory of a graph: a pool that nothing else draws from, and the older arrays that its launches use."""
+    """All that a graph needs: its own memory, and the older arrays that its launches use."""
 
-    pool: Any = field(default_factory=cupy.cuda.MemoryPool)
+    memory: _GraphMemory
+    keeper: Keeper
+    transcript: Transcript = field(default_factory=Transcript)
     own: set[int] = field(default_factory=set)
     borrowed: list[Memory] = field(default_factory=list)
+    graph: Any = None
+    stream: Any = None  # Of the latest replay.
 
     def allocate(self, size: int) -> Any:
-        pointer = self.pool.malloc(size)
+        pointer = self.memory.pool.malloc(size and size + 1)
         self.own.add(pointer.ptr)
+        self.transcript.allocated(pointer.ptr, size)
         return pointer
+
+    def replay(self) -> None:
+        self.stream = cupy.cuda.get_current_stream()
+        self.graph.launch(self.stream)
+
+    def __del__(self) -> None:
+        if self.stream is not None:
+            self.keeper.hold((self.graph, self.borrowed), 0, [self.stream])
 
 
 class _ThreadState(threading.local):
@@ -69,7 +91,8 @@ class Cuda(Gpu):
         )
         self._functions: dict[Kernel, Any] = {}
         self._thread = _ThreadState()
-        self._graph_pools: list[tuple[weakref.ref[_Capture], Any]] = []
+        self._graph_pools: list[tuple[weakref.ref[_GraphMemory], Any]] = []
+        self._keeper = Keeper(index)
 
     def current(self) -> AbstractContextManager[Any]:
         """Makes this CuPy's current device for a `with` block."""
@@ -89,34 +112,67 @@ class Cuda(Gpu):
         memory = self.empty(shape, dtype)
         with self.current():
             memory.data.memset_async(0, memory.nbytes, cupy.cuda.get_current_stream())
+        if capture := self._thread.capture:
+            capture.transcript.zeroed(memory.data.ptr, memory.nbytes)
         return memory
 
     def upload(self, values: np.ndarray) -> Memory:
         values = np.asarray(values, order="C")
         with self.current():
-            if not self.capturing:
-                return _copy_to_device(values)
+            if not (capture := self._thread.capture):
+                return _copy_to_device(values, cupy.ndarray(values.shape, values.dtype))
             # The copy happens now, beside the capture, into memory that no recorded launch will reuse.
-            with cupy.cuda.using_allocator(), cupy.cuda.Stream(non_blocking=True) as aside:
-                memory = _copy_to_device(values)
-                aside.synchronize()
+            with cupy.cuda.using_allocator(), self._aside:
+                pointer = cupy.cuda.alloc(values.nbytes and values.nbytes + 1)
+                memory = _copy_to_device(values, cupy.ndarray(values.shape, values.dtype, pointer))
+                self._aside.synchronize()
+            capture.transcript.uploaded(pointer.ptr, values)
             return memory
+
+    @cached_property
+    def _aside(self) -> Any:
+        return cupy.cuda.Stream(non_blocking=True)
 
     def download(self, memory: Memory) -> np.ndarray:
         if self.capturing:
             raise CaptureError
         with self.current():
-            return memory.get()
+            values = memory.get()
+        self._keeper.collect()
+        return values
 
     def synchronize(self) -> None:
         with self.current():
             cupy.cuda.get_current_stream().synchronize()
+        self._keeper.collect()
 
     def address(self, memory: Memory) -> int:
-        capture = self._thread.capture
-        if capture is not None and memory.data.mem.ptr not in capture.own:
-            capture.borrowed.append(memory)
-        return memory.data.ptr
+        capture, pointer = self._thread.capture, memory.data
+        if capture is not None:
+            if pointer.mem.ptr not in capture.own:
+                capture.borrowed.append(memory)
+        elif type(pointer.mem) is Lease:
+            with self.current():
+                pointer.mem.note(cupy.cuda.get_current_stream())
+        return pointer.ptr
+
+    def borrow(self, producer: Any) -> Memory:
+        """Shares its memory, after its pending work, and keeps that valid until our own work on it is done."""
+        with self.current():
+            memory = cupy.from_dlpack(producer)
+            return Lease(memory, self._keeper, pytorch_stream(self.index)).view() if memory.size else memory
+
+    def lend(self, memory: Memory) -> Memory:
+        theirs = pytorch_stream(self.index)
+        if theirs is None or self.capturing or not memory.size:
+            return memory
+        with self.current():
+            ours = cupy.cuda.get_current_stream()
+            if theirs.ptr != ours.ptr and not theirs.is_capturing():
+                theirs.wait_event(ours.record())  # PyTorch ignores the stream that `__cuda_array_interface__` names.
+        loan = Loan(memory, self._keeper, ours)
+        loan.note(theirs)
+        return loan.view()
 
     def launch_all(self, launches: Sequence[Launch], stream: int | None = None) -> None:
         if cupy.cuda.runtime.getDevice() != self.index:
@@ -128,6 +184,8 @@ class Cuda(Gpu):
             thread.has_context = True
         if stream is None:
             stream = cupy.cuda.get_current_stream().ptr
+        if thread.capture is not None:
+            thread.capture.transcript.launched(launches)
         for kernel, x, y, z, parameter in launches:
             if x and y and z:
                 function = functions.get(kernel) or self.load(kernel)
@@ -149,12 +207,10 @@ class Cuda(Gpu):
     def capturing(self) -> bool:
         return self._thread.capture is not None
 
-    def capture(self, work: Callable[[], T]) -> Graph[T]:
-        capture = _Capture()
+    def capture(self, work: Callable[[], T], successor_of: Graph[Any] | None = None) -> Graph[T]:
         with _capture_lock, self.current():
-            self.release_unused()  # The graph's pool cannot reuse the blocks that uncaptured runs left cached.
-            self._graph_pools.append((weakref.ref(capture), capture.pool))
-            with cupy.cuda.Stream(non_blocking=True) as stream, cupy.cuda.using_allocator(capture.allocate):
+            capture = _Capture(successor_of.keeps_alive.memory if successor_of else self._graph_memory(), self._keeper)
+            with capture.memory.stream as stream, cupy.cuda.using_allocator(capture.allocate):
                 try:
                     self._thread.capture = capture
                     stream.begin_capture()
@@ -165,24 +221,29 @@ class Cuda(Gpu):
                     raise
                 finally:
                     self._thread.capture = None
-                graph = stream.end_capture()
+                capture.graph = stream.end_capture()
 
         def replay() -> None:
             with self.current():
-                graph.launch()
+                capture.replay()
 
-        return Graph(result, replay, keeps_alive=(capture, stream))
+        return Graph(result, replay, capture.transcript, keeps_alive=capture)
+
+    def _graph_memory(self) -> _GraphMemory:
+        self.release_unused()  # The graph's pool cannot reuse the blocks that uncaptured runs left cached.
+        memory = _GraphMemory()
+        self._graph_pools.append((weakref.ref(memory), memory.pool))
+        return memory
 
     def release_unused(self) -> None:
         """Returns to the driver the memory that no array and no graph needs."""
+        self._keeper.collect()
         with _capture_lock, self.current():
             cupy.get_default_memory_pool().free_all_blocks()
-            for capture, pool in self._graph_pools:
-                if capture() is None:
+            for user, pool in self._graph_pools:
+                if user() is None:
                     pool.free_all_blocks()
-            self._graph_pools = [
-                (capture, pool) for capture, pool in self._graph_pools if capture() or pool.total_bytes()
-            ]
+            self._graph_pools = [(user, pool) for user, pool in self._graph_pools if user() or pool.total_bytes()]
 
     def reserved_bytes(self) -> int:
         """The memory that CuPy holds on this device, for arrays, for graphs and in its cache."""
@@ -191,30 +252,13 @@ class Cuda(Gpu):
             return sum(pool.total_bytes() for pool in pools)
 
 
-def _copy_to_device(values: np.ndarray) -> Memory:
-    memory = cupy.ndarray(values.shape, values.dtype)
+def _copy_to_device(values: np.ndarray, memory: Memory) -> Memory:
     if values.size:
         stream = cupy.cuda.get_current_stream()
         memory.set(values, stream)
         if cupy.cuda.pinned_memory.is_memory_pinned(values.ctypes.data):
             stream.synchronize()  # The copy has not read it yet, and the caller may refill it.
     return memory
-
-
-@dataclass(frozen=True)
-class _StreamHandle:
-    pointer: int
-
-    def __cuda_stream__(self) -> tuple[int, int]:
-        return 0, self.pointer
-
-
-@cache
-def foreign_stream(pointer: int, device_index: int) -> Any:
-    """Another library's stream as CuPy's. The device tells apart the default streams, whose pointers are all null."""
-    if not hasattr(cupy.cuda.Stream, "from_external"):  # CuPy 13.
-        return cupy.cuda.ExternalStream(pointer, device_index)
-    return cupy.cuda.Stream.from_external(_StreamHandle(pointer))
 
 
 def check_installation(driver_version: int) -> None:
@@ -235,9 +279,3 @@ def current_index() -> int:
 
 def is_memory(array: Any) -> bool:
     return isinstance(array, cupy.ndarray)
-
-
-def from_dlpack(producer: Any, device: Cuda) -> Memory:
-    """Shares `producer`'s memory, ordered after its pending work on the current stream."""
-    with device.current():
-        return cupy.from_dlpack(producer)

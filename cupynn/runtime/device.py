@@ -10,6 +10,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 import numpy as np
 
 from cupynn.runtime.kernel import Argument, Kernel, pack
+from cupynn.runtime.transcript import Transcript
 
 Memory = Any  # A strided array on some device. NumPy's and CuPy's have the same methods for making views.
 Shape = tuple[int, ...]
@@ -87,7 +88,8 @@ class Graph(Generic[T]):
 
     result: T
     replay: Callable[[], None]
-    keeps_alive: object
+    transcript: Transcript
+    keeps_alive: Any
 
 
 class Device(ABC):
@@ -141,6 +143,10 @@ class Gpu(Device, Launcher):
     def address(self, memory: Memory) -> int:
         """The pointer to the first element, for a launch. A graph being captured keeps that memory alive."""
 
+    def lend(self, memory: Memory) -> Memory:
+        """A view for another library. Once that is gone, the memory is still not reused before their work is done."""
+        return memory
+
     def strides(self, memory: Memory) -> Shape:
         """In elements."""
         size = memory.itemsize
@@ -156,10 +162,11 @@ class Gpu(Device, Launcher):
         """Whether this thread is inside `capture`."""
 
     @abstractmethod
-    def capture(self, work: Callable[[], T]) -> Graph[T]:
+    def capture(self, work: Callable[[], T], successor_of: Graph[Any] | None = None) -> Graph[T]:
         """Records the launches of `work` without running them.
 
         What `work` allocates belongs to the graph, what it uploads is frozen, and a download raises `CaptureError`.
+        A successor takes over the memory of a graph that will not be replayed again, and does not wait for the device.
         """
 
 

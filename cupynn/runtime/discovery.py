@@ -6,7 +6,7 @@ import ctypes
 import re
 import warnings
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -58,6 +58,7 @@ def gpu(index: int) -> Gpu:
 class Driver(NamedTuple):
     version: int = 0  # The major CUDA version that it supports, or 0 if there is no driver or no GPU.
     failure: str | None = None  # Why it does not start.
+    library: Any = None
 
 
 @cache
@@ -72,7 +73,7 @@ def driver() -> Driver:
         status = library.cuInit(0) or library.cuDeviceGetCount(ctypes.byref(count))
         if status and status != _NO_DEVICE:
             return Driver(version.value // 1000, _start_failure(library, status))
-        return Driver(version.value // 1000 if count.value else 0)
+        return Driver(version.value // 1000 if count.value else 0, None, library)
     return Driver()
 
 
@@ -85,7 +86,7 @@ def _start_failure(library: ctypes.CDLL, status: int) -> str:
 
 def has_gpu() -> bool:
     """Whether this machine has one, usable or not."""
-    return driver() != Driver()
+    return bool(driver().version or driver().failure)
 
 
 def install_command(driver_version: int) -> str:
@@ -98,7 +99,7 @@ def install_command(driver_version: int) -> str:
 @cache
 def gpu_problem() -> str | None:
     """Why no GPU can be used, with the remedy; None if one can."""
-    version, failure = driver()
+    version, failure, _ = driver()
     if failure or not version:
         return failure or "no NVIDIA GPU was found"
     if version < 12:

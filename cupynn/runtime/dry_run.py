@@ -9,6 +9,7 @@ import numpy as np
 
 from cupynn.runtime.device import Gpu, Graph, Launch, Limits, Shape, T
 from cupynn.runtime.kernel import Kernel
+from cupynn.runtime.transcript import Transcript
 
 # The most shared memory that a block may have, by compute capability.
 SHARED_KIB = {75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 110: 227, 120: 99, 121: 99}
@@ -48,5 +49,5 @@ class DryRun(Gpu):
     def capturing(self) -> bool:
         return False
 
-    def capture(self, work: Callable[[], T]) -> Graph[T]:
-        return Graph(work(), lambda: None, keeps_alive=None)
+    def capture(self, work: Callable[[], T], successor_of: Graph[Any] | None = None) -> Graph[T]:
+        return Graph(work(), lambda: None, Transcript(), keeps_alive=None)

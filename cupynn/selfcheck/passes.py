@@ -60,6 +60,9 @@ def random_operands(
         return [real, *[part if rng.random() < density else None for part in rest]]
 
     g = number(rng.normal(size=(batch, model.n_outputs)).astype(model.dtype))
+    for index, part in enumerate(g):
+        if part is not None and batch > 1:  # A column's sum is a bias's gradient, which must not cancel by chance.
+            part += (0.2 if index else 1) / math.sqrt(batch) - part.mean(axis=0)
     params = number(random_params(model, rng), 0 if real_params else density)
     return Operands(number(random_points(model, rng, batch)), params, g)
 

@@ -12,7 +12,8 @@ from torch import Tensor
 from cupynn.fields import checks
 from cupynn.tinycudann import bindings as _C
 from cupynn.tinycudann.bindings import free_temporary_memory, rtc_set_cache_dir
-from cupynn.tinycudann.native import Config, NativeModule, Precision, describe_both, evaluate
+from cupynn.tinycudann.native import Config, NativeModule, Precision, describe_both, evaluate, wants_float32_outputs
+from cupynn.torch.queries import explain
 from cupynn.torch.queue import default_device
 from cupynn.torch.spec import DTYPES, Spec, read
 
@@ -33,22 +34,26 @@ class Module(torch.nn.Module):
     n_input_dims: int
     n_output_dims: int
 
-    def __init__(self, seed: int = 1337, dtype: torch.dtype = torch.float16, **arguments: Any) -> None:
+    def __init__(self, seed: int = 1337, dtype: torch.dtype | None = None, **arguments: Any) -> None:
         super().__init__()
         vars(self).update(arguments)
-        self.seed, self.dtype = seed, dtype
-        self.loss_scale = _C.default_loss_scale(_PRECISIONS[dtype])
-        self.params = torch.nn.Parameter(self._configure().initial_params(seed, default_device()))
+        self.seed, self.dtype = seed, dtype or torch.float16
+        self.loss_scale = _C.default_loss_scale(_PRECISIONS[self.dtype])
+        spec = self._configure(float32_outputs=dtype is None and wants_float32_outputs())
+        self.params = torch.nn.Parameter(spec.initial_params(seed, default_device()))
 
-    def _configure(self) -> Spec:
+    def _configure(self, float32_outputs: bool) -> Spec:
         try:
             encoding, network = self._config("encoding_config"), self._config("network_config")
         except ValueError as error:
             raise RuntimeError(str(error)) from None
         n_outputs = None if network is None else self.n_output_dims
-        self._specs = describe_both(self.n_input_dims, n_outputs, encoding, network, _PRECISIONS[self.dtype])
+        self._specs = describe_both(
+            self.n_input_dims, n_outputs, encoding, network, _PRECISIONS[self.dtype], not float32_outputs
+        )
         self._jit_fusion, plain = False, read(self._specs[0])
         self.n_input_dims, self.n_output_dims = plain.model.n_inputs, plain.model.n_outputs
+        self.dtype = plain.output_dtype
         return plain
 
     def _config(self, key: str) -> Config | None:
@@ -65,7 +70,11 @@ class Module(torch.nn.Module):
                 x = x.to(params.device)
             if not (x.is_floating_point() or x.is_complex()):
                 x = x.float()
-        return evaluate(self._spec, x, params)
+        return evaluate(self._spec, x, params, self)
+
+    def explain(self) -> str:
+        """A table of the precision and the kernels that each kind of pass uses on this device, with the reasons."""
+        return explain(self._spec, self.params)
 
     @property
     def _spec(self) -> str:
@@ -88,7 +97,7 @@ class Module(torch.nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if "_specs" not in state:  # tiny-cuda-nn wrote this pickle.
-            self._configure()
+            self._configure(wants_float32_outputs())
             if "precision" in state:
                 self.precision = _PRECISIONS[self.dtype]
 
@@ -99,7 +108,7 @@ class Module(torch.nn.Module):
 
 
 class NetworkWithInputEncoding(Module):
-    """An encoding feeding a network, in one pass. Its outputs are float16."""
+    """An encoding feeding a network. Its outputs are float16, unless CUPYNN_FLOAT32_OUTPUTS is 1."""
 
     def __init__(
         self, n_input_dims: int, n_output_dims: int, encoding_config: Config, network_config: Config, seed: int = 1337
@@ -114,7 +123,7 @@ class NetworkWithInputEncoding(Module):
 
 
 class Network(Module):
-    """A network of any width and depth. Its outputs are float16."""
+    """A network of any width and depth. Its outputs are float16, unless CUPYNN_FLOAT32_OUTPUTS is 1."""
 
     def __init__(self, n_input_dims: int, n_output_dims: int, network_config: Config, seed: int = 1337) -> None:
         super().__init__(seed, n_input_dims=n_input_dims, n_output_dims=n_output_dims, network_config=network_config)
@@ -126,12 +135,10 @@ class Encoding(Module):
     def __init__(
         self, n_input_dims: int, encoding_config: Config, seed: int = 1337, dtype: torch.dtype | None = None
     ) -> None:
-        dtype = torch.float16 if dtype is None else dtype
-        if not isinstance(dtype, torch.dtype) or dtype not in _PRECISIONS:
+        if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype in _PRECISIONS):
             raise checks.refusal("dtype", f"None or one of {', '.join(map(str, _PRECISIONS))}", dtype)
-        super().__init__(
-            seed, dtype, n_input_dims=n_input_dims, encoding_config=encoding_config, precision=_PRECISIONS[dtype]
-        )
+        super().__init__(seed, dtype, n_input_dims=n_input_dims, encoding_config=encoding_config)
+        self.precision = _PRECISIONS[self.dtype]
 
 
 # The rest is private in tiny-cuda-nn, but its own scripts and programs modelled on them import it.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import enum
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -15,7 +16,7 @@ from cupynn.fields.dicts import EXTENSIONS, parse_encoding, parse_network
 from cupynn.fields.layout import TILE
 from cupynn.runtime.kernel import round_up
 from cupynn.torch import internals, queue
-from cupynn.torch.queries import query
+from cupynn.torch.queries import module_query, query
 from cupynn.torch.spec import Spec, describe, read
 
 Config = Mapping[str, Any]
@@ -43,14 +44,26 @@ def _new_precision(cls: type[Precision], *value: str) -> Any:
 Precision.__new__ = staticmethod(_new_precision)  # type: ignore[assignment]
 
 
+def wants_float32_outputs() -> bool:
+    value = os.environ.get("CUPYNN_FLOAT32_OUTPUTS", "")
+    if value not in ("", "0", "1"):
+        raise RuntimeError(f"expected the environment variable CUPYNN_FLOAT32_OUTPUTS to be 0 or 1, got {value!r}")
+    return value == "1"
+
+
 def describe_both(
-    n_input_dims: int, n_output_dims: int | None, encoding: Config | None, network: Config | None, precision: Precision
+    n_input_dims: int,
+    n_output_dims: int | None,
+    encoding: Config | None,
+    network: Config | None,
+    precision: Precision,
+    narrow_output: bool = True,
 ) -> tuple[str, str]:
     """The spec in tiny-cuda-nn's plain formulas and in its JIT's. Their owner may change the configs afterwards."""
 
     def text(encoding: Config | None) -> str:
         parts = parse_encoding(encoding, lenient=True), parse_network(network, lenient=True)
-        return describe(n_input_dims, n_output_dims, *parts, precision.value, narrow_output=True).text
+        return describe(n_input_dims, n_output_dims, *parts, precision.value, narrow_output=narrow_output).text
 
     try:
         plain = text(encoding)
@@ -61,11 +74,13 @@ def describe_both(
         raise RuntimeError(str(error)) from None
 
 
-def evaluate(spec: str, x: Tensor, params: Tensor) -> Tensor:
+def evaluate(spec: str, x: Tensor, params: Tensor, module: torch.nn.Module | None = None) -> Tensor:
     """With tiny-cuda-nn's type of exception."""
     if isinstance(params, Tensor) and params.is_cpu and not internals.is_compiling():
         queue.warn_if_gpu_is_idle()
     try:
+        if module is not None:
+            return module_query(module, "value", spec, x, params, None)
         return query("value", spec, x, params, None)
     except (TypeError, ValueError) as error:
         raise RuntimeError(str(error)) from error
@@ -111,9 +126,10 @@ class NativeModule:
         return self._spec.model.n_params
 
     def output_precision(self) -> Precision:
-        return Precision(self._spec.model.precision)
+        return Precision(self._spec.narrow_output or self._spec.model.dtype)
 
-    param_precision = output_precision
+    def param_precision(self) -> Precision:
+        return Precision(self._spec.model.precision)
 
     def initial_params(self, seed: int) -> Tensor:
         return self._spec.initial_params(seed, self._device or queue.default_device())

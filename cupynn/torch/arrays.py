@@ -195,10 +195,10 @@ def _on_current_stream(tensor: Tensor) -> Iterator[None]:
         return
     target = queue.current(tensor)
     assert target is not None
-    from cupynn.runtime import cuda
+    from cupynn.runtime import leases
 
     with torch.cuda.device(tensor.device):
         if torch.cuda.is_current_stream_capturing():
             raise RuntimeError("a wrapped function allocates from CuPy's pool, so a CUDA graph cannot capture it")
-        with cuda.foreign_stream(target.stream, tensor.device.index):
+        with leases.foreign_stream(target.stream, tensor.device.index):
             yield

@@ -13,7 +13,7 @@ from cupynn.fields import field as array_field
 from cupynn.fields.config import EncodingLike, NetworkLike
 from cupynn.fields.dicts import parse_encoding, parse_network
 from cupynn.runtime.files import PathLike
-from cupynn.torch.queries import check_params, query
+from cupynn.torch.queries import check_params, explain, module_query
 from cupynn.torch.queue import default_device
 from cupynn.torch.spec import Spec, describe, read
 
@@ -78,7 +78,11 @@ class Field(torch.nn.Module):
         params, max_level = self.params if params is None else params, self._device_max_level
         if max_level is not None and isinstance(params, Tensor) and max_level.device != params.device:
             max_level = self._max_level_on(params.device)
-        return query(name, self._spec, x, params, max_level, *options)
+        return module_query(self, name, self._spec, x, params, max_level, *options)
+
+    def explain(self) -> str:
+        """A table of the precision and the kernels that each kind of pass uses on this device, with the reasons."""
+        return explain(self._spec, self.params)
 
     def views(self, params: Tensor | None = None) -> dict[str, Tensor]:
         """Each matrix, bias and grid level by name, such as "layer0.weight" and "grid0.level3". They share memory."""

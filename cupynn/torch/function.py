@@ -13,6 +13,7 @@ from cupynn.fields import rule
 from cupynn.torch import backend, batching, internals
 from cupynn.torch.batching import Tensors
 from cupynn.torch.calls import BoundCall, bind
+from cupynn.torch.rounding import Watch
 
 Derivatives = Sequence[Tensor | None]
 
@@ -24,11 +25,17 @@ class _Job:
     bound: BoundCall
     residual: Tensor | None
     grad_enabled: bool = field(repr=False)  # `torch.jit.trace` checks that a run without gradients prints the same.
+    watch: Watch | None = field(default=None, repr=False)
 
 
 def apply(
-    bound: BoundCall, inputs: Sequence[Tensor], max_level: Tensor | None, residual: Tensor | None = None
+    bound: BoundCall,
+    inputs: Sequence[Tensor],
+    max_level: Tensor | None,
+    residual: Tensor | None = None,
+    watch: Watch | None = None,
 ) -> Tensors:
+    """A `watch` inspects this pass and those of its derivatives."""
     grad_enabled = torch.is_grad_enabled()
     if internals.may_be_transformed():
         return TransformedCall.apply(_Job(bound, residual, grad_enabled), max_level, *inputs)
@@ -36,13 +43,16 @@ def apply(
     if max_level is not None:
         max_level = internals.outside_transforms(max_level)
     if grad_enabled or internals.may_carry_tangents() or torch.jit.is_tracing():
-        return _record(_Job(bound, residual, grad_enabled), max_level, *inputs)
-    # Nothing would be recorded, as in an ordinary backward pass, so the autograd function's host time is spared.
-    return tuple(backend.run(bound, inputs, max_level, residual)[0])
+        outputs = _record(_Job(bound, residual, grad_enabled, watch), max_level, *inputs)
+    else:  # Nothing would be recorded, as in an ordinary backward pass, so the autograd function's host time is spared.
+        outputs = tuple(backend.run(bound, inputs, max_level, residual)[0])
+    if watch is not None:
+        watch.inspect(bound, inputs, max_level, outputs)
+    return outputs
 
 
 def _save(ctx: Any, job: _Job, max_level: Tensor | None, residual: Tensor | None, inputs: Sequence[Tensor]) -> None:
-    ctx.bound = job.bound
+    ctx.bound, ctx.watch = job.bound, job.watch
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(max_level, residual, *inputs)
     ctx.save_for_forward(max_level, None, *inputs)
@@ -66,7 +76,7 @@ class FieldCall(torch.autograd.Function):
         if found is None:
             return (None,) * (2 + len(wanted))
         (derived, derivative), (max_level, residual, *inputs) = found, ctx.saved_tensors
-        outputs = apply(derived, derivative.gather(inputs, cotangents), max_level, residual)
+        outputs = apply(derived, derivative.gather(inputs, cotangents), max_level, residual, ctx.watch)
         return None, None, *derivative.scatter(outputs)
 
     @staticmethod

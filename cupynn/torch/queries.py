@@ -8,10 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cupynn.fields import explanation
 from cupynn.fields.queries import Queries
 from cupynn.fields.rule import Call
-from cupynn.torch import backend, function, internals
+from cupynn.torch import backend, function, internals, queue
 from cupynn.torch.calls import bind
+from cupynn.torch.rounding import Watch, watch_if_due
 from cupynn.torch.spec import Spec, read
 
 # Rows, each expanded to its latest batch. Their memory is never freed, because a captured graph may hold its address,
@@ -24,6 +26,20 @@ _one_hots: dict[tuple[int, int, torch.dtype, int, int], Tensor] = {}
 def query(name: str, spec: str, x: Tensor, params: Tensor, max_level: Tensor | None, *options: Any) -> Any:
     """The result of the method `name` of `Queries`."""
     return getattr(TensorQueries(read(spec), x, params, max_level), name)(*options)
+
+
+def module_query(
+    module: torch.nn.Module, name: str, spec: str, x: Tensor, params: Tensor, max_level: Tensor | None, *options: Any
+) -> Any:
+    """As `query`, and now and then compared with float32."""
+    if watch := watch_if_due(module, name):
+        return getattr(TensorQueries(read(spec), x, params, max_level, watch), name)(*options)
+    return query(name, spec, x, params, max_level, *options)
+
+
+def explain(spec: str, params: Tensor) -> str:
+    target = queue.current(params)
+    return explanation.table(read(spec).model, None if target is None else target.limits)
 
 
 def check_params(params: Tensor, n_params: int) -> None:
@@ -43,7 +59,9 @@ def _check_floats(name: str, tensor: Tensor) -> None:
 
 
 class TensorQueries(Queries[Tensor]):
-    def __init__(self, spec: Spec, x: Tensor, params: Tensor, max_level: Tensor | None) -> None:
+    def __init__(
+        self, spec: Spec, x: Tensor, params: Tensor, max_level: Tensor | None, watch: Watch | None = None
+    ) -> None:
         _check_floats("points", x)
         check_params(params, spec.model.n_params)
         if x.device != params.device:
@@ -52,10 +70,10 @@ class TensorQueries(Queries[Tensor]):
         super().__init__(
             spec.model, x if x.dtype is dtype else x.to(dtype), params if params.dtype is dtype else params.to(dtype)
         )
-        self.spec, self.max_level = spec, max_level
+        self.spec, self.max_level, self.watch = spec, max_level, watch
 
     def apply(self, call: Call, *inputs: Tensor) -> Sequence[Tensor]:
-        return function.apply(bind(self.spec, call), inputs, self.max_level)
+        return function.apply(bind(self.spec, call), inputs, self.max_level, None, self.watch)
 
     def one_hot(self, index: int, width: int) -> Tensor:
         x = self.x

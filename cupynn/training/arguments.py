@@ -56,7 +56,7 @@ class Arguments:
         self.owners.append(owner)
         return _ARRAY, array.shape, array.dtype
 
-    def rebuilt(self, arrays: Sequence[Array], numbers: Sequence[Array]) -> tuple[list[Any], dict[str, Any]]:
+    def rebuilt(self, arrays: Sequence[Array], numbers: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
         """The same arguments, with these in place of the arrays and numbers."""
         supplies = iter(arrays), iter(numbers)
         args, kwargs = self.signature

@@ -30,6 +30,7 @@ def save(path: PathLike, parts: Parts, nest: Nest, metadata: Mapping[str, Any] |
     header = {
         "model": _describe_model(parts),
         "max_levels": {name: field.max_level for name, field in _grids(parts).items()},
+        "widened": [name for name, field in parts.fields.items() if field._is_widened],
         "optimizer": _describe_optimizer(nest),
         "learning_rate": dataclasses.asdict(rate) if isinstance(rate, CosineDecay) else rate,
         "steps": steps,
@@ -62,9 +63,12 @@ def load(path: PathLike, parts: Parts, nest: Nest) -> dict[str, Any]:
             name: check_level("max_level", contents.entry("max_levels", dict).get(name)) for name in _grids(parts)
         }
         metadata = contents.entry("metadata", dict)
+        widened = contents.entry("widened", list) if "widened" in contents.header else []
         tensors = {name: contents.tensor(name, memory.shape, stored_type(memory)) for name, memory in targets.items()}
         for name, field in _grids(parts).items():
             field.max_level = levels[name]
+    for name, field in parts.fields.items():
+        field._set_widened(name in widened)
     for array in parts.arrays:
         writable(array)
     for name, memory in targets.items():
@@ -83,7 +87,7 @@ def _tensors(parts: Parts, nest: Nest) -> dict[str, Memory]:
 
 
 def _grids(parts: Parts) -> dict[str, Field]:
-    return {name: part for name, part in parts.named.items() if isinstance(part, Field) and part._max_level is not None}
+    return {name: field for name, field in parts.fields.items() if field._max_level is not None}
 
 
 def _describe_model(parts: Parts) -> dict[str, Any]:

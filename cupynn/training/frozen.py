@@ -19,7 +19,8 @@ _UNSET = object()
 class Surroundings:
     """What a function's own code reads from outside: its closure and globals, and their attributes and dict entries.
 
-    Only rebinding is seen. Functions that it calls are not looked into.
+    Only rebinding is seen. Functions that it calls are not looked into. This is cheap enough for every step, and
+    recording the loss again finds the rest.
     """
 
     def __init__(self, function: Any) -> None:

@@ -7,15 +7,21 @@ from typing import Any
 
 import cupynn.autodiff as ad
 from cupynn.autodiff import Array, determinism, fusion
+from cupynn.autodiff.shadows import Shadows
+from cupynn.autodiff.tape import Operation
 from cupynn.autodiff.transforms import accumulate_gradients
 from cupynn.fields import dispatch
 from cupynn.fields.call import FusedLoss, Operands, Pass
 from cupynn.fields.field import Field
+from cupynn.fields.model import Model
 from cupynn.fields.numbers import REAL
+from cupynn.fields.operation import FieldOperation
+from cupynn.fields.widening import in_float32
 from cupynn.runtime.device import Gpu, Memory
 from cupynn.training.losses import Loss
 from cupynn.training.nest import Nest
 from cupynn.training.parts import Parts
+from cupynn.training.rounding import Errors, Outcome, compare
 
 
 class FunctionObjective:
@@ -31,12 +37,39 @@ class FunctionObjective:
         ]
 
     def backward(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Memory:
+        with determinism.request(self.parts.deterministic), fusion.deferred():
+            return self._accumulate(args, kwargs).memory
+
+    def checked_backward(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Memory, Errors]:
+        """Also computes the step in float32, from the same run of the function, if there is memory for that."""
+        parts, rounding = self.parts, self.parts.rounding()
+        models = [field._model for field in rounding.values()]
+
+        def replace(operation: Operation) -> Operation:
+            if isinstance(operation, FieldOperation) and operation.call.pass_.model in models:
+                return operation.in_float32()
+            return operation
+
+        try:
+            wide_sinks = [Array(parts.device.zeros(sink.shape, sink.dtype), parts.device) for sink in self.sinks]
+        except MemoryError:
+            return self.backward(args, kwargs), Errors()
+        shadows = Shadows(replace, self.sinks, wide_sinks)
+        with determinism.request(parts.deterministic):
+            with fusion.deferred(), shadows.active():
+                loss = self._accumulate(args, kwargs)
+                wide_loss = shadows.of(loss)
+            narrow, wide = (
+                Outcome(value, [sink for name, sink in zip(parts.named, sinks, strict=True) if name in rounding])
+                for value, sinks in ((loss, self.sinks), (wide_loss, wide_sinks))
+            )
+            return loss.memory, Errors() if shadows.ran_out_of_memory else compare(narrow, wide)
+
+    def _accumulate(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Array:
         def of_parameters(*arrays: Array) -> Array:
             return _checked_loss(self.function(self.parts.bound(arrays), *args, **kwargs))
 
-        with determinism.request(self.parts.deterministic), fusion.deferred():
-            value = accumulate_gradients(of_parameters, self.parts.arrays, self.sinks)
-            return value.astype(self.dtype).memory
+        return accumulate_gradients(of_parameters, self.parts.arrays, self.sinks).astype(self.dtype)
 
 
 def _checked_loss(value: Any) -> Array:
@@ -55,9 +88,25 @@ class FusedObjective:
         self.loss, self.field, self.gpu = loss, field, gpu
         (self.sink,) = nest.gradients.values()
         self.total = gpu.zeros((1,), nest.clock.dtype)
-        self.pullback = Pass(field._model, REAL, dparams=(0,))
 
     def backward(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Memory:
+        self._run(self.field._model, self.total, self.sink, args, kwargs)
+        return self.total
+
+    def checked_backward(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Memory, Errors]:
+        """Also computes the step in float32, if there is memory for that."""
+        gpu, total = self.gpu, self.backward(args, kwargs)
+        try:
+            wide_total = gpu.zeros((1,), total.dtype)
+            gradient = self._run(in_float32(self.field._model), wide_total, None, args, kwargs)
+        except MemoryError:
+            return total, Errors()
+        narrow = Outcome(Array(total, gpu), [Array(self.sink, gpu)])
+        return total, compare(narrow, Outcome(Array(wide_total, gpu), [Array(gradient, gpu)]))
+
+    def _run(
+        self, model: Model, total: Memory, sink: Memory | None, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Memory:
         field = self.field
         x, target, pdf = (
             None if values is None else ad.reshape(values, (-1, values.shape[-1])).memory
@@ -67,11 +116,10 @@ class FusedObjective:
             [x],
             [field.params.memory],
             max_level=None if field._max_level is None else field._max_level.memory,
-            loss=FusedLoss(type(self.loss).__name__, target, pdf, self.total),
-            sink=self.sink,
+            loss=FusedLoss(type(self.loss).__name__, target, pdf, total),
+            sink=sink,
         )
-        dispatch.run(self.gpu, self.pullback, operands)
-        return self.total
+        return dispatch.run(self.gpu, Pass(model, REAL, dparams=(0,)), operands).dparams[0]
 
 
 def _batch(

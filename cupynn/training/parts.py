@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from cupynn.autodiff import Array, trees
+from cupynn.fields import widening
 from cupynn.fields.field import Field
 from cupynn.runtime.device import Device, Gpu, Memory
 from cupynn.training.spans import Group, field_groups
@@ -30,7 +31,7 @@ class Parts:
     def __init__(self, model: Any) -> None:
         self.named: dict[str, Part] = {}
         self._leaves, self._structure = trees.leaves(model), trees.structure(model)
-        for name, part in zip(_paths(model), self._leaves, strict=True):
+        for name, part in zip(paths(model), self._leaves, strict=True):
             self._note(name, part)
         if not self.named:
             raise ValueError("the model has no parameters to train")
@@ -39,7 +40,8 @@ class Parts:
         for name, array in zip(self.named, self.arrays, strict=True):
             self._check(name, array)
         self._check_apart()
-        self.deterministic = any(isinstance(part, Field) and part.deterministic for part in self.named.values())
+        self.fields = {name: part for name, part in self.named.items() if isinstance(part, Field)}
+        self.deterministic = any(field.deterministic for field in self.fields.values())
 
     def _note(self, name: str, part: Any) -> None:
         if not isinstance(part, Field | Array):
@@ -74,6 +76,11 @@ class Parts:
     def _address(self, memory: Memory) -> int:
         return self.device.address(memory) if isinstance(self.device, Gpu) else memory.ctypes.data
 
+    def rounding(self) -> dict[str, Field]:
+        """The fields that compute in 16 bits."""
+        is_gpu = isinstance(self.device, Gpu)
+        return {name: field for name, field in self.fields.items() if is_gpu and widening.rounds(field._model)}
+
     def flat(self) -> dict[str, tuple[Memory, tuple[Group, ...]]]:
         return {
             name: (
@@ -91,9 +98,9 @@ class Parts:
         return trees.rebuild(self._structure, [parts[id(part)] for part in self._leaves])
 
 
-def _paths(model: Any, path: str = "") -> list[str]:
+def paths(model: Any, path: str = "") -> list[str]:
     """Of each of `trees.leaves(model)`."""
     if not isinstance(model, dict | list | tuple):
         return [] if model is None else [path or "params"]
     items = model.items() if isinstance(model, dict) else enumerate(model)
-    return [leaf for key, child in items for leaf in _paths(child, f"{path}.{key}" if path else str(key))]
+    return [leaf for key, child in items for leaf in paths(child, f"{path}.{key}" if path else str(key))]

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from cupynn.autodiff import Array
 from cupynn.autodiff.inplace import assign, writable
+from cupynn.fields import checks
+from cupynn.fields.model import Model
 from cupynn.runtime.device import Gpu, Memory
 from cupynn.runtime.discovery import DeviceLike
 from cupynn.runtime.files import PathLike
-from cupynn.training import checkpoint, config, schedules, settings, snapshot
+from cupynn.runtime.notices import Notices
+from cupynn.training import checkpoint, config, health, schedules, settings, snapshot
 from cupynn.training.arguments import Arguments
 from cupynn.training.losses import named_loss
 from cupynn.training.nest import Nest
@@ -23,10 +27,12 @@ from cupynn.training.parts import Parts
 from cupynn.training.progress import Batches, History, progress_bar, supply
 from cupynn.training.ranks import Reducer, SharedUpdate
 from cupynn.training.replay import Replayer, run_eagerly
+from cupynn.training.rounding import Errors
 from cupynn.training.schedules import LearningRate
 from cupynn.training.state import inference_parameters
 
 _DEFAULT_OPTIMIZER = Adam()
+_LONG_FIT = 32  # Steps. Two more recordings cost such a fit little.
 
 
 class Trainer:
@@ -37,6 +43,9 @@ class Trainer:
 
     On a GPU, a step whose shapes recur is recorded as a CUDA graph and replayed, without running `loss` again.
     `capture=False` turns that off. With a `reducer`, several processes train one model on their mean gradient.
+
+    Now and then a step of 16-bit fields is compared with float32. If rounding limits the training, they are widened to
+    float32, with a warning. `widen=False` turns that off.
     """
 
     def __init__(
@@ -47,10 +56,11 @@ class Trainer:
         *,
         capture: bool = True,
         reducer: Reducer | None = None,
+        widen: bool = True,
     ) -> None:
         if not isinstance(reducer, Reducer | None) or isinstance(reducer, type):
             raise TypeError(f"expected a reducer such as cupynn.torch.GradientReducer(), got {reducer!r}")
-        self.capture = capture
+        self.capture, self.widen = capture, checks.boolean("widen", widen)
         self._model, self._parts = model, Parts(model)
         self._device = device = self._parts.device
         named = named_loss(loss)
@@ -67,7 +77,10 @@ class Trainer:
         self._shared = None if reducer is None else SharedUpdate(reducer, self._nest, self._objective.total)
         # Numbers among the arguments take the narrowest type, so that they widen nothing that they meet.
         self._float_type = min((array.dtype for array in self._parts.arrays), key=lambda dtype: dtype.itemsize)
-        self._replayer = Replayer(device, self._float_type, function) if isinstance(device, Gpu) else None
+        self._notices = notices = Notices()
+        self._replayer = Replayer(device, self._float_type, function, notices) if isinstance(device, Gpu) else None
+        self._recorded_models: list[Model] = []
+        self._skips = health.SkipWatch(self._clock, self._parts, function, notices)
         self._history = History(self._clock)
         self._in_loss = False
         self._unfinished = False  # Whether a step has failed, or was interrupted.
@@ -84,6 +97,7 @@ class Trainer:
         deterministic: bool = False,
         device: DeviceLike = None,
         capture: bool = True,
+        widen: bool = True,
     ) -> Trainer:
         """From a tiny-cuda-nn config: the path of a JSON file, or a dict. The new field is `trainer.model`."""
         parts = config.from_config(
@@ -95,7 +109,7 @@ class Trainer:
             deterministic=deterministic,
             device=device,
         )
-        return cls(*parts, capture=capture)
+        return cls(*parts, capture=capture, widen=widen)
 
     def __repr__(self) -> str:
         n_params = sum(array.size for array in self._parts.arrays)
@@ -140,7 +154,7 @@ class Trainer:
         return self._history.values()
 
     def step(self, /, *args: Any, **kwargs: Any) -> Array:
-        """Takes one step, and returns the loss before it, without waiting for the device.
+        """Takes one step, and returns the loss before it. It waits for the device only once in some hundred steps.
 
         Arrays of any library and Python numbers, also inside tuples, lists and dicts, reach the loss as arrays on the
         model's device.
@@ -149,9 +163,24 @@ class Trainer:
         self._recover()
         for array in self._parts.arrays:
             writable(array)  # A tape that still needs the old values will then say so.
+        if health.is_look(self._clock.steps):
+            return self._step_and_look(arguments)
+        loss = self._step(arguments)
+        if self._skips.is_waiting:
+            self._skips.wait(arguments)
+        return loss
+
+    def _step(self, arguments: Arguments, errors: list[Errors] | None = None) -> Array:
+        """With a list for its `errors`, the step is compared with float32."""
         self._unfinished = True
         loss = self._clock.next_cell()
-        if self.capture and self._replayer:
+        if errors is not None:
+            run_eagerly(partial(self._work, errors=errors), arguments, self._device, self._float_type)
+        elif self.capture and self._replayer:
+            models = [field._model for field in self._parts.fields.values()]
+            if models != self._recorded_models:  # This trainer or another has widened a field.
+                self._replayer.forget(keep=0)
+                self._recorded_models = models
             self._replayer.run(self._work, arguments)
         else:
             run_eagerly(self._work, arguments, self._device, self._float_type)
@@ -161,16 +190,45 @@ class Trainer:
         self._unfinished = False
         return Array(loss, self._device)
 
-    def _work(self, args: list[Any], kwargs: dict[str, Any]) -> None:
+    def _work(self, args: list[Any], kwargs: dict[str, Any], errors: list[Errors] | None = None) -> None:
         self._in_loss = True
         try:
-            loss = self._objective.backward(args, kwargs)
+            if errors is None:
+                loss = self._objective.backward(args, kwargs)
+            else:
+                loss, found = self._objective.checked_backward(args, kwargs)
+                errors.append(found)
         finally:
             self._in_loss = False
         if self._shared:
             self._shared.keep(loss)
         else:
             self._nest.step(loss, clear_loss=loss is self._objective.total)
+
+    def _step_and_look(self, arguments: Arguments) -> Array:
+        steps, skipped = self._clock.read()
+        errors: list[Errors] = []
+        is_checked = self.widen and self._parts.rounding() and health.is_check(steps, skipped)
+        loss = self._step(arguments, errors if is_checked else None)
+        if errors and self._shared:
+            errors = [errors[0].averaged(self._shared.reducer, self._device)]
+        if errors and (complaint := errors[0].complaint()):
+            self._widen(f"at step {steps:,} {complaint}")
+        else:
+            self._skips.look(arguments, skipped)
+        return loss
+
+    def _widen(self, reason: str) -> None:
+        fields = self._parts.rounding().values()
+        precisions = " and ".join(sorted({field.precision for field in fields}))
+        for field in fields:
+            field._set_widened(True)
+        self._skips.restart(self.skipped_steps)
+        self._notices.warn(
+            "widened",
+            f"the model goes on in float32 instead of {precisions}, which is slower, because {reason}. "
+            'Give it precision="float32" from the start, or pass widen=False to Trainer to keep 16 bits',
+        )
 
     def _recover(self) -> None:
         """After a step that ended early: drops its gradient, and asks the device whether it counted."""
@@ -200,10 +258,15 @@ class Trainer:
             return f"loss {float(loss):.4g}" + (f", {skipped:,} skipped" if skipped else "")
 
         with progress_bar(steps, progress, describe) as advance:
-            for args in arguments:
+            args = None
+            for number, args in enumerate(arguments, 1):
+                if self._replayer and steps >= _LONG_FIT and number in (1, steps):  # Programs change values in between.
+                    self._replayer.distrust()
                 loss = self.step(*args)
                 history.note_step()
                 advance()
+        if args is not None:
+            self._skips.look(Arguments(tuple(args), {}))
         return history.values()
 
     def inference_model(self) -> Any:
@@ -218,7 +281,9 @@ class Trainer:
     def load(self, path: PathLike) -> dict[str, Any]:
         """Resumes from a checkpoint of the same model and kind of optimizer, from any device. Returns its metadata."""
         self._recover()
-        return checkpoint.load(path, self._parts, self._nest)
+        metadata = checkpoint.load(path, self._parts, self._nest)
+        self._skips.restart(self.skipped_steps)
+        return metadata
 
     @staticmethod
     def read_metadata(path: PathLike) -> dict[str, Any]:

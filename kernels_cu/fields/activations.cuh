@@ -170,6 +170,9 @@ struct Squareplus {
 
 }  // namespace activations
 
+template <class Function> constexpr Real PERIOD = 0;
+template <class Omega> constexpr Real PERIOD<activations::Sine<Omega>> = 6.283185307179586 / Omega::VALUE;
+
 template <class Function, class Math>
 struct Activated {
     Number value;

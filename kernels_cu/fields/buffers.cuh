@@ -1,6 +1,6 @@
 // How numbers lie in global memory. A part outside a compile-time set is never stored, and loads as zero.
 //
-// Generated: Operand.
+// Generated: Operand, Feature, FEATURE_GAIN.
 #pragma once
 #include "fields/numbers.cuh"
 
@@ -139,19 +139,20 @@ struct Planes {
     DEVICE T& at(int64 row, int column) const { return reinterpret_cast<T*>(&pair(row, column))[column & 1]; }
 };
 
-// The other parts stay in full precision: they fit a 16-bit type only once their row's scale is known.
+// The other parts stay in full precision: they fit a 16-bit type only once their row's scale is known. The real part
+// is stored times FEATURE_GAIN, a power of two that lifts fresh tables out of float16's subnormal numbers.
 struct Features {
-    Planes<Operand> real;
+    Planes<Feature> real;
     Parts<Planes<Real>> rest;  // Part 0 is unused.
 
     DEVICE void put(int64 row, int column, const Number& value) const {
-        real.at(row, column) = convert<Operand>(value[0]);
+        real.at(row, column) = convert<Feature>(value[0] * FEATURE_GAIN);
         #pragma unroll
         for (int i = 1; i < PARTS; ++i) rest[i].at(row, column) = value[i];
     }
 
     DEVICE void put_pair(int64 row, int column, const NumberPair& values) const {
-        real.pair(row, column) = to_pair<Operand>(values[0][0], values[1][0]);
+        real.pair(row, column) = to_pair<Feature>(values[0][0] * FEATURE_GAIN, values[1][0] * FEATURE_GAIN);
         #pragma unroll
         for (int i = 1; i < PARTS; ++i) rest[i].pair(row, column) = to_pair<Real>(values[0][i], values[1][i]);
     }
@@ -161,8 +162,8 @@ struct Features {
         #pragma unroll
         for (int i = 0; i < PARTS; ++i) {
             const auto pair = i ? unpack(rest[i].pair(row, column)) : unpack(real.pair(row, column));
-            values[0][i] = pair[0];
-            values[1][i] = pair[1];
+            values[0][i] = i ? pair[0] : pair[0] * (Real(1) / FEATURE_GAIN);
+            values[1][i] = i ? pair[1] : pair[1] * (Real(1) / FEATURE_GAIN);
         }
         return values;
     }

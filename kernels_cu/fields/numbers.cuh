@@ -148,3 +148,11 @@ template <int LANES>
 DEVICE Number sum_parts_across(const Number& number) {
     return Number::from_parts([&](int part) { return sum_across<LANES>(number[part]); });
 }
+
+// How many derivatives a part carries.
+constexpr int degree(int part) {
+    constexpr int BASE = SLOPES ? SLOPES + 2 : 1;
+    int total = part % BASE > SLOPES ? 2 : part % BASE > 0;
+    for (int duals = part / BASE; duals; duals /= 2) total += duals % 2;
+    return total;
+}

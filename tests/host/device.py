@@ -14,6 +14,7 @@ import numpy as np
 
 from cupynn.runtime.device import CaptureError, Gpu, Graph, Limits
 from cupynn.runtime.files import replacing
+from cupynn.runtime.transcript import Transcript
 
 HERE = Path(__file__).parent
 BUILDS = Path(tempfile.gettempdir()) / f"cupynn-host-builds-{os.getuid()}"
@@ -80,16 +81,23 @@ class HostGpu(Gpu):
         size = int(np.prod(shape)) * np.dtype(dtype).itemsize
         allocation = _Allocation(size + 2 * GUARD_BYTES, np.uint8)
         allocation.fill(0xFF)
-        return np.ndarray(shape, dtype, allocation, GUARD_BYTES)
+        memory = np.ndarray(shape, dtype, allocation, GUARD_BYTES)
+        if self.capturing:
+            self._transcript.allocated(memory.ctypes.data, size)
+        return memory
 
     def zeros(self, shape, dtype):
         memory = self.empty(shape, dtype)
+        if self.capturing:
+            self._transcript.zeroed(memory.ctypes.data, memory.nbytes)
         self._run(lambda: memory.fill(0))
         return memory
 
     def upload(self, values):
         memory = self.empty(values.shape, values.dtype)
         memory[...] = values
+        if self.capturing:
+            self._transcript.uploaded(memory.ctypes.data, values)
         return memory
 
     def download(self, memory):
@@ -104,6 +112,8 @@ class HostGpu(Gpu):
 
     def launch_all(self, launches, stream=None):
         addressed, self._addressed = self._addressed, []
+        if self.capturing:
+            self._transcript.launched(launches)
         for kernel, *grid, packed in launches:
             if 0 not in grid:
                 self._launch(kernel, grid, packed, addressed)
@@ -136,7 +146,8 @@ class HostGpu(Gpu):
     def capturing(self):
         return self._recording is not None
 
-    def capture(self, work):
+    def capture(self, work, successor_of=None):
+        self._transcript = Transcript()
         actions = self._recording = []
         try:
             result = work()
@@ -147,7 +158,7 @@ class HostGpu(Gpu):
             for action in actions:
                 action()
 
-        return Graph(result, replay, keeps_alive=actions)
+        return Graph(result, replay, self._transcript, keeps_alive=actions)
 
 
 def older(gpu, capability, **limits):

@@ -153,6 +153,43 @@ def test_a_failed_write_leaves_the_old_file_and_no_litter(tmp_path):
     assert list(tmp_path.iterdir()) == [path] and path.read_text() == "old"
 
 
+def test_the_next_save_removes_what_a_killed_one_left_but_not_one_under_way(tmp_path):
+    script = """
+import sys
+from cupynn.runtime.files import replacing
+with replacing(sys.argv[1]) as partial:
+    partial.write_text("half")
+    print(flush=True)
+    sys.stdin.read()
+"""
+    command, pipes = [sys.executable, "-c", script], {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    killed, slow = (subprocess.Popen([*command, tmp_path / name], **pipes) for name in ("killed", "slow"))
+    with killed, slow:
+        assert killed.stdout.readline() and slow.stdout.readline()
+        killed.kill()
+        killed.wait()
+        assert len(list(tmp_path.iterdir())) == 2
+        with replacing(tmp_path / "next") as partial:
+            partial.write_text("whole")
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"slow": "half", "next": "whole"}
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o664, 0o444])
+def test_a_replaced_file_keeps_its_rights_and_a_new_one_gets_the_usual(tmp_path, mode):
+    from cupynn import MLP, Field, Trainer
+
+    field, usual = Field(1, 1, None, MLP(16, 1), device="cpu"), tmp_path / "usual"
+    usual.touch()
+    for save in field.save, Trainer(field, "L2").save, Trainer(field, "L2").save_snapshot:
+        path = tmp_path / "file"
+        save(path)
+        assert path.stat().st_mode == usual.stat().st_mode
+        path.chmod(mode)
+        save(path)
+        assert path.stat().st_mode & 0o777 == mode
+        path.unlink()
+
+
 def test_importing_needs_nothing_heavy():
     script = "import sys, cupynn; print(*{name.partition('.')[0] for name in sys.modules})"
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()

@@ -23,6 +23,7 @@ def passes(monkeypatch):
         return run(bound, inputs, max_level, residual, keep_residual)
 
     monkeypatch.setattr(backend, "run", watched)
+    monkeypatch.setattr("cupynn.torch.rounding.Watch.if_due", lambda *_: None)  # The comparisons with float32.
     return seen
 
 

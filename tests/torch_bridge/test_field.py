@@ -76,6 +76,8 @@ def test_biases_skips_and_weight_norm_equal_the_same_torch_model(place):
         weight = views[f"{layer}.weight"]
         if layer == "layer2":
             weight, hidden = torch.cat([weight, views["layer2.skip"]], 1), torch.cat([hidden, features], 1)
+        if layer in ("layer0", "layer2"):  # The sphere's weights for the padding are constants.
+            weight = torch.cat([weight[:, :-13], weight[:, -13:].detach()], 1)
         y = F.linear(hidden, views[f"{layer}.gain"][:, None] * F.normalize(weight), views[f"{layer}.bias"])
         hidden = F.softplus(y, beta=100)
     actual, gradient = field.value_and_grad(x)

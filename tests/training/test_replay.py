@@ -38,11 +38,14 @@ class Watched:
         return [known.recording for known in self.trainer._replayer.signatures.values() if known.recording]
 
 
-def test_a_step_that_recurs_is_recorded_once(gpu):
+def test_a_step_that_recurs_is_recorded_ever_more_seldom(gpu):
     watched = Watched(gpu)
-    for step in range(6):
+    ran = []
+    for step in range(150):
+        before = len(watched.runs)
         watched.step(*watched.batch(), 1 / (1 + step))
-    assert watched.runs == [False, True]
+        ran += [step] * (len(watched.runs) - before)
+    assert ran == [0, 1, 2, 3, 4, 7, 13, 25, 49, 97, 145] and watched.runs == [False] + [True] * 10
 
 
 def test_arrays_that_stay_put_are_read_in_place_and_never_written(gpu):
@@ -67,12 +70,13 @@ def test_another_view_of_the_same_address_is_another_array(gpu):
 
 
 def test_a_batch_that_changes_now_and_then_is_not_recorded_again_and_again(gpu):
-    watched = Watched(gpu)
+    watched, recordings = Watched(gpu), set()
     for _ in range(8):
         batch = watched.batch()
         for _ in range(3):
             watched.step(*batch)
-    assert watched.runs == [False, True, True]
+            recordings.update(watched.recordings())
+    assert len(recordings) == 2
 
 
 def test_ever_changing_sizes_stay_eager_and_hold_nothing(gpu):

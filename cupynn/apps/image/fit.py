@@ -45,7 +45,9 @@ def fit_image(
     steps, batch_size = run.prepare([RECONSTRUCTION], recipe.steps, recipe.batch_size)
     field, comparison, optimizer = model or default_model(picture, replace(recipe, steps=steps), run.device)
     with blaming(config or run.folder / CHECKPOINT):
-        trainer = cn.Trainer(field, ImageLoss(picture, comparison, batch_size, run.device), optimizer)
+        loss = ImageLoss(picture, comparison, batch_size, run.device)
+        # The built-in model does not need float32, and compiling for the comparison would take longer than its fit.
+        trainer = cn.Trainer(field, loss, optimizer, widen=model is not None)
     metadata = {"width": width, "height": height, "channels": channels, "value_range": picture.value_range}
     with run.trained(trainer, metadata, progress) as field:
         result, psnr = _reconstruct(field, picture)

@@ -88,4 +88,5 @@ def build_trainer(shape: Shape, recipe: Recipe, device: Device) -> cn.Trainer:
     guide = rough_distance(shape, recipe.guide_cells)
     loss = SurfaceLoss(shape, guide, recipe.batch_size, device)
     rate = cn.CosineDecay(recipe.learning_rate, recipe.learning_rate / 100, recipe.steps)
-    return cn.Trainer(field, loss, cn.Adam(rate, beta2=0.99, epsilon=1e-15, l2_reg=0))
+    # This model does not need float32, and compiling for the comparison would take longer than its fit.
+    return cn.Trainer(field, loss, cn.Adam(rate, beta2=0.99, epsilon=1e-15, l2_reg=0), widen=False)

@@ -85,6 +85,10 @@ class Chunk:
         """InputMatrix."""
         return self._inputs(self.x_parts, self.signature.real_bytes)
 
+    def real_x(self) -> Arguments:
+        """Matrix."""
+        return self._inputs(self.x_parts[:1], self.signature.real_bytes)
+
     def encoding(self, first_level: int = 0) -> Arguments:
         """EncodingArguments."""
         batch = self.rows, self.first_row, self.whole_batch

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from cupynn.fields.cuda.chunk import Arguments, Chunk, ScratchLayout
-from cupynn.fields.cuda.signature import BLOCK, Signature
+from cupynn.fields.cuda.signature import BLOCK, ITEM_BYTES, Signature
 from cupynn.fields.views import grids
 
 SCALE_BYTES = 4
@@ -12,6 +12,11 @@ SCALE_BYTES = 4
 def feature_count(signature: Signature) -> int:
     """A network whose encoding is empty still reads one block, of zeros."""
     return max(signature.model.encoding.width, BLOCK)
+
+
+def term_scale_bytes(signature: Signature) -> int:
+    """Of one row, in what `save_terms` writes."""
+    return (signature.parts + signature.scales_biases) * SCALE_BYTES
 
 
 def wants_table_gradient(signature: Signature) -> bool:
@@ -27,11 +32,11 @@ class FeatureBuffers:
 
     def __init__(self, signature: Signature, layout: ScratchLayout, has_values: bool = True) -> None:
         width, parts = feature_count(signature), signature.parts
-        self.pair_bytes = 2 * signature.operand_bytes
-        self.real_bytes_per_row = width * signature.operand_bytes
+        self.pair_bytes = 2 * ITEM_BYTES[signature.feature]
+        self.real_bytes_per_row = width * ITEM_BYTES[signature.feature]
         self.real = layout.reserve(self.real_bytes_per_row * has_values)
         self.rest = [layout.reserve(width * signature.real_bytes * has_values) for _ in range(1, parts)]
-        gradient_bytes = self.real_bytes_per_row * wants_feature_gradient(signature)
+        gradient_bytes = width * signature.operand_bytes * wants_feature_gradient(signature)
         self.gradient_parts = [layout.reserve(gradient_bytes) for _ in range(parts)]
         self.backward_scales = layout.reserve(parts * SCALE_BYTES * signature.backward)
 

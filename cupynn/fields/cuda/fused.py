@@ -9,7 +9,7 @@ from math import gcd
 from cupynn.fields import model
 from cupynn.fields.cuda.chunk import Arguments, Chunk, Gradient, ScratchLayout
 from cupynn.fields.cuda.direct import direct_features
-from cupynn.fields.cuda.features import SCALE_BYTES, FeatureBuffers, wants_feature_gradient
+from cupynn.fields.cuda.features import FeatureBuffers, term_scale_bytes, wants_feature_gradient
 from cupynn.fields.cuda.packed_weights import PackedWeights
 from cupynn.fields.cuda.paths import FusedShape
 from cupynn.fields.cuda.signature import BLOCK, mask
@@ -73,8 +73,9 @@ class FusedNetwork:
         inputs += matrices(*[shape.hidden] * shape.depth)
         deltas = matrices(*[shape.hidden] * shape.depth, shape.outputs)
         self.streams = inputs[0].place, inputs[1].place, deltas[0].place, deltas[-1].place
-        self.term_scales = layout.reserve(parts * SCALE_BYTES)
-        self.last_term_scales = layout.reserve(parts * SCALE_BYTES) if self.signature.parts_apart else self.term_scales
+        scale_bytes = term_scale_bytes(self.signature)
+        self.term_scales = layout.reserve(scale_bytes)
+        self.last_term_scales = layout.reserve(scale_bytes) if self.signature.parts_apart else self.term_scales
         scales = [*[self.term_scales] * shape.depth, self.last_term_scales]
         jobs = [Job.of_weights(*each) for each in zip(self.network.layers, deltas, inputs, scales, strict=True)]
         # One launch gives every matrix the same tiles and shares. Beside wide layers, the first and last waste theirs.
@@ -92,11 +93,11 @@ class FusedNetwork:
         source.define(ROW_TILES=shape.row_tiles, MIN_BLOCKS=shape.blocks_per_multiprocessor)
         source.define(HANDS_OVER=shape.hands_over, WALKS_INPUTS=shape.walks_inputs)
         source.define(GRADIENT_READS_X=self.x_padding is not None)
-        source.define(HAS_BIAS=any(layer.bias is not None for layer in network.layers))
         source.define(WANTS_INPUT_GRADIENT=wants_feature_gradient(signature), N_INPUTS=signature.model.n_inputs)
         source.define(WANTED_DX=mask(signature.pass_.dx) * bool(self.direct))
         source.layers("LAYERS", network.layers)
-        source.activation("Activation", network.activation)
+        source.scales(network.activation)
+        source.coordinates()
         source.activation("OutputActivation", network.output_activation)
         source.outputs()
         for header in ("gradient", "inputs", "kept", "weights"):
@@ -139,7 +140,7 @@ class FusedNetwork:
 
         def run(chunk: Chunk) -> None:
             arguments = buffers.features(chunk) + buffers.gradients(chunk) if buffers else chunk.x() + chunk.dx()
-            arguments += (*chunk.y(), *chunk.cotangents(), chunk.rows, params[0], extra, kept)
+            arguments += (*chunk.y(), *chunk.cotangents(), *chunk.real_x(), chunk.rows, params[0], extra, kept)
             queue.launch(self.kernel, self._blocks(chunk.rows), *arguments, *self._gradient_arguments(chunk, gradient))
             for each in self.weight_gradients:
                 each.add(chunk, gradient)

@@ -1,4 +1,4 @@
-"""Whether a pass's derivatives are sure to stay within reach of float16.
+"""What a model's values and derivatives need, to stay within reach of 16 bits.
 
 A row's scales are chosen once, from its steepest feature. Values that end up far below that underflow: because the
 weights ignore the steep features, or because each layer flattens what it gets. Each order squares the distance.
@@ -12,6 +12,9 @@ from cupynn.fields import model
 
 BITS = 22  # Below its scale, a value still has about two digits.
 FLATTENING_BITS = 14  # Depth shrinks every delta, so the first layers' gradients need all of float16's digits.
+MOST_GROWTH_BITS = 3
+MOST_COORDINATES = 16  # More unencoded inputs than this are another network's features, which are 16 bits anyway.
+MOST_SCALED_INPUTS = 128  # Choosing a row's scale reads its inputs once more.
 
 # What a layer of Xavier weights takes from a slope. Small inputs see a smooth ramp's middle, where its slope is 1/2.
 _BITS_PER_LAYER = {
@@ -25,22 +28,76 @@ _BITS_PER_LAYER = {
     "Squareplus": 1.0,
     "Sigmoid": 2.0,
 }
+_THROUGH_ZERO = {"None", "Tanh", "ReLU", "LeakyReLU", "SiLU", "Sine"}
 
 
-def fits_float16(field: model.Model, order: int) -> bool:
-    """`order` is that of the number type. The backward pass over the reals carries slopes too."""
+def beyond_float16(field: model.Model, order: int) -> str | None:
+    """Why a number type of that order needs more range, or None. The reals' backward pass has slopes too."""
     if field.network is None:
-        return True
-    activation, depth = field.network.activation, len(field.network.layers) - 1
-    steepest = max([1.0, *map(_steepness, model.leaves(field.encoding))])
+        return None
+    if (bits := _flattening(field.network)) > FLATTENING_BITS:
+        return f"its depth shrinks gradients by about 2^{bits:.0f}, and float16 allows 2^{FLATTENING_BITS}"
+    if (bits := _distance(field, field.network, order)) > BITS:
+        return f"a derivative may be 2^{bits:.0f} below that of the steepest feature, and float16 allows 2^{BITS}"
+    return None
+
+
+def growth_bits(field: model.Model, order: int) -> int:
+    """Range that a model does not need below its scales is better spent above them, since training steepens it."""
+    if field.network is None or not order:
+        return 0
+    spare = min(BITS - _distance(field, field.network, order), 2 * (FLATTENING_BITS - _flattening(field.network)))
+    return max(0, min(MOST_GROWTH_BITS, int(spare) // (3 * order)))
+
+
+def small_row_size(field: model.Model) -> float:
+    """A row of features smaller than this is scaled up to it. Zero if the network's values cannot all be small.
+
+    Fresh tables hold 1e-4, where float16 is running out of digits, and each layer then shrinks that further.
+    """
+    network, leaves = field.network, list(model.leaves(field.encoding))
+    if network is None or network.activation.name not in _THROUGH_ZERO or abs(network.activation.parameter) > 1:
+        return 0.0
+    if not is_all_tables(field) and leaves != [model.Identity(0, min(field.n_inputs, MOST_SCALED_INPUTS))]:
+        return 0.0
+    return 4.0 if _flattening(network) > 6 else 0.25  # The lower one leaves more room for a network that amplifies.
+
+
+def is_all_tables(field: model.Model) -> bool:
+    """Whether every feature comes from grids, but for padding with zeros."""
+    leaves = model.leaves(field.encoding)
+    return all(isinstance(leaf, model.Grid) or leaf == model.Constant(leaf.width, 0.0) for leaf in leaves)
+
+
+def multiplies_tables(encoding: model.Encoding) -> bool:
+    """The product of two fresh tables is below float16's smallest number."""
+    if not isinstance(encoding, model.Concatenation | model.Reduction):
+        return False
+    is_product = isinstance(encoding, model.Reduction) and encoding.operation == "Product"
+    return is_product or any(map(multiplies_tables, encoding.children))
+
+
+def coordinates(field: model.Model) -> list[tuple[int, int, float, float]]:
+    """The inputs that reach the network unencoded: each one's index, column, scale and offset."""
+    found, column = [], 0
+    for child in model.side_by_side(field.encoding):
+        if isinstance(child, model.Identity):
+            found += [(child.begin + axis, column + axis, child.scale, child.offset) for axis in range(child.n_dims)]
+        column += child.width
+    return found if len(found) <= MOST_COORDINATES else []
+
+
+def _flattening(network: model.Network) -> float:
+    activation, depth = network.activation, len(network.layers) - 1
+    if activation.name == "Sine":
+        return depth * max(-log2(activation.parameter), 0.0)
+    return depth * _BITS_PER_LAYER[activation.name]
+
+
+def _distance(field: model.Model, network: model.Network, order: int) -> float:
+    activation, steepest = network.activation, max([1.0, *map(_steepness, model.leaves(field.encoding))])
     curvature = {"Softplus": activation.parameter / 4, "Sine": activation.parameter}.get(activation.name, 1.0)
-    flattening = depth * _bits_per_layer(activation)
-    distance = order * log2(steepest) + max(order, 1) * flattening + (order > 1) * log2(max(curvature, 1))
-    return flattening <= FLATTENING_BITS and distance <= BITS
-
-
-def _bits_per_layer(activation: model.Activation) -> float:
-    return max(-log2(activation.parameter), 0.0) if activation.name == "Sine" else _BITS_PER_LAYER[activation.name]
+    return order * log2(steepest) + max(order, 1) * _flattening(network) + (order > 1) * log2(max(curvature, 1))
 
 
 def _steepness(leaf: model.Leaf) -> float:

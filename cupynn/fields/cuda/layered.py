@@ -8,7 +8,13 @@ from typing import NamedTuple
 
 from cupynn.fields.cuda.chunk import Arguments, Chunk, Gradient, ScratchLayout
 from cupynn.fields.cuda.direct import direct_features
-from cupynn.fields.cuda.features import SCALE_BYTES, FeatureBuffers, feature_count, wants_feature_gradient
+from cupynn.fields.cuda.features import (
+    SCALE_BYTES,
+    FeatureBuffers,
+    feature_count,
+    term_scale_bytes,
+    wants_feature_gradient,
+)
 from cupynn.fields.cuda.layer_product import LayerProduct
 from cupynn.fields.cuda.packed_weights import PackedWeights
 from cupynn.fields.cuda.signature import BLOCK, Signature
@@ -92,11 +98,11 @@ class LayeredNetwork:
         self.sums = matrix(self.layers[-1].n_out, signature.real_bytes)
         self.deltas = [*hidden_layers(2), matrix(self.layers[-1].n_out)] if signature.backward else [NO_ROWS]
         self.forward_scales = layout.reserve(signature.parts * SCALE_BYTES)
-        self.term_scales = layout.reserve(signature.parts * SCALE_BYTES)
+        self.term_scales = layout.reserve(term_scale_bytes(signature))
         self.last_deltas, self.last_term_scales = self.deltas[-1], self.term_scales  # For the last layer's gradient.
         if signature.parts_apart and signature.backward:
             self.last_deltas = matrix(self.layers[-1].n_out)
-            self.last_term_scales = layout.reserve(signature.parts * SCALE_BYTES)
+            self.last_term_scales = layout.reserve(term_scale_bytes(signature))
 
     def _weight_gradient(self, index: int) -> WeightGradient:
         layer, is_last = self.layers[index], index + 1 == len(self.layers)
@@ -110,17 +116,21 @@ class LayeredNetwork:
 
     def _edge_kernel(self, name: str, network: Network) -> Kernel:
         source = Source(self.signature)
-        source.activation("Activation", network.activation if self.signature.scaled else Activation("None"))
+        source.scales(network.activation if self.signature.scaled else Activation("None"))
         if name == "layer_outputs":
             source.activation("OutputActivation", network.output_activation)
             source.outputs()
-        elif self.direct:
+            return source.kernel("mlp/layer_outputs.cu", name, EDGE_THREADS)
+        layers = network.layers if self.signature.scales_biases else [Layer(0, 0, 0)]  # Other models share the kernel.
+        source.layers("LAYERS", layers)
+        source.define(DEPTH=len(layers) - 1)
+        if self.direct:
             source.define(N_INPUTS=self.signature.model.n_inputs)
             source.alias(Source=self.direct.declare(source))
         else:
             source.include("fields/buffers.cuh")
             source.alias(Source="Features")
-        return source.kernel(f"mlp/{name}.cu", name, EDGE_THREADS)
+        return source.kernel("mlp/layer_inputs.cu", name, EDGE_THREADS)
 
     def adders(self, capacity: int) -> int:
         """How many may add to one weight's gradient in a launch."""
@@ -148,23 +158,29 @@ class LayeredNetwork:
             return [0] * (2 + self.signature.parts)
         return [*rows.arguments(chunk), *[address + place for address in parameters.blocks]]
 
+    def _forward_ending(self, chunk: Chunk, parameters: _Parameters, index: int) -> Arguments:
+        """ForwardEnding."""
+        layer = self.layers[index]
+        bias = *parameters.values, layer.bias or 0, 0 if layer.bias is None else layer.n_out
+        reader = layer.skip if index else layer.weights
+        matrix = -1 if reader is None else reader, layer.n_out, self.layers[0].n_in
+        return [*bias, *chunk.real_x(), chunk.rows, *matrix, *chunk.row_values(self.forward_scales)]
+
     def _forward(self, chunk: Chunk, parameters: _Parameters) -> None:
         rows, scales = round_up(chunk.rows, self.row_multiple), chunk.row_values(self.forward_scales)
         features = chunk.x() if self.direct else self.buffers.features(chunk)
-        inputs = features + [chunk.rows] + scales + self.values[0].arguments(chunk)
+        inputs = features + [chunk.rows, parameters.values[0]] + scales + self.values[0].arguments(chunk)
         chunk.queue.launch(self.load_inputs, rows // EDGE_ROWS, *inputs)
         for index, layer in enumerate(self.layers):
             products = self._product(chunk, parameters, self.values[index], _Matrix(layer, False, True))
             products += self._product(chunk, parameters, self.values[0], _Matrix(layer, True, True))
-            bias = [*parameters.values, layer.bias or 0, 0 if layer.bias is None else layer.n_out]
+            ending = self._forward_ending(chunk, parameters, index)
             if index + 1 == len(self.layers):
-                self.to_sums.launch(chunk, rows, products, [*bias, *self.sums.arguments(chunk)])
+                self.to_sums.launch(chunk, rows, products, [*ending, *self.sums.arguments(chunk)])
             else:
                 values, kept = self.values[index + 1], self.kept[index]
                 kept_arguments: Arguments = [0, 0] if kept == values else kept.arguments(chunk)
-                self.to_values.launch(
-                    chunk, rows, products, [*bias, *scales, *values.arguments(chunk), *kept_arguments]
-                )
+                self.to_values.launch(chunk, rows, products, [*ending, *values.arguments(chunk), *kept_arguments])
         outputs = chunk.y() + chunk.cotangents() + [chunk.rows] + self.sums.arguments(chunk)
         outputs += self.deltas[-1].arguments(chunk) + scales
         outputs += chunk.row_values(self.buffers.backward_scales) + chunk.row_values(self.term_scales)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from dataclasses import replace
 from functools import lru_cache
 
@@ -17,6 +18,8 @@ from cupynn.runtime.device import Limits, Memory, Queue
 from cupynn.runtime.kernel import ceil_div
 
 THREADS = 256
+
+_log = logging.getLogger("cupynn")
 
 
 def run(queue: Queue, pass_: Pass, operands: Operands, fastest: Path = "resident") -> Results:
@@ -95,7 +98,14 @@ def _job(
     return Job(_plan(signature, fastest), batch, x, g)
 
 
-_plan = lru_cache(maxsize=1024)(Plan)
+@lru_cache(maxsize=1024)
+def _plan(signature: Signature, fastest: Path) -> Plan:
+    plan, pass_ = Plan(signature, fastest), signature.pass_
+    wanted = ", ".join(name for name in ("y", "dx", "dparams") if getattr(pass_, name))
+    precision, path, why = plan.explain()
+    described = f"a pass of order {pass_.algebra.order} for {wanted} of a field of {pass_.model.n_params:,} parameters"
+    _log.info("%s: %s, %s%s", described, precision, path, why and f" ({why})")
+    return plan
 
 
 def _paired(parts: tuple[Strided, ...], width: int, dtype: str) -> tuple[int, ...]:

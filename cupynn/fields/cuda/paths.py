@@ -88,11 +88,14 @@ class FusedShape:
         elif self.gradient == "resident":
             for_each_slab = max(self.hidden, self.inputs) + max(self.hidden, self.outputs)
         weights = self.weight_blocks if self.holds_weights else self.ring_blocks
+        weights += self.hidden * ceil_div(len(self.signature.coordinates), BLOCK // 2)
         blocks = weights + self.warps * self.slabs * for_each_slab
         signs = kept * self.row_tiles * 32 * self.warps * (self.keep == "Signs")
-        biases, padding = self.signature.real_bytes * (kept + self.outputs) * BLOCK, 96
-        largest_scales = 4 * self.warps * self.signature.parts * self.signature.parts_apart
-        return blocks * self.signature.block_bytes + signs + biases + largest_scales + padding
+        biases, padding = self.signature.real_bytes * (kept + self.outputs) * BLOCK, 128
+        scales = 4 * self.warps * self.signature.parts * self.signature.parts_apart
+        if self.gradient == "resident" and self.signature.scales_biases:
+            scales = 2 * scales + 4 * self.block_rows
+        return blocks * self.signature.block_bytes + signs + biases + scales + padding
 
     @property
     def blocks_per_multiprocessor(self) -> int:
@@ -122,11 +125,25 @@ def choose_path(signature: Signature, network: Network, fastest: Path = "residen
     return None
 
 
+def why_layered(signature: Signature, network: Network) -> str:
+    return _never_fused(signature, network) or "its layers are too wide for this pass to keep on the chip"
+
+
+def _never_fused(signature: Signature, network: Network) -> str | None:
+    if len(network.layers) < 2:
+        return "it has no hidden layer"
+    if any(layer.skip is not None for layer in network.layers):
+        return "it has skips"
+    if not signature.scaled and signature.parts > 1:
+        return "only 16 bits leave room on the chip for higher derivatives"
+    if not signature.scaled and signature.limits.capability < 80:
+        return "this card's tensor cores take only float16"
+    return None
+
+
 def _bare_shape(signature: Signature, network: Network) -> FusedShape | None:
     layers, is_real = network.layers, signature.parts == 1
-    if len(layers) < 2 or any(layer.skip is not None for layer in layers):
-        return None
-    if not signature.scaled and not (is_real and signature.limits.capability >= 80):  # Turing multiplies by shuffles.
+    if _never_fused(signature, network):
         return None
     hidden, outputs = ceil_div(layers[0].n_out, BLOCK), ceil_div(layers[-1].n_out, BLOCK)
     widest = WIDEST_FUSED[signature.operand_bytes]

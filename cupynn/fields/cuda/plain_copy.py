@@ -1,17 +1,27 @@
-"""Runs a network on a compact copy of its parameters: to normalise its weights, or for a deterministic gradient."""
+"""Runs a network on a compact copy of its parameters.
+
+That serves to normalise its weights, to hold some of them constant, and to make its gradient deterministic.
+"""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
-from cupynn.fields.cuda.chunk import Chunk, addresses, spread
+from cupynn.fields.cuda.chunk import Chunk, Gradient
+from cupynn.fields.cuda.clear import clear
 from cupynn.fields.cuda.signature import Signature, mask
 from cupynn.fields.cuda.source import Source
 from cupynn.fields.model import Layer, Network
-from cupynn.runtime.device import Memory, Queue
-from cupynn.runtime.kernel import Kernel, ceil_div
+from cupynn.runtime.kernel import Kernel, ceil_div, round_up
 
 THREADS = 128
+ALIGNMENT = 256  # Bytes, as of an allocation of its own.
+
+
+def needs_plain_copy(signature: Signature, network: Network) -> bool:
+    differentiates_weights = bool(signature.pass_.dparams) or signature.params != (0,)
+    is_normalised = any(layer.gain is not None for layer in network.layers)
+    return signature.deterministic or is_normalised or (bool(network.constant_columns) and differentiates_weights)
 
 
 class PlainCopy:
@@ -47,20 +57,33 @@ class PlainCopy:
         source.define(WANTED_DPARAMS=mask(self.original.pass_.dparams) * backward)
         source.layers("LAYERS", self.original_layers)
         source.layers("PLAIN_LAYERS", self.network.layers)
+        columns = self.network.constant_columns
+        begins, ends = ([column for column in columns if column + side not in columns] for side in (-1, 1))
+        ranges = [(begin, end + 1) for begin, end in zip(begins, ends, strict=True)]
+        source.table("ColumnRange", "CONSTANT_COLUMNS", ranges or [(0, 0)])  # C++ has no empty arrays.
         return source.kernel("mlp/plain_copy.cu", "plain_copy", THREADS)
 
-    def make(self, queue: Queue, params: list[int], copies: int) -> tuple[list[Memory | None], list[Memory | None]]:
-        """The plain parameters, and zeros for `copies` copies of their gradient."""
-        signature, dtype = self.signature, self.signature.model.dtype
-        plain = spread(signature.parts, signature.params, [queue.empty((self.size,), dtype) for _ in signature.params])
-        wanted = signature.pass_.dparams
-        queue.launch(self.forward, self.blocks, *params, *addresses(queue, plain), *[0] * signature.parts)
-        return plain, spread(signature.parts, wanted, [queue.zeros((copies, self.size), dtype) for _ in wanted])
+    def _bytes(self, copies: int) -> int:
+        return round_up(copies * self.size * self.signature.real_bytes, ALIGNMENT)
 
-    def pull(self, chunk: Chunk, gradient: list[Memory | None], copies: int) -> None:
-        queue = chunk.queue
-        for part in gradient:
-            if part is not None and copies > 1:
-                queue.launch(self.sum_copies, ceil_div(self.size, 32), queue.address(part), self.size, copies)
+    def scratch_bytes(self, copies: int) -> int:
+        return len(self.signature.params) * self._bytes(1) + len(self.signature.pass_.dparams) * self._bytes(copies)
+
+    def make(self, chunk: Chunk, address: int, copies: int) -> tuple[list[int], Gradient]:
+        """In `scratch_bytes` at `address`: the plain parameters, and zeros for `copies` copies of their gradient."""
+        signature = self.signature
+        plain, gradient = [0] * signature.parts, [0] * signature.parts
+        for part in signature.params:
+            plain[part], address = address, address + self._bytes(1)
+        for part in signature.pass_.dparams:
+            gradient[part], address = address, address + self._bytes(copies)
+            clear(chunk, gradient[part], copies * self.size)
+        chunk.queue.launch(self.forward, self.blocks, *chunk.params, *plain, *[0] * signature.parts)
+        return plain, Gradient(gradient, self.size * (copies > 1))
+
+    def pull(self, chunk: Chunk, gradient: Gradient, copies: int) -> None:
+        for part in gradient.parts:
+            if part and copies > 1:
+                chunk.queue.launch(self.sum_copies, ceil_div(self.size, 32), part, self.size, copies)
         if self.original.pass_.dparams:
-            queue.launch(self.backward, self.blocks, *chunk.params, *addresses(queue, gradient), *chunk.dparams)
+            chunk.queue.launch(self.backward, self.blocks, *chunk.params, *gradient.parts, *chunk.dparams)

@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-from cupynn.fields.call import Pass
-from cupynn.fields.cuda.chunk import Chunk, Gradient, ScratchLayout, addresses
+from cupynn.fields.cuda.chunk import Chunk, Gradient, ScratchLayout
+from cupynn.fields.cuda.clear import clear
 from cupynn.fields.cuda.encoding import EncodingKernels
 from cupynn.fields.cuda.fused import FusedNetwork
 from cupynn.fields.cuda.layered import LayeredNetwork
-from cupynn.fields.cuda.paths import Path, choose_path
-from cupynn.fields.cuda.plain_copy import PlainCopy
+from cupynn.fields.cuda.paths import Path, choose_path, why_layered
+from cupynn.fields.cuda.plain_copy import ALIGNMENT, PlainCopy, needs_plain_copy
 from cupynn.fields.cuda.signature import Signature
-from cupynn.fields.cuda.source import Source
-from cupynn.fields.numbers import REAL
 from cupynn.runtime.kernel import ceil_div, round_up
 
 SCRATCH_BYTES = 512 * 2**20
 MOST_CHUNK_ROWS = 2**26  # Keeps the number of blocks, and indices within a chunk, in 32 bits.
-CLEARED_BY_A_BLOCK = 4096
 
 
 class Plan:
@@ -28,7 +25,7 @@ class Plan:
         network = signature.model.network
         if network:
             inner = signature
-            if signature.deterministic or any(layer.gain is not None for layer in network.layers):
+            if needs_plain_copy(signature, network):
                 self.plain_copy = PlainCopy(signature, network)
                 inner, network = self.plain_copy.signature, self.plain_copy.network
             if shape := choose_path(inner, network, fastest):
@@ -37,11 +34,37 @@ class Plan:
                 self.network = LayeredNetwork(inner, network, self.layout)
         self.buffers = self.network.buffers if self.network else None
         self.encoding = EncodingKernels(signature, self.buffers) if self.buffers or not self.network else None
-        self.clear = Source(Signature(Pass(signature.model, REAL), signature.limits)).kernel("clear.cu", "clear", 256)
         self.encodes = not (self.network and self.network.direct)
 
+    def explain(self) -> tuple[str, str, str]:
+        """The precision, the path, and why they are not the model's own and the fastest."""
+        model = self.signature.model
+        if self.network is None or model.network is None:
+            return model.dtype, "encoding", ""
+        signature = self.network.signature
+        reasons = [f"{signature.operand} because {signature.why_wider}"] if signature.why_wider else []
+        if isinstance(self.network, LayeredNetwork):
+            path = "layered"
+            reasons.append(f"layered because {why_layered(signature, model.network)}")
+        elif self.network.shape.gradient == "streamed":
+            path = "streamed"
+            reasons.append("streamed because its weight gradient does not fit on the chip")
+        else:
+            path = "fused"
+        return signature.operand, path, "; ".join(reasons)
+
     def scratch_bytes(self, capacity: int) -> int:
-        return capacity * self.layout.bytes_per_row + (self.network.extra_bytes(capacity) if self.network else 0)
+        """The buffers of rows, what else the network needs, and the plain copy."""
+        copy_bytes = self.plain_copy.scratch_bytes(self._copies(capacity)) if self.plain_copy else 0
+        return self._before_plain_copy(capacity) + copy_bytes
+
+    def _before_plain_copy(self, capacity: int) -> int:
+        extra_bytes = self.network.extra_bytes(capacity) if self.network else 0
+        return round_up(capacity * self.layout.bytes_per_row + extra_bytes, ALIGNMENT if self.plain_copy else 1)
+
+    def _copies(self, capacity: int) -> int:
+        """Of the network's gradient."""
+        return self.network.adders(capacity) if self.network and self.signature.deterministic else 1
 
     def chunk_capacity(self, batch: int) -> int:
         """The rows of a chunk: the batch in equal shares, each within the scratch budget."""
@@ -54,17 +77,14 @@ class Plan:
         return round_up(share, self.network.row_multiple if self.network else 1)
 
     def clear_gradient(self, chunk: Chunk) -> None:
-        count = self.signature.model.n_params
         for address in filter(None, chunk.dparams):
-            chunk.queue.launch(self.clear, ceil_div(count, CLEARED_BY_A_BLOCK), address, count)
+            clear(chunk, address, self.signature.model.n_params)
 
     def run(self, chunk: Chunk, features_are_known: bool) -> None:
         queue, params, gradient = chunk.queue, chunk.params, Gradient(chunk.dparams)
-        if self.plain_copy and self.network:
-            copies = self.network.adders(chunk.capacity) if self.signature.deterministic else 1
-            plain, plain_gradient = self.plain_copy.make(queue, params, copies)
-            params = addresses(queue, plain)
-            gradient = Gradient(addresses(queue, plain_gradient), self.plain_copy.size * (copies > 1))
+        if self.plain_copy:
+            address = chunk.scratch_address + self._before_plain_copy(chunk.capacity)
+            params, gradient = self.plain_copy.make(chunk, address, self._copies(chunk.capacity))
         extra = chunk.scratch(self.layout.bytes_per_row)
         run_network = self.network.start(queue, params, gradient, extra) if self.network else None
         for first_row in range(0, chunk.whole_batch, chunk.capacity):
@@ -76,4 +96,4 @@ class Plan:
             if self.encoding:
                 self.encoding.pull(chunk)
         if self.plain_copy:
-            self.plain_copy.pull(chunk, plain_gradient, copies)
+            self.plain_copy.pull(chunk, gradient, self._copies(chunk.capacity))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from cupynn.fields.call import Pass
-from cupynn.fields.cuda.half_range import fits_float16
+from cupynn.fields.cuda import half_range
 from cupynn.fields.model import Model
 from cupynn.runtime.device import Limits
 
@@ -17,6 +17,7 @@ ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
 
 # Each order multiplies values by an activation's curvature once more, which soon outgrows one scale for a row.
 HIGHEST_HALF_ORDER = 2
+TABLE_GAIN = 16  # Fresh tables give features of about 3e-5, and float16 loses digits below 6e-5.
 
 
 @dataclass(frozen=True)
@@ -47,16 +48,53 @@ class Signature:
         return bool(self.pass_.dx or self.pass_.dparams)
 
     @cached_property
+    def why_wider(self) -> str | None:
+        """Why 16 bits will not do for this pass, if the model asks for them."""
+        precision, order = self.model.precision, self.pass_.algebra.order
+        if precision == self.model.dtype:
+            return None
+        if order > HIGHEST_HALF_ORDER:
+            return "16 bits hold derivatives only up to the third"
+        if self.params != (0,) or self.pass_.dparams not in ((), (self.parts - 1,)):
+            return "it differentiates a parameter gradient, or along the parameters"
+        if precision == "float16":
+            return half_range.beyond_float16(self.model, order)
+        return None if self.limits.capability >= 80 else "this card has no bfloat16 products"
+
+    @cached_property
     def operand(self) -> str:
         """The type of the matrix operands: the model's precision, or float32 where 16 bits will not do."""
-        precision, order = self.model.precision, self.pass_.algebra.order
-        fits_half = (
-            order <= HIGHEST_HALF_ORDER
-            and self.params == (0,)
-            and self.pass_.dparams in ((), (self.parts - 1,))
-            and (fits_float16(self.model, order) if precision == "float16" else self.limits.capability >= 80)
-        )
-        return precision if fits_half else self.model.dtype
+        return self.model.dtype if self.why_wider else self.model.precision
+
+    @cached_property
+    def small_row_size(self) -> float:
+        """A row of features smaller than this gets a scale for its values too. bfloat16 has the range without."""
+        return half_range.small_row_size(self.model) if self.operand == "float16" else 0.0
+
+    @cached_property
+    def has_bias(self) -> bool:
+        return self.model.network is not None and self.model.network.layers[0].bias is not None
+
+    @cached_property
+    def scales_biases(self) -> bool:
+        return self.has_bias and self.small_row_size > 0
+
+    @cached_property
+    def coordinates(self) -> list[tuple[int, int, float, float]]:
+        """Those that the network reads as a high and a low part."""
+        return half_range.coordinates(self.model) if self.scaled else []
+
+    @cached_property
+    def feature(self) -> str:
+        """The type in which an encoding leaves its values for the network."""
+        is_tiny = self.small_row_size and half_range.multiplies_tables(self.model.encoding)
+        return self.model.dtype if is_tiny else self.operand
+
+    @cached_property
+    def feature_gain(self) -> int:
+        """What those values are multiplied by."""
+        is_small = self.small_row_size and self.feature == "float16" and half_range.is_all_tables(self.model)
+        return TABLE_GAIN if is_small else 1
 
     @cached_property
     def operand_bytes(self) -> int:

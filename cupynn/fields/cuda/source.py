@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from functools import cache
 
+from cupynn.fields.cuda import half_range
 from cupynn.fields.cuda.signature import Signature, mask
 from cupynn.fields.model import Activation, Layer
 from cupynn.runtime.kernel import Kernel, c_type, constants, literal
@@ -30,6 +31,8 @@ class Source:
         self.lines: list[str] = []
         self.include("scalars.cuh")
         self.alias(Real=c_type(signature.model.dtype), Operand=c_type(signature.operand))
+        self.alias(Feature=c_type(signature.feature))
+        self.define(FEATURE_GAIN=signature.feature_gain)
         self.define(SLOPES=signature.pass_.algebra.slopes, DUALS=signature.pass_.algebra.duals)
 
     def kernel(self, file: str, entry: str, threads: int, shared_bytes: int = 0, warpgroups: bool = False) -> Kernel:
@@ -67,6 +70,19 @@ class Source:
         name = known(activation.name, _PLAIN_ACTIVATIONS | _TUNED_ACTIVATIONS)
         argument = f"<{self.number(activation.parameter)}>" if name in _TUNED_ACTIVATIONS else ""
         self.alias(**{alias: f"activations::{name}{argument}"})
+
+    def scales(self, activation: Activation) -> None:
+        """What mlp/scales.cuh needs. `activation` is the hidden layers', or any one if the kernel applies none."""
+        signature = self.signature
+        self.activation("Activation", activation)
+        growth = half_range.growth_bits(signature.model, signature.pass_.algebra.order) * signature.scaled
+        self.define(GROWTH_BITS=growth, SMALL_ROW_SIZE=signature.small_row_size, HAS_BIAS=signature.has_bias)
+
+    def coordinates(self) -> None:
+        """What mlp/coordinates.cuh needs. C++ has no empty arrays."""
+        self.include("fields/mlp/layer_shape.cuh")
+        self.define(N_COORDINATES=len(self.signature.coordinates))
+        self.table("Coordinate", "COORDINATES", self.signature.coordinates or [(0, 0, 0.0, 0.0)])
 
     def outputs(self) -> None:
         """What fields/cotangents.cuh and the writing of y need."""

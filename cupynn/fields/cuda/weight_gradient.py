@@ -77,10 +77,11 @@ class WeightGradient:
 
         roomy = signature.scaled and signature.has_room
         terms = max(1, (96 // blocks if roomy else 0) // sum(self.region))
-        stage_bytes = terms * BLOCK * (sum(self.region) * BLOCK * signature.operand_bytes + SCALE_BYTES)
+        scale_bytes = SCALE_BYTES * (1 + signature.scales_biases)
+        stage_bytes = terms * BLOCK * (sum(self.region) * BLOCK * signature.operand_bytes + scale_bytes)
         stages = pipeline_stages(signature, stage_bytes, blocks)
         source = Source(signature)
-        source.activation("Activation", Activation("None"))
+        source.scales(Activation("None"))
         source.define(HEIGHT=own_height, WIDTH=own_width, WARPS_ACROSS=across, TERMS_PER_STEP=terms)
         source.define(STAGES=stages, MIN_BLOCKS=blocks, MOST_JOBS=MOST_JOBS, WARPGROUPS=warpgroups)
         source.define(READS_X=x_padding is not None)
@@ -112,7 +113,7 @@ class WeightGradient:
                     self._regions(job),
                 )
             arguments += [0] * (JOB_ARGUMENTS * (MOST_JOBS - len(jobs)))
-            arguments += (*chunk.x()[:3], chunk.rows, self.signature.model.n_inputs, float(self.x_padding or 0))
+            arguments += (*chunk.real_x(), chunk.rows, self.signature.model.n_inputs, float(self.x_padding or 0))
             blocks = sum(map(self._regions, jobs)), ceil_div(tiles, tiles_per_share)
             for part, address in enumerate(gradient.parts):
                 if address:

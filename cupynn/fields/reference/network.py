@@ -16,10 +16,14 @@ from cupynn.fields.reference.jets import Derivatives, Jet, Series, concatenate
 class Linear:
     """A layer as one matrix [W S], normalised once for the whole pass, and the gradient that the chunks add up."""
 
-    def __init__(self, layer: Layer, n_features: int, params: Jet, wanted: Collection[int]) -> None:
-        self.layer = layer
+    def __init__(self, layer: Layer, network: Network, params: Jet, wanted: Collection[int]) -> None:
+        self.layer, n_features = layer, network.layers[0].n_in
         self._blocks = [(layer.weights, layer.n_in)] + ([] if layer.skip is None else [(layer.skip, n_features)])
         self.matrix = concatenate(params.ring, [self._read(params, *block) for block in self._blocks], axis=1)
+        self._varies = np.ones(self.matrix.real.shape[1], bool)
+        if network.constant_columns and (layer is network.layers[0] or layer.skip is not None):
+            self._varies[[column - n_features for column in network.constant_columns]] = False
+            self.matrix = self.matrix.only((0,)) + self._varying(self.matrix.nilpotent)
         self.bias = Jet(params.ring, {}) if layer.bias is None else self._read(params, layer.bias, 1)
         self._wanted = wanted
         if layer.gain is not None:
@@ -32,6 +36,9 @@ class Linear:
 
     def _read(self, params: Jet, offset: int, columns: int) -> Jet:
         return params[offset : offset + self.layer.n_out * columns].reshape(self.layer.n_out, columns)
+
+    def _varying(self, matrix: Jet) -> Jet:
+        return matrix.map(lambda part: np.where(self._varies, part, 0))
 
     def apply(self, a: Jet, wanted: Collection[int]) -> Jet:
         z = self.matrix.product(a, _matmul, wanted) + self.bias.only(wanted)
@@ -54,13 +61,13 @@ class Linear:
         if self.layer.bias is not None:
             _add(dparams, self.layer.bias, self._d_bias)
         for (offset, columns), first in zip(self._blocks, (0, self.layer.n_in), strict=False):
-            _add(dparams, offset, d_matrix[:, first : first + columns])
+            _add(dparams, offset, self._varying(d_matrix)[:, first : first + columns])
 
 
 class Mlp:
     def __init__(self, network: Network, params: Jet, wanted: Collection[int]) -> None:
         """`wanted` lists the wanted components of the parameter gradient."""
-        self._linears = [Linear(layer, network.layers[0].n_in, params, wanted) for layer in network.layers]
+        self._linears = [Linear(layer, network, params, wanted) for layer in network.layers]
         self._activations = [network.activation] * (len(network.layers) - 1) + [network.output_activation]
 
     def run(self, features: Jet, g: Jet, chunk: Chunk, *, wants_y: bool, wants_input_gradient: bool) -> tuple[Jet, Jet]:

@@ -18,7 +18,7 @@ struct Identity {
     template <int N>
     static DEVICE void derivatives(int, Real x, Real (&d)[N]) {
         constexpr Real SCALE = Scale::VALUE, OFFSET = Offset::VALUE;
-        activations::straight_line(OFFSET ? x * SCALE + OFFSET : x * SCALE, SCALE, d);
+        activations::straight_line(OFFSET ? fma(x, SCALE, OFFSET) : x * SCALE, SCALE, d);
     }
 };
 

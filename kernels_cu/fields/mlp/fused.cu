@@ -22,6 +22,7 @@ constexpr int COLUMN_UNROLL = HANDS_OVER ? 1 : HIDDEN_BLOCKS / GROUP;
 struct Arguments {
     Inputs inputs;
     Outputs outputs;
+    Matrix<Real> x;  // For its raw coordinates.
     int64 rows;
     const Real* parameters;
     const Block* packed_weights;
@@ -38,6 +39,7 @@ struct Handover { Block blocks[WARPS][LAYER_BLOCKS]; };
 struct Shared {
     Weights::Storage weights;
     Biases biases;
+    SplitWeights<> split_weights;
     Gradient::Storage gradient;
     KeptStorage<KEEP> kept;
     Choose<HANDS_OVER && !BORROWS, Handover, NoStorage> handover;
@@ -54,7 +56,10 @@ public:
     // Returns this lane's share of a named loss.
     DEVICE Real run() {
         #pragma unroll
-        for (int r = 0; r < ROW_TILES; ++r) forward[r] = input_scales(args.inputs, args.rows, tile + r, INPUT_BLOCKS);
+        for (int r = 0; r < ROW_TILES; ++r) {
+            const float largest_bias = SCALES_BIASES ? shared.biases.largest : 0;
+            forward[r] = input_scales(args.inputs, args.rows, tile + r, INPUT_BLOCKS, largest_bias);
+        }
         Rows<HIDDEN_BLOCKS> values;
         if constexpr (WALKS_INPUTS) values = first_layer_block_by_block();
         else values = first_layer();
@@ -103,11 +108,41 @@ private:
         gradient.begin_trip(tile);
     }
 
+    struct SplitRows { Fragment at[ROW_TILES][larger(COORDINATE_BLOCKS, 1)]; };
+
+    DEVICE SplitRows load_coordinates() const {
+        SplitRows split;
+        #pragma unroll
+        for (int i = 0; i < ROW_TILES * COORDINATE_BLOCKS; ++i) {
+            const int r = i % ROW_TILES, k = i / ROW_TILES;
+            split.at[r][k] = split_coordinates(args.x, args.rows, tile + r, k, forward[r]);
+        }
+        return split;
+    }
+
+    template <int COLUMNS>
+    DEVICE void add_low_parts(ColumnSums<COLUMNS>& sums, int first, const SplitRows& split) const {
+        if constexpr (COORDINATE_BLOCKS > 0) {
+            #pragma unroll
+            for (int i = 0; i < COLUMNS * COORDINATE_BLOCKS; ++i) {
+                const int column = i % COLUMNS, k = i / COLUMNS;
+                const Fragment weights = shared.split_weights.blocks[first + column][k].get();
+                #pragma unroll
+                for (int r = 0; r < ROW_TILES; ++r) multiply(sums.at[column][r][0], split.at[r][k], weights);
+            }
+        }
+    }
+
     DEVICE Rows<HIDDEN_BLOCKS> first_layer() {
         const Rows<INPUT_BLOCKS> inputs = load_inputs();
+        const SplitRows coordinates = load_coordinates();
         begin();
         if constexpr (WRITES_INPUTS_EARLY) inputs.write_to(gradient.inputs(0));
-        return forward_layer<Inputs::ALL_VARY>(0, inputs);
+        return collect(handover(gradient.inputs(1)), [&](int first, const auto& put) {
+            auto sums = product<false, GROUP, Inputs::ALL_VARY>(0, first, inputs);
+            add_low_parts(sums, first, coordinates);
+            activate_all(0, first, sums, put);
+        });
     }
 
     // For more inputs than registers can hold. All the layer's sums stay there instead, and each block of inputs loads
@@ -117,7 +152,8 @@ private:
         Rows<1> inputs = load_inputs<1>();
         begin();
         ColumnSums<HIDDEN_BLOCKS> sums;
-        sums.start_from(shared.biases.of(0));
+        sums.start_from(shared.biases.of(0), forward);
+        add_low_parts(sums, 0, load_coordinates());
         #pragma unroll 1
         for (int k = 0; k < INPUT_BLOCKS; ++k) {
             const auto panel = weights.template panel<false, HIDDEN_BLOCKS, 1, INPUT_BLOCKS>(0, 0, k);
@@ -179,7 +215,7 @@ private:
     template <bool BACKWARD, int COLUMNS, bool ALL_VARY = true, int WIDTH>
     DEVICE ColumnSums<COLUMNS> product(int layer, int first, const Rows<WIDTH>& rows) const {
         ColumnSums<COLUMNS> sums;
-        if (!BACKWARD) sums.start_from(shared.biases.of(layer) + first * BLOCK);
+        if (!BACKWARD) sums.start_from(shared.biases.of(layer) + first * BLOCK, forward);
         constexpr int DEEP = Weights::panel_depth(WIDTH);
         #pragma unroll
         for (int k = 0; k < WIDTH; k += DEEP) {
@@ -200,10 +236,9 @@ private:
         }
     }
 
-    template <bool ALL_VARY = true, int WIDTH>
-    DEVICE Rows<HIDDEN_BLOCKS> forward_layer(int layer, const Rows<WIDTH>& inputs) {
+    DEVICE Rows<HIDDEN_BLOCKS> forward_layer(int layer, const Rows<HIDDEN_BLOCKS>& inputs) {
         return collect(handover(gradient.inputs(1)), [&](int first, const auto& put) {
-            activate_all(layer, first, product<false, GROUP, ALL_VARY>(layer, first, inputs), put);
+            activate_all(layer, first, product<false, GROUP>(layer, first, inputs), put);
         });
     }
 
@@ -234,7 +269,7 @@ private:
                 loss += finisher.loss;
             }
         }
-        if constexpr (HAS_COTANGENT) gradient.begin_backward(start);
+        if constexpr (HAS_COTANGENT) gradient.begin_backward(start, forward);
         return deltas;
     }
 
@@ -285,6 +320,7 @@ KERNEL(fused_network, Arguments, MIN_BLOCKS) {
     Shared& shared = shared_memory<Shared>();
     Weights weights(shared.weights, args.parameters, args.packed_weights);
     shared.biases.fill(args.parameters);
+    shared.split_weights.fill(args.parameters);
     sync_block();
     Gradient gradient(args.gradient, shared.gradient);
     Real loss = 0;

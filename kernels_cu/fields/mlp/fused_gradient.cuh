@@ -20,7 +20,7 @@ struct NoGradient {
     DEVICE NoGradient(const Arguments&, Storage&) {}
     DEVICE Block* inputs(int) const { return nullptr; }
     DEVICE void begin_trip(int64) {}
-    DEVICE void begin_backward(const BackwardStart&) {}
+    DEVICE void begin_backward(const BackwardStart&, const RowScales&) {}
     DEVICE void begin_layer(int, const Rows<HIDDEN_BLOCKS>&) {}
     DEVICE void end_layer(int) {}
     DEVICE void finish() {}
@@ -48,11 +48,11 @@ struct StreamedGradient {
 
     DEVICE void begin_trip(int64 first_tile) { tile = first_tile; }
 
-    DEVICE void begin_backward(const BackwardStart& start) {
+    DEVICE void begin_backward(const BackwardStart& start, const RowScales& forward) {
         #pragma unroll
         for (int r = 0; r < ROW_TILES; ++r) {
-            start.hidden_terms[r].save(args.hidden_terms, tile + r);
-            if (PARTS_APART) start.last_terms[r].save(args.last_terms, tile + r);
+            save_terms(args.hidden_terms, tile + r, start.hidden_terms[r], forward[r]);
+            if (PARTS_APART) save_terms(args.last_terms, tile + r, start.last_terms[r], forward[r]);
         }
         start.deltas.write_to(args.output_deltas + tile * PARTS * OUTPUT_BLOCKS);
     }
@@ -87,12 +87,17 @@ struct ResidentGradient {
     static constexpr int INPUTS_WIDTH =
         EVERY_LAYER ? INPUT_BLOCKS + DEPTH * HIDDEN_BLOCKS : larger(HIDDEN_BLOCKS, INPUT_BLOCKS);
 
+    // A curved activation mixes the parts, so one scale serves them all in its hidden layers. But the top part's deltas
+    // would then be lost to the biases, in a row whose values are scaled.
+    static constexpr bool CURVED_APART = PARTS_APART && CURVED && SCALES_BIASES;
+
     struct Arguments { GradientCopies gradient; };
 
     struct Storage {
         Block deltas[TERMS * larger(EVERY_LAYER ? 0 : HIDDEN_BLOCKS, OUTPUT_BLOCKS)];
         Block inputs[TERMS * INPUTS_WIDTH];
-        float largest[PARTS_APART ? 1 + PARTS : 1][WARPS];
+        float largest[1 + (PARTS_APART + CURVED_APART) * PARTS][WARPS];
+        alignas(8) float ones[SCALES_BIASES ? WARPS * ROW_TILES * BLOCK : 1];  // Each row's input to the bias.
 
         DEVICE Block* inputs_of(int layer) {
             return inputs + (EVERY_LAYER && layer ? TERMS * (INPUT_BLOCKS + (layer - 1) * HIDDEN_BLOCKS) : 0);
@@ -116,30 +121,30 @@ struct ResidentGradient {
         template <int SIZE, int SLICES>
         static DEVICE int within(int block) { return SIZE % SLICES ? smaller(block, SIZE - 1) : block; }
 
-        DEVICE void add_term(Block* deltas, Block* inputs, int tile, int part) {
-            const Block* left = deltas + ((turn() * TILES + tile) * PARTS + part) * M;
-            const Block* right = inputs + ((turn() * TILES + tile) * PARTS + quotient(TOP, part)) * N;
+        DEVICE void add_term(Storage& stage, int layer, int tile, int part) {
+            const Block* left = stage.deltas_of(layer) + ((turn() * TILES + tile) * PARTS + part) * M;
+            const Block* right = stage.inputs_of(layer) + ((turn() * TILES + tile) * PARTS + quotient(TOP, part)) * N;
             slice.template add<1>(
                 [&](int, int m) { return load_left<true>(left[within<M, DOWN>(first_m() + m)]); },
                 [&](int, int n) -> const Block& { return right[within<N, ACROSS>(first_n() + n)]; },
-                HAS_BIAS && part == TOP);
+                [&](int) { return stage.ones + (turn() * TILES + tile) * BLOCK; }, HAS_BIAS && part == TOP);
         }
 
-        DEVICE void add(Block* deltas, Block* inputs) {
+        DEVICE void add(Storage& stage, int layer) {
             #pragma unroll (PARTS > 2 ? 1 : 4 / PARTS)
             for (int tile = 0; tile < TILES; ++tile) {
                 #pragma unroll
-                for (int part = 0; part < PARTS; ++part) add_term(deltas, inputs, tile, part);
+                for (int part = 0; part < PARTS; ++part) add_term(stage, layer, tile, part);
             }
         }
 
         // The sums start and end at `scale`.
-        DEVICE void add_by_part(Block* deltas, Block* inputs, float scale, const Number& part_scales) {
+        DEVICE void add_by_part(Storage& stage, int layer, float scale, const Number& part_scales) {
             #pragma unroll
             for (int part = 0; part < PARTS; ++part) {
                 slice.change_scale(part ? part_scales[part - 1] : scale, part_scales[part]);
                 #pragma unroll (PARTS > 2 ? 2 : 4)
-                for (int tile = 0; tile < TILES; ++tile) add_term(deltas, inputs, tile, part);
+                for (int tile = 0; tile < TILES; ++tile) add_term(stage, layer, tile, part);
             }
             slice.change_scale(part_scales[TOP], scale);
         }
@@ -156,7 +161,7 @@ struct ResidentGradient {
     LayerGradient<HIDDEN_BLOCKS, HIDDEN_BLOCKS> middle[HOLDS_SUMS ? larger(MIDDLE_LAYERS, 1) : 1];
     LayerGradient<OUTPUT_BLOCKS, HIDDEN_BLOCKS> last;
     float scale = SMALLEST_TERM_SCALE;  // Of the sums: the largest of any term so far.
-    Number part_scales;  // On this trip. A curved activation mixes the parts, so its hidden layers use `scale` for all.
+    Number last_scales, hidden_scales;  // Of each part on this trip, in the last layer and in the others.
     Pair<Operand> factors[ROW_TILES][PARTS][2];  // From each row's scale to the one in use.
 
     DEVICE ResidentGradient(const Arguments& args, Storage& stage) : args(args), stage(stage) {}
@@ -165,11 +170,16 @@ struct ResidentGradient {
 
     DEVICE void begin_trip(int64) { sync_block(); }  // The last trip's first layer has been summed.
 
-    DEVICE void begin_backward(const BackwardStart& start) {
+    DEVICE void begin_backward(const BackwardStart& start, const RowScales& forward) {
+        #pragma unroll
+        for (int i = 0; SCALES_BIASES && i < 2 * ROW_TILES; ++i) {
+            const int row = (warp_id() * ROW_TILES + i / 2) * BLOCK + row_in_block(i % 2);
+            if (lane_id() % 4 == 0) stage.ones[row] = forward[i / 2].inverse_of_real(i % 2);
+        }
         choose_scales(start);
-        set_factors(start.last_terms, part_scales);
+        set_factors(start.last_terms, last_scales);
         stage_deltas(DEPTH, start.deltas);
-        if (CURVED) set_factors(start.hidden_terms, Number::from_parts([&](int) { return scale; }));
+        if (CURVED) set_factors(start.hidden_terms, hidden_scales);
     }
 
     DEVICE void begin_layer(int layer, const Rows<HIDDEN_BLOCKS>& deltas) {
@@ -179,9 +189,9 @@ struct ResidentGradient {
 
     DEVICE void end_layer(int layer) {
         sync_block();
-        if (layer == 0) add_to<!CURVED>(first, layer);
-        else if (layer == DEPTH) add_to<true>(last, layer);
-        else add_to<!CURVED>(middle[HOLDS_SUMS ? layer - 1 : 0], layer);
+        if (layer == 0) add_to<!CURVED || CURVED_APART>(first, layer, hidden_scales);
+        else if (layer == DEPTH) add_to<true>(last, layer, last_scales);
+        else add_to<!CURVED || CURVED_APART>(middle[HOLDS_SUMS ? layer - 1 : 0], layer, hidden_scales);
     }
 
     DEVICE void finish() {
@@ -210,11 +220,10 @@ private:
     }
 
     template <bool BY_PART, class Sums>
-    DEVICE void add_to(Sums& sums, int layer) {
+    DEVICE void add_to(Sums& sums, int layer, const Number& part_scales) {
         if (!HOLDS_SUMS) sums = {};
-        Block *deltas = stage.deltas_of(layer), *inputs = stage.inputs_of(layer);
-        if constexpr (BY_PART && PARTS_APART) sums.add_by_part(deltas, inputs, scale, part_scales);
-        else sums.add(deltas, inputs);
+        if constexpr (BY_PART && PARTS_APART) sums.add_by_part(stage, layer, scale, part_scales);
+        else sums.add(stage, layer);
         if (!HOLDS_SUMS) sums.add_to(args.gradient, LAYERS[layer], scale);
     }
 
@@ -240,13 +249,18 @@ private:
         for (int part = 0; part < PARTS; ++part) {
             largest = fmaxf(largest, largest_of(start.hidden_terms, part));
             if (PARTS_APART) offer_largest(stage.largest[1 + part], largest_of(start.last_terms, part));
+            if (CURVED_APART) offer_largest(stage.largest[1 + PARTS + part], largest_of(start.hidden_terms, part));
         }
         offer_largest(stage.largest[0], largest);
         sync_block();
         raise_scale(largest_offer(stage.largest[0]));
-        part_scales = Number::from_parts([&](int part) {
-            return PARTS_APART ? part_scale(largest_offer(stage.largest[1 + part]), scale) : scale;
-        });
+        const auto offered = [&](bool apart, int first) {
+            return Number::from_parts([&](int part) {
+                return apart ? part_scale(largest_offer(stage.largest[first + part]), scale) : scale;
+            });
+        };
+        last_scales = offered(PARTS_APART, 1);
+        hidden_scales = CURVED ? offered(CURVED_APART, 1 + PARTS) : last_scales;
     }
 
     DEVICE void raise_scale(float raised) {

@@ -1,6 +1,6 @@
 // The types of the fused kernel. Widths are in blocks. Layer 0 reads the inputs, and layer DEPTH gives the outputs.
 //
-// Generated: INPUT_BLOCKS, HIDDEN_BLOCKS, DEPTH, ROW_TILES, GROUP, HAS_BIAS, LAYERS.
+// Generated: INPUT_BLOCKS, HIDDEN_BLOCKS, DEPTH, ROW_TILES, GROUP, LAYERS.
 #pragma once
 #include "fields/mlp/layer_shape.cuh"
 #include "fields/mlp/neurons.cuh"
@@ -71,13 +71,13 @@ template <int COLUMNS>
 struct ColumnSums {
     Parts<Sums> at[COLUMNS][ROW_TILES] = {};
 
-    DEVICE void start_from(const Real* bias) {
+    DEVICE void start_from(const Real* bias, const RowScales& scales) {
         #pragma unroll
         for (int i = 0; HAS_BIAS && i < COLUMNS * ROW_TILES * QUARTERS; ++i) {
             const int column = i / (ROW_TILES * QUARTERS), r = i / QUARTERS % ROW_TILES, q = i % QUARTERS;
             const auto pair = load<Vector<Real, 2>>(bias + column * BLOCK + column_in_block(q));
-            at[column][r][0].at(q, 0) = pair[0];
-            at[column][r][0].at(q, 1) = pair[1];
+            at[column][r][0].at(q, 0) = pair[0] * scales[r].inverse_of_real(q % 2);
+            at[column][r][0].at(q, 1) = pair[1] * scales[r].inverse_of_real(q % 2);
         }
     }
 

@@ -1,10 +1,12 @@
 // How the weights reach shared memory. Every launch rounds the parameters anew, so no 16-bit copy can be stale.
 #pragma once
+#include "fields/mlp/coordinates.cuh"
 #include "fields/mlp/fused_shape.cuh"
 #include "fields/mlp/pipeline.cuh"
 
 struct alignas(16) Biases {
     Real values[(DEPTH * HIDDEN_BLOCKS + OUTPUT_BLOCKS) * BLOCK];
+    float largest;
 
     DEVICE Real* of(int layer) { return values + layer * HIDDEN_BLOCKS * BLOCK; }
 
@@ -13,7 +15,30 @@ struct alignas(16) Biases {
             const int l = smaller(i / (HIDDEN_BLOCKS * BLOCK), DEPTH), neuron = i - l * HIDDEN_BLOCKS * BLOCK;
             values[i] = neuron < LAYERS[l].n_out && LAYERS[l].bias >= 0 ? parameters[LAYERS[l].bias + neuron] : 0;
         }
+        if (SCALES_BIASES && warp_id() == WARPS - 1) {
+            const float found = largest_hidden_bias(parameters, LAYERS, DEPTH);
+            if (lane_id() == 0) largest = found;
+        }
     }
+};
+
+// The first layer's weights of raw coordinates, as coordinates.cuh splits them.
+template <int BLOCKS = COORDINATE_BLOCKS>
+struct SplitWeights {
+    Block blocks[HIDDEN_BLOCKS][BLOCKS];
+
+    DEVICE void fill(const Real* parameters) {
+        const Layer layer = LAYERS[0];
+        for (int i = warp_id(); i < HIDDEN_BLOCKS * BLOCKS; i += WARPS) {
+            const int column = i / BLOCKS, k = i % BLOCKS;
+            blocks[column][k].put(split_weights(parameters + layer.weights, layer.n_out, layer.n_in, column, k));
+        }
+    }
+};
+
+template <>
+struct SplitWeights<0> {
+    DEVICE void fill(const Real*) {}
 };
 
 // The whole network, loaded once.

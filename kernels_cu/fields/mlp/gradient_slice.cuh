@@ -46,9 +46,10 @@ struct GradientSlice {
     Real bias[M][4];  // The product with a column of ones, in mma's layout; every lane of a row has the same sum.
 
     // Adds K terms of 16 rows each. `deltas(k, m)` gives transposed fragments, and `inputs(k, n)` blocks in shared
-    // memory. `to_bias` says whether the inputs are real parts: the bias counts only those.
-    template <int K, bool WARPGROUPS = false, class Deltas, class Inputs>
-    DEVICE void add(const Deltas& deltas, const Inputs& inputs, bool to_bias) {
+    // memory. `to_bias` says whether the inputs are real parts: the bias counts only those. With SCALES_BIASES,
+    // `ones(k)` points at the bias's input in each of the 16 rows.
+    template <int K, bool WARPGROUPS = false, class Deltas, class Inputs, class Ones>
+    DEVICE void add(const Deltas& deltas, const Inputs& inputs, const Ones& ones, bool to_bias) {
         Fragment left[K][M];
         #pragma unroll
         for (int i = 0; i < K * M; ++i) left[i / M][i % M] = deltas(i / M, i % M);
@@ -56,7 +57,12 @@ struct GradientSlice {
         if (!to_bias) return;
         #pragma unroll
         for (int i = 0; i < K * M; ++i) {
-            mma(bias[i % M], left[i / M][i % M].quarters, to_pair<Operand>(1, 1), to_pair<Operand>(1, 1));
+            const auto pair_of_ones = [&](int quarter) {
+                if (!SCALES_BIASES) return to_pair<Operand>(1, 1);
+                const auto pair = load<Vector<float, 2>>(ones(i / M) + column_in_block(quarter));
+                return to_pair<Operand>(pair[0], pair[1]);
+            };
+            mma(bias[i % M], left[i / M][i % M].quarters, pair_of_ones(0), pair_of_ones(2));
         }
     }
 

@@ -12,18 +12,29 @@ DEVICE NumberPair input_pair(const Source& source, int64 rows, int64 tile, int c
     return source.get_pair(clamped_row(tile, quarter, rows), column * BLOCK + column_in_block(quarter));
 }
 
+// Of the hidden layers, whose values are no smaller than their biases. A whole warp calls it.
+DEVICE float largest_hidden_bias(const Real* parameters, const Layer* layers, int depth) {
+    float largest = 0;
+    for (int l = 0; SCALES_BIASES && l < depth; ++l) {
+        for (int i = lane_id(); i < layers[l].n_out; i += WARP_SIZE) {
+            largest = fmaxf(largest, fabs(parameters[layers[l].bias + i]));
+        }
+    }
+    return SCALES_BIASES ? max_across(largest) : 0;
+}
+
 // `width` is in blocks.
 template <class Source>
-DEVICE Scales input_scales(const Source& source, int64 rows, int64 tile, int width) {
+DEVICE Scales input_scales(const Source& source, int64 rows, int64 tile, int width, float largest_bias) {
     Scales scales{};
-    if constexpr (SCALED && PARTS > 1) {
+    if constexpr (SCALED && (PARTS > 1 || SCALES_VALUES)) {
         #pragma unroll 4
         for (int column = 0; column < width; ++column) {
             #pragma unroll
             for (int q = 0; q < QUARTERS; ++q) scales.observe(input_pair(source, rows, tile, column, q), q);
         }
     }
-    scales.choose_for_features();
+    scales.choose_for_features(largest_bias);
     return scales;
 }
 

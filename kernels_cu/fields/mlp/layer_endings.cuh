@@ -1,7 +1,7 @@
 // What layer.cu does with a finished block of sums. `recall` is apart from `finish` so that all of a tile's loads
 // are in flight together, rather than each waiting behind a store.
 #pragma once
-#include "fields/mlp/inputs.cuh"
+#include "fields/mlp/coordinates.cuh"
 #include "fields/mlp/neurons.cuh"
 
 struct Bias {
@@ -9,7 +9,7 @@ struct Bias {
     int64 offset, count;  // The count is 0 without a bias.
 
     // Parameters with several parts come only with operands that have no scales.
-    DEVICE void add_to(Parts<Sums>& sums, int column) const {
+    DEVICE void add_to(Parts<Sums>& sums, int column, const Scales& scales) const {
         static_assert(PARAMETER_PARTS == 1 || !SCALED);
         #pragma unroll
         for (int i = 0; i < 2 * QUARTERS; ++i) {
@@ -17,39 +17,50 @@ struct Bias {
             const Number bias = neuron < count ? parameters.get(offset + neuron) : Number{};
             #pragma unroll
             for (int part = 0; part < PARTS; ++part) {
-                if (has_part(PARAMETER_PARTS, part)) sums[part].at(i / 2, i % 2) += bias[part];
+                const Real stored = bias[part] * scales.inverse_of_real(i / 2 % 2);
+                if (has_part(PARAMETER_PARTS, part)) sums[part].at(i / 2, i % 2) += stored;
             }
         }
     }
 };
 
-struct NothingKept {
-    DEVICE int recall(int64, int) const { return 0; }
-};
-
-struct ToHiddenValues : NothingKept {
+// What both forward endings add to a product: the bias, and the coordinates' low parts if the layer reads the features.
+struct ForwardEnding {
     Bias bias;
+    Matrix<Real> x;
+    int64 rows;
+    int64 matrix, neurons, features;  // The matrix that multiplies the features is at -1 if there is none.
     RowValues forward;
-    BlockMatrix values, kept;  // `kept` is null if no backward pass follows, or if it can use `values`.
 
     DEVICE Scales scales(int64 tile) const { return Scales::load<true>(forward, tile); }
+    DEVICE int recall(int64, int) const { return 0; }
+
+    DEVICE void complete(int64 tile, int column, Parts<Sums>& sums, const Scales& scales) const {
+        bias.add_to(sums, column, scales);
+        #pragma unroll
+        for (int block = 0; block < COORDINATE_BLOCKS && matrix >= 0; ++block) {
+            const Fragment weights = split_weights(bias.parameters.parts[0] + matrix, neurons, features, column, block);
+            multiply(sums[0], split_coordinates(x, rows, tile, block, scales), weights);
+        }
+    }
+};
+
+struct ToHiddenValues : ForwardEnding {
+    BlockMatrix values, kept;  // `kept` is null if no backward pass follows, or if it can use `values`.
 
     DEVICE void finish(int64 tile, int column, Parts<Sums>& sums, const Scales& scales, int) const {
-        bias.add_to(sums, column);
+        complete(tile, column, sums, scales);
         const Forward result = activate(sums, scales);
         values.put(tile, column, result.values);
         if (!KEEPS_OUTPUT && kept.blocks) kept.put(tile, column, result.kept);
     }
 };
 
-struct ToOutputSums : NothingKept {
-    Bias bias;
+struct ToOutputSums : ForwardEnding {
     BlockMatrixOf<Real> result;
 
-    DEVICE int scales(int64) const { return 0; }
-
-    DEVICE void finish(int64 tile, int column, Parts<Sums>& sums, int, int) const {
-        bias.add_to(sums, column);
+    DEVICE void finish(int64 tile, int column, Parts<Sums>& sums, const Scales& scales, int) const {
+        complete(tile, column, sums, scales);
         result.put(tile, column, rounded<Real>(sums));
     }
 };
@@ -72,11 +83,12 @@ struct ToHiddenDeltas {
     }
 };
 
-struct ToFeatureGradients : NothingKept {
+struct ToFeatureGradients {
     FeatureGradients gradients;
     int64 add;
 
     DEVICE int scales(int64) const { return 0; }
+    DEVICE int recall(int64, int) const { return 0; }
 
     DEVICE void finish(int64 tile, int column, const Parts<Sums>& sums, int, int) const {
         put_feature_gradients(gradients, tile, column, sums, add);

@@ -1,19 +1,21 @@
 // Features to scaled blocks, for layer.cu. A warp owns a tile.
 //
-// Generated: Source (Features, or DirectFeatures).
+// Generated: Source (Features, or DirectFeatures), LAYERS, DEPTH.
 #include "generated.cuh"
 #include "fields/mlp/inputs.cuh"
 
 struct Arguments {
     Source features;
     int64 rows;
+    const Real* parameters;
     RowValues forward;
     BlockMatrix inputs;
 };
 
 KERNEL(layer_inputs, Arguments, 1) {
     const int64 tile = global_thread_id() / WARP_SIZE;
-    const Scales scales = input_scales(args.features, args.rows, tile, args.inputs.width);
+    const float largest_bias = largest_hidden_bias(args.parameters, LAYERS, DEPTH);
+    const Scales scales = input_scales(args.features, args.rows, tile, args.inputs.width, largest_bias);
     scales.save(args.forward, tile);
     #pragma unroll (PARTS == 1 ? 2 : 1)
     for (int column = 0; column < args.inputs.width; ++column) {

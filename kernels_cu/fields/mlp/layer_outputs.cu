@@ -24,8 +24,8 @@ KERNEL(layer_outputs, Arguments, 1) {
     if constexpr (HAS_COTANGENT) {
         finisher.choose_scales();
         finisher.backward.save(args.backward, tile);
-        term_scales(forward, finisher.backward).save(args.term_scales, tile);
-        if (PARTS_APART) term_scales(forward, finisher.last).save(args.last_term_scales, tile);
+        save_terms(args.term_scales, tile, term_scales(forward, finisher.backward), forward);
+        if (PARTS_APART) save_terms(args.last_term_scales, tile, term_scales(forward, finisher.last), forward);
         #pragma unroll 1
         for (int column = 0; column < OUTPUT_BLOCKS; ++column) {
             const auto deltas = args.sums.get(tile, column);

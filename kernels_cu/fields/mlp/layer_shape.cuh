@@ -7,6 +7,16 @@ struct Layer {
     int64 weights, bias, skip, gain;
 };
 
+struct ColumnRange {
+    int begin, end;
+};
+
+// An input that reaches the network as x·scale + offset, in that column of the features.
+struct Coordinate {
+    int input, column;
+    float scale, offset;
+};
+
 // A matrix among the parameters, and where its blocks go. They are cut into panels, `height` blocks high and `pitch`
 // wide, with `across` panels side by side. Both the panels and the blocks of each go row by row.
 struct StoredMatrix {

@@ -30,6 +30,13 @@ DEVICE Fragment gated(const Fragment& gate, const Sums& sums) {
     return fragment;
 }
 
+// A sine's argument can be thousands of turns, and rounding that to 16 bits would lose its phase.
+DEVICE Number to_keep(Number z) {
+    constexpr Real TURN = PERIOD<Activation>;
+    if constexpr (SCALED && !SCALES_VALUES && TURN != 0) z[0] = fma(-rint(z[0] * (1 / TURN)), TURN, z[0]);
+    return z;
+}
+
 DEVICE Forward activate(const Parts<Sums>& sums, const Scales& scales) {
     Forward result;
     if constexpr (KEEPS_OUTPUT) {
@@ -44,7 +51,7 @@ DEVICE Forward activate(const Parts<Sums>& sums, const Scales& scales) {
         #pragma unroll
         for (int q = 0; q < QUARTERS; ++q) {
             const NumberPair stored = get_numbers(sums, q), z = scales.true_values(stored, q);
-            put_numbers(result.kept, q, stored);
+            put_numbers(result.kept, q, {to_keep(stored[0]), to_keep(stored[1])});
             put_numbers(result.values, q, scales.stored_values({Hidden(z[0]).value, Hidden(z[1]).value}, q));
         }
     }

@@ -50,10 +50,16 @@ struct TileFinisher {
         return fragments;
     }
 
+    // An overflow in any layer makes the outputs' sums infinite or NaN. Slopes such as ReLU's would stay finite past
+    // it, and wrong, so it is passed on to every part of y and of the deltas.
+    static DEVICE Number spoiled_by(const Number& z, const Number& value) {
+        return SCALED ? Number::from_parts([&](int part) { return fma(z[0], Real(0), value[part]); }) : value;
+    }
+
     DEVICE NumberPair finish_pair(int block, int quarter, const NumberPair& z) {
         using Neuron = Activated<OutputActivation, ExactMath>;
         const Neuron neurons[2] = {Neuron(z[0]), Neuron(z[1])};
-        const NumberPair y = {neurons[0].value, neurons[1].value};
+        const NumberPair y = {spoiled_by(z[0], neurons[0].value), spoiled_by(z[1], neurons[1].value)};
         const int64 row = tile * BLOCK + row_in_block(quarter);
         const int column = block * BLOCK + column_in_block(quarter);
         if (WANTED_Y && row < rows) outputs.y.put_pair(row, column, y);
@@ -67,7 +73,7 @@ struct TileFinisher {
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
             const bool counts = row < rows && column + i < N_OUTPUTS;
-            deltas[i] = select(counts, neurons[i].pull(seeds.g[i]), Number{});
+            deltas[i] = select(counts, spoiled_by(z[i], neurons[i].pull(seeds.g[i])), Number{});
             loss += counts ? seeds.losses[i] : 0;
         }
         return deltas;

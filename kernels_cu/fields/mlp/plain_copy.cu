@@ -1,8 +1,9 @@
 // A change of parameters: the network runs on a compact, plain copy of its own. Under weight normalisation the copy's
 // rows are gain · v / |v|. A deterministic gradient uses it for its size, since each adder needs a copy of that.
+// It is also where the weights of constant columns lose their derivatives, which spares the other kernels that test.
 // A warp owns one neuron's row of weights, its skip weights and its bias; blockIdx.y is the layer.
 //
-// Generated: LAYERS, PLAIN_LAYERS, PARAMETER_PARTS, PLAIN_PARTS, WANTED_DPARAMS, BACKWARD.
+// Generated: LAYERS, PLAIN_LAYERS, PARAMETER_PARTS, PLAIN_PARTS, WANTED_DPARAMS, BACKWARD, CONSTANT_COLUMNS.
 #include "generated.cuh"
 #include "fields/activations.cuh"
 #include "fields/buffers.cuh"
@@ -22,20 +23,36 @@ struct InverseRoot {
     }
 };
 
+DEVICE bool is_constant_column(int column) {
+    bool found = false;
+    for (const ColumnRange& range : CONSTANT_COLUMNS) found |= range.begin <= column && column < range.end;
+    return found;
+}
+
+struct Weight {
+    Number value;
+    int64 at, plain_at;
+    bool is_constant;
+};
+
 struct Neuron {
     const Arguments& args;
     Layer layer, plain;
     int index;
 
-    // Calls visit(v, its index, its plain index) on this lane's share of the row.
+    // Calls visit(a Weight) on this lane's share of the row.
     template <class Visit>
     DEVICE void for_each_weight(const Visit& visit) const {
         const int n_skip = layer.skip < 0 ? 0 : LAYERS[0].n_in;
         for (int i = lane_id(); i < layer.n_in + n_skip; i += WARP_SIZE) {
             const bool skip = i >= layer.n_in;
-            const int64 within = skip ? int64(index) * n_skip + i - layer.n_in : int64(index) * layer.n_in + i;
-            const int64 own = (skip ? layer.skip : layer.weights) + within;
-            visit(args.parameters.get(own), own, (skip ? plain.skip : plain.weights) + within);
+            const int column = skip ? i - layer.n_in : i;
+            const int64 within = int64(index) * (skip ? n_skip : layer.n_in) + column;
+            const int64 at = (skip ? layer.skip : layer.weights) + within;
+            const bool is_constant = (skip || blockIdx.y == 0) && is_constant_column(column);
+            const Number value = args.parameters.get(at);
+            visit(Weight{is_constant ? Number::constant(value[0]) : value, at,
+                         (skip ? plain.skip : plain.weights) + within, is_constant});
         }
     }
 
@@ -46,7 +63,7 @@ struct Neuron {
     DEVICE Number inverse_norm() const {
         if (layer.gain < 0) return Number::constant(1);
         Number squares{};
-        for_each_weight([&](const Number& v, int64, int64) { squares += v * v; });
+        for_each_weight([&](const Weight& v) { squares += v.value * v.value; });
         return Activated<InverseRoot, ExactMath>(sum_parts_across<WARP_SIZE>(squares)).value;
     }
 
@@ -70,7 +87,7 @@ struct Neuron {
 
     DEVICE void forward() const {
         const Number factor = gain() * inverse_norm();
-        for_each_weight([&](const Number& v, int64, int64 at) { put_plain(at, factor * v); });
+        for_each_weight([&](const Weight& v) { put_plain(v.plain_at, factor * v.value); });
         if (layer.bias >= 0 && lane_id() == 0) put_plain(plain.bias + index, args.parameters.get(layer.bias + index));
     }
 
@@ -79,12 +96,12 @@ struct Neuron {
         const Number inverse = inverse_norm(), factor = gain() * inverse;
         Number along{};
         if (layer.gain >= 0) {
-            for_each_weight([&](const Number& v, int64, int64 at) { along += plain_gradient(at) * v; });
+            for_each_weight([&](const Weight& v) { along += plain_gradient(v.plain_at) * v.value; });
             along = sum_parts_across<WARP_SIZE>(along) * inverse;
         }
         const Number radial = along * inverse;
-        for_each_weight([&](const Number& v, int64 own, int64 at) {
-            add_gradient(own, factor * (plain_gradient(at) - v * radial));
+        for_each_weight([&](const Weight& v) {
+            if (!v.is_constant) add_gradient(v.at, factor * (plain_gradient(v.plain_at) - v.value * radial));
         });
         if (layer.gain >= 0 && lane_id() == 0) add_gradient(layer.gain + index, along);
         if (layer.bias >= 0 && lane_id() == 0) add_gradient(layer.bias + index, plain_gradient(plain.bias + index));

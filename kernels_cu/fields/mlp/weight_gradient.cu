@@ -50,7 +50,7 @@ struct Arguments {
 struct Stage {
     Block deltas[TERMS_PER_STEP * REGION_HEIGHT];
     Block inputs[TERMS_PER_STEP * REGION_WIDTH];
-    float scales[TERMS_PER_STEP][BLOCK];
+    float scales[TERMS_PER_STEP][1 + SCALES_BIASES][BLOCK];  // The term's, and then the bias's input.
 };
 
 struct Shared {
@@ -116,8 +116,12 @@ KERNEL(weight_gradient, Arguments, MIN_BLOCKS) {
         fetch_inputs(step, stage);
         if (SCALED && threadIdx.x < TERMS_PER_STEP * 4) {
             const int tile = step * TERMS_PER_STEP + threadIdx.x / 4, row = threadIdx.x % 4 * 4;
-            const float* scales = &job.term_scales.at((first_tile + smaller(tile, tiles - 1)) * BLOCK + row, part);
-            copy_async(&stage.scales[threadIdx.x / 4][row], scales, tile < tiles);
+            const int64 first_row = (first_tile + smaller(tile, tiles - 1)) * BLOCK;
+            #pragma unroll
+            for (int i = 0; i <= SCALES_BIASES; ++i) {
+                const float* scales = &job.term_scales.at(first_row + row, i ? PARTS : part);
+                copy_async(&stage.scales[threadIdx.x / 4][i][row], scales, tile < tiles);
+            }
         }
     };
 
@@ -131,14 +135,15 @@ KERNEL(weight_gradient, Arguments, MIN_BLOCKS) {
             const auto deltas = [&](int k, int m) {
                 const Fragment stored = load_left<true>(stage.deltas[(first + k) * REGION_HEIGHT + own_m + m]);
                 return rescaled(stored, [&](int q) {  // Transposed, so a lane's two values are of different rows.
-                    const auto pair = load<Vector<float, 2>>(stage.scales[first + k] + column_in_block(q));
+                    const auto pair = load<Vector<float, 2>>(stage.scales[first + k][0] + column_in_block(q));
                     return to_pair<Operand>(pair[0] * inverse_of_scale(scale), pair[1] * inverse_of_scale(scale));
                 });
             };
             const auto inputs = [&](int k, int n) -> const Block& {
                 return stage.inputs[(first + k) * REGION_WIDTH + own_n + n];
             };
-            slice.add<TERMS_AT_ONCE, WARPGROUPS>(deltas, inputs, has_bias && part == wanted);
+            const auto ones = [&](int k) { return stage.scales[first + k][SCALES_BIASES]; };
+            slice.add<TERMS_AT_ONCE, WARPGROUPS>(deltas, inputs, ones, has_bias && part == wanted);
         }
     };
 

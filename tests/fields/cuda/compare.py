@@ -8,8 +8,8 @@ import cupynn as cn
 from cupynn.fields import cuda, reference
 from cupynn.fields.layout import build_model
 from cupynn.fields.numbers import Algebra
-from cupynn.runtime.device import Launcher
-from cupynn.selfcheck.passes import TOLERANCES, random_operands, relative_error, upload
+from cupynn.runtime.device import CPU, Launcher
+from cupynn.selfcheck.passes import TOLERANCES, by_name, errors, random_operands, upload
 
 DUAL = Algebra(0, 1)
 GRID = cn.HashGrid(n_levels=6, log2_hashmap_size=9, base_resolution=3, per_level_scale=1.7)
@@ -17,24 +17,22 @@ SMOOTH = build_model(3, 3, GRID, cn.MLP(32, 2, "Softplus", bias=True), "float16"
 RELU = build_model(3, 3, GRID, cn.MLP(48, 2, "ReLU", bias=True), "float16")
 
 
-def flat(results):
-    return {
-        f"{name}[{index}]": part for name in ("y", "dx", "dparams") for index, part in enumerate(getattr(results, name))
-    }
+def on_numpy(pass_, operands):
+    """Each matrix, bias and level of a parameter gradient has an entry of its own."""
+    return by_name(CPU, pass_.model, reference.run(pass_, operands))
 
 
 def on_kernels(gpu, pass_, operands, path="resident"):
-    return {name: gpu.download(part) for name, part in flat(cuda.run(gpu, pass_, upload(gpu, operands), path)).items()}
+    return by_name(gpu, pass_.model, cuda.run(gpu, pass_, upload(gpu, operands), path))
 
 
 def assert_close(actual, expected, tolerance):
-    errors = {name: relative_error(actual[name], expected[name]) for name in expected}
-    assert all(error <= tolerance for error in errors.values()), errors
+    wrong = {name: error for name, error in errors(actual, expected).items() if not error <= tolerance}
+    assert not wrong, wrong
 
 
 def assert_matches_numpy(gpu, pass_, operands, path="resident"):
-    expected = flat(reference.run(pass_, operands))
-    assert_close(on_kernels(gpu, pass_, operands, path), expected, TOLERANCES[pass_.model.precision])
+    assert_close(on_kernels(gpu, pass_, operands, path), on_numpy(pass_, operands), TOLERANCES[pass_.model.precision])
 
 
 class Limited(Launcher):

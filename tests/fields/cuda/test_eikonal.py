@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import cupynn as cn
-from cupynn.selfcheck.passes import random_params, relative_error
+from cupynn.selfcheck.passes import errors, in_blocks, random_params, relative_error
 
 torch = pytest.importorskip("torch")
 from tests.fields import oracle  # noqa: E402
@@ -47,12 +47,13 @@ def exact_step(field, x):
 def assert_step_is_right(field, batch, factors=(1.0,)):
     x = np.random.default_rng(batch).random((batch, 3), np.float32)
     expected = exact_step(field, x)
-    matrices = slice(field._model.network.layers[-1].weights + 64)  # The far larger tables would hide their errors.
     for factor in factors:
         actual = eikonal_step(field, x, factor)
-        errors = [*map(relative_error, actual, expected), relative_error(actual[2][matrices], expected[2][matrices])]
-        print(f"batch {batch}, loss x {factor:.0e}: y, dx, dparams, dmatrices", *(f"{error:.1e}" for error in errors))
-        assert all(error < 1e-2 for error in errors), errors
+        whole = list(map(relative_error, actual, expected))
+        by_block = errors(in_blocks(field._model, actual[2]), in_blocks(field._model, expected[2]))
+        figures = [*whole, max(by_block.values())]
+        print(f"batch {batch}, loss x {factor:.0e}: y, dx, dparams, worst block", *(f"{each:.1e}" for each in figures))
+        assert max(figures) < 1e-2, (whole, by_block)
 
 
 @pytest.mark.parametrize("batch", [1, 255, pytest.param(100_003, marks=pytest.mark.gpu)])

@@ -13,7 +13,8 @@ from cupynn.fields.cuda import plan
 from cupynn.fields.cuda.paths import PATHS
 from cupynn.fields.layout import build_model
 from cupynn.fields.numbers import REAL
-from cupynn.selfcheck.passes import relative_error, training_pass, upload
+from cupynn.fields.views import blocks
+from cupynn.selfcheck.passes import by_name, relative_error, training_pass, upload
 from tests.fields.cuda.compare import (
     DUAL,
     GRID,
@@ -21,8 +22,8 @@ from tests.fields.cuda.compare import (
     Limited,
     assert_close,
     assert_matches_numpy,
-    flat,
     on_kernels,
+    on_numpy,
     operands_for,
 )
 
@@ -38,7 +39,7 @@ def test_a_batch_in_several_chunks(gpu, path, monkeypatch):
 def test_strided_inputs_a_sink_a_residual_and_odd_addresses(gpu):
     operands, pass_ = operands_for(SMOOTH, REAL, 50), training_pass(SMOOTH, REAL)
     operands.g[0][:] = operands.g[0][0]
-    expected = flat(reference.run(pass_, operands))
+    expected = on_numpy(pass_, operands)
     x = gpu.upload(np.repeat(operands.x[0].T, 2, axis=1))[:, ::2].T
     params = gpu.upload(np.concatenate([[0], operands.params[0]], dtype=np.float32))[1:]
     g = cn.broadcast_to(cn.asarray(operands.g[0][0], device=gpu), (50, 3)).memory
@@ -49,8 +50,8 @@ def test_strided_inputs_a_sink_a_residual_and_odd_addresses(gpu):
 
     assert results.dparams[0] is sink
     assert [kernel.entry for kernel in queue.launched].count("encode") == 1
-    actual = {name: gpu.download(part) for name, part in flat(results).items()}
-    assert_close(actual | {"dparams[0]": actual["dparams[0]"] - 1}, expected, 1e-2)
+    actual = by_name(gpu, pass_.model, results)
+    assert_close({name: part - ("dparams" in name) for name, part in actual.items()}, expected, 1e-2)
 
 
 @pytest.mark.parametrize("network", [None, cn.MLP(16, 1, "Tanh")])
@@ -100,3 +101,17 @@ def test_the_gradient_of_many_overlapping_inputs(gpu):
     children = [cn.Identity(n_dims_to_encode=40), replace(GRID, n_dims_to_encode=3, dims_to_encode_begin=38)]
     model = build_model(43, None, cn.Composite(children), None, "float32")
     assert_matches_numpy(gpu, training_pass(model, DUAL), operands_for(model, DUAL, 21))
+
+
+def test_the_comparison_notices_any_one_broken_block(gpu):
+    operands, pass_ = operands_for(SMOOTH, DUAL, 40), training_pass(SMOOTH, DUAL)
+    expected, results = on_numpy(pass_, operands), cuda.run(gpu, pass_, upload(gpu, operands))
+    gradient, hidden_by_one_norm = gpu.download(results.dparams[0]), 0
+    assert_close(by_name(gpu, SMOOTH, results), expected, 1e-2)
+    for name, block in blocks(SMOOTH).items():
+        broken = gradient.copy()
+        broken[block.span] *= 1.03
+        hidden_by_one_norm += relative_error(broken, gradient) < 1e-2
+        with pytest.raises(AssertionError, match=name):
+            assert_close(by_name(gpu, SMOOTH, replace(results, dparams=[gpu.upload(broken)])), expected, 1e-2)
+    assert hidden_by_one_norm

@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 import cupynn as cn
-from cupynn.fields import cuda, reference
+from cupynn.fields import cuda
 from cupynn.fields.call import Operands, Pass
 from cupynn.fields.cuda import plan
 from cupynn.fields.cuda.paths import PATHS
 from cupynn.fields.layout import build_model
 from cupynn.fields.numbers import REAL, Algebra
-from cupynn.selfcheck.passes import TOLERANCES, random_operands, training_pass, upload
+from cupynn.selfcheck.passes import TOLERANCES, by_name, random_operands, training_pass, upload
 from tests.fields.cuda.compare import (
     DUAL,
     GRID,
@@ -21,8 +21,8 @@ from tests.fields.cuda.compare import (
     Limited,
     assert_close,
     assert_matches_numpy,
-    flat,
     on_kernels,
+    on_numpy,
     operands_for,
 )
 from tests.host.device import older
@@ -73,7 +73,7 @@ def test_weights_too_large_to_hold_pass_through_shared_memory(gpu, width, activa
     pass_ = training_pass(model, algebra)
     fused, layered = (on_kernels(queue, pass_, operands, path) for path in ("streamed", "layered"))
     assert_close(fused, layered, 3e-2 if activation == "ReLU" else 2e-3)
-    assert_close(fused, flat(reference.run(pass_, operands)), 0.1 if activation == "ReLU" else 1e-2)
+    assert_close(fused, on_numpy(pass_, operands), 0.1 if activation == "ReLU" else 1e-2)
     assert gpu.limits.shared_bytes < 200_000 or any("PassingWeights<" in kernel.generated for kernel in queue.launched)
 
 
@@ -131,8 +131,8 @@ def test_the_weight_gradient_reads_wide_inputs_in_place(gpu, monkeypatch, inputs
     operands, queue = operands_for(model, REAL, 709), Limited(gpu, multiprocessors=1)
     pass_, rows_with_gaps = training_pass(model, REAL), gpu.upload(np.tile(operands.x[0], 2))[:, inputs:]
     results = cuda.run(queue, pass_, replace(upload(gpu, operands), x=[rows_with_gaps]), "streamed")
-    actual = {name: gpu.download(part) for name, part in flat(results).items()}
-    assert_close(actual, flat(reference.run(pass_, operands)), TOLERANCES[precision])
+    actual = by_name(gpu, pass_.model, results)
+    assert_close(actual, on_numpy(pass_, operands), TOLERANCES[precision])
     if gpu.limits.capability == 90:
         fused = [kernel for kernel in queue.launched if kernel.entry == "fused_network"]
         assert len(fused) > 1 and ("READS_X = true" in fused[0].generated) == in_place
@@ -204,6 +204,6 @@ def test_the_instructions_of_older_cards(gpu, capability, path):
 def test_large_networks_on_every_path(gpu, width, depth, inputs, outputs, algebra):
     model = build_model(inputs, outputs, None, cn.MLP(width, depth, "Tanh", bias=True), "float16")
     operands, pass_ = operands_for(model, algebra, 2003), training_pass(model, algebra)
-    expected = flat(reference.run(pass_, operands))
+    expected = on_numpy(pass_, operands)
     for path in PATHS:
         assert_close(on_kernels(Limited(gpu, multiprocessors=3), pass_, operands, path), expected, 1e-2)

@@ -6,13 +6,24 @@ import numpy as np
 import pytest
 
 import cupynn as cn
-from cupynn.fields import reference
+from cupynn.fields.call import Pass
 from cupynn.fields.cuda.paths import PATHS
 from cupynn.fields.initial import initial_params
 from cupynn.fields.layout import build_model
 from cupynn.fields.numbers import REAL, Algebra
 from cupynn.selfcheck.passes import relative_error, training_pass
-from tests.fields.cuda.compare import DUAL, GRID, RELU, SMOOTH, Limited, assert_close, flat, on_kernels, operands_for
+from tests.fields.cuda.compare import (
+    DUAL,
+    GRID,
+    RELU,
+    SMOOTH,
+    Limited,
+    assert_close,
+    assert_matches_numpy,
+    on_kernels,
+    on_numpy,
+    operands_for,
+)
 
 
 @pytest.mark.parametrize("path", PATHS)
@@ -23,7 +34,7 @@ def test_rows_of_very_different_sizes_keep_their_own_precision(gpu, path):
     operands.x[1] *= (2.0 ** rng.integers(-20, 20, (601, 1))).astype(np.float32)
     for part in operands.g:
         part *= (rising * 2.0 ** rng.integers(-20, 0, (601, 1))).astype(np.float32)
-    expected = flat(reference.run(pass_, operands))
+    expected = on_numpy(pass_, operands)
     actual = on_kernels(Limited(gpu, multiprocessors=1), pass_, operands, path)
     assert_close(actual, expected, 1e-2)
     for name in ("y[1]", "dx[0]", "dx[1]"):
@@ -38,7 +49,7 @@ def test_a_non_finite_cotangent_reaches_the_gradient_and_no_other_row(gpu, path,
     clean = on_kernels(gpu, pass_, operands, path)
     operands.g[1][7, 1] = bad
     spoilt = on_kernels(gpu, pass_, operands, path)
-    assert not np.isfinite(spoilt["dparams[0]"]).all()
+    assert not np.isfinite(spoilt["dparams[0] layer2.weight"]).all()
     np.testing.assert_array_equal(np.delete(spoilt["dx[1]"], 7, 0), np.delete(clean["dx[1]"], 7, 0))
 
 
@@ -65,20 +76,17 @@ SMALL = build_model(3, 3, None, cn.MLP(32, 2, "Tanh", bias=True), "float16")
 )
 def test_parameters_that_only_the_far_smaller_of_two_losses_reaches(gpu, model, algebra, path):
     """The real part of g is a loss on a derivative of output 0, and its top part one on the values of the others."""
-    pass_, last = training_pass(model, algebra), model.network.layers[-1]
+    pass_, last = training_pass(model, algebra), f"dparams[0] layer{len(model.network.layers) - 1}.weight"
     for weight in 2.0**-50, 2.0**-20, 2.0**20, 2.0**50:
         operands = operands_for(model, algebra, 301)
         for part in operands.g[:-1]:
             part[:, 1:] = 0
         operands.g[-1] *= np.array([0, weight, weight], np.float32)
-        expected = flat(reference.run(pass_, operands))["dparams[0]"]
-        actual = on_kernels(Limited(gpu, multiprocessors=1), pass_, operands, path)["dparams[0]"]
-        for row in range(3):
-            place = slice(last.weights + row * last.n_in, last.weights + (row + 1) * last.n_in)
-            assert relative_error(actual[place], expected[place]) < (5e-2 if model in (RELU, LEAKY) else 1e-2)
-        for layer in model.network.layers:  # Rounding flips a few kinks.
-            place = slice(layer.bias, layer.bias + layer.n_out)
-            assert relative_error(actual[place], expected[place]) < (5e-2 if model in (RELU, LEAKY) else 1e-2)
+        expected = on_numpy(pass_, operands)
+        actual = on_kernels(Limited(gpu, multiprocessors=1), pass_, operands, path)
+        for results in actual, expected:
+            results |= {f"output {index}": row for index, row in enumerate(results[last].reshape(3, -1))}
+        assert_close(actual, expected, 5e-2 if model in (RELU, LEAKY) else 1e-2)  # Rounding flips a few kinks.
 
 
 def coordinates_beside(encoding):
@@ -119,15 +127,71 @@ DEEP = {
 @pytest.mark.parametrize("algebra", [REAL, DUAL], ids=["first", "second"])
 @pytest.mark.parametrize("name", DEEP)
 def test_every_layer_of_a_network_that_flattens_its_gradient(gpu, name, algebra):
-    """The first depth is the last in 16 bits. The first layers' gradients are too small to show in the whole."""
+    """The first depth is the last in 16 bits."""
     activation, depths = DEEP[name]
     for depth in depths:
         model = build_model(3, 1, None, cn.MLP(32, depth, activation), "float16")
         pass_, operands = training_pass(model, algebra), operands_for(model, algebra, 77)
         operands.params[0] = initial_params(model)
-        actual, expected = on_kernels(gpu, pass_, operands, "layered"), flat(reference.run(pass_, operands))
-        for index, layer in enumerate(model.network.layers):
-            place = slice(layer.weights, layer.weights + layer.n_in * layer.n_out)
-            for results in actual, expected:
-                results[f"layer {index} of {depth}"] = results["dparams[0]"][place]
-        assert_close(actual, expected, 1e-2)
+        assert_matches_numpy(gpu, pass_, operands, "layered")
+
+
+def test_normals_are_not_finite_after_an_overflow(gpu):
+    """A ReLU's slope is 1 at infinity, so nothing on the way back would show it."""
+    operands, pass_ = operands_for(RELU, REAL, 40), Pass(RELU, REAL, y=(0,), dx=(0,))
+    for layer in RELU.network.layers[:2]:
+        operands.params[0][layer.weights : layer.weights + layer.n_in * layer.n_out] *= 600
+    expected = on_numpy(pass_, operands)
+    for path in PATHS:
+        actual = on_kernels(gpu, pass_, operands, path)
+        overflowed = ~np.isfinite(actual["y[0]"]).all(1)
+        assert 5 < overflowed.sum() < 35
+        assert not np.isfinite(actual["dx[0]"][overflowed]).any()
+        assert relative_error(actual["dx[0]"][~overflowed], expected["dx[0]"][~overflowed]) < 0.1
+
+
+FRESH = {
+    "SiLU": (GRID, cn.MLP(32, 3, "SiLU")),
+    "deep SiLU": (GRID, cn.MLP(32, 6, "SiLU")),
+    "zero biases": (GRID, cn.MLP(32, 3, "SiLU", bias=True)),
+    "Tanh": (GRID, cn.MLP(32, 2, "Tanh")),
+}
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("name", FRESH)
+def test_every_block_on_fresh_tables(gpu, name, path):
+    """They hold 1e-4, where float16 is running out of digits."""
+    model = build_model(3, 1, *FRESH[name], "float16")
+    operands, pass_ = operands_for(model, REAL, 301), training_pass(model, REAL)
+    operands.params[0], operands.g[0] = initial_params(model), np.full((301, 1), -2 / 301, np.float32)
+    assert_close(on_kernels(gpu, pass_, operands, path), on_numpy(pass_, operands), 2e-2)
+
+
+@pytest.mark.parametrize("path", ["resident", "layered"])
+def test_samples_of_sound_that_float16_could_not_tell_apart(gpu, path):
+    model = build_model(1, 1, None, cn.MLP(32, 2, cn.Sine(30), bias=True, init="siren"), "float16")
+    operands, pass_ = operands_for(model, REAL, 300), Pass(model, REAL, y=(0,), dx=(0,))
+    operands.params[0], operands.x[0] = (
+        initial_params(model, init="siren"),
+        np.float32(0.9 + np.arange(300)[:, None] / 48_000),
+    )
+    operands.params[0][: 32 * 16] *= 100
+    assert_close(on_kernels(gpu, pass_, operands, path), on_numpy(pass_, operands), 1e-2)
+
+
+@pytest.mark.parametrize("skips", [(), (1,)])
+def test_coordinates_beside_a_grid_keep_their_digits(gpu, skips):
+    """Far from the origin, float16 has steps of 1/16."""
+    network = cn.MLP(32, 2, cn.Softplus(100), bias=True, skips=skips, init="sphere")
+    field, exact = (
+        cn.Field(3, 1, replace(GRID, include_input=True), network, kind, device=on)
+        for kind, on in [("float16", gpu), ("float64", "cpu")]
+    )
+    for index in 0, *skips:
+        reader = exact.views()[f"layer{index}.skip" if index else "layer0.weight"]
+        reads_coordinates = cn.sum(reader, axis=1)  # The sphere's other weights are zero.
+        exact.views()[f"layer{index}.bias"][...] -= 100 * reads_coordinates
+    field.params = exact.params.numpy()
+    x = 100 + np.random.default_rng(0).random((99, 3), np.float32)
+    assert relative_error(field(x).numpy(), exact(x).numpy()) < 5e-3

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import cupynn as cn
-from cupynn.fields import reference
 from cupynn.fields.call import Pass
 from cupynn.fields.cuda import shared_tables
 from cupynn.fields.cuda.paths import PATHS
@@ -20,8 +19,8 @@ from tests.fields.cuda.compare import (
     Limited,
     assert_close,
     assert_matches_numpy,
-    flat,
     on_kernels,
+    on_numpy,
     operands_for,
 )
 
@@ -44,9 +43,9 @@ def test_tables_in_shared_memory(gpu, monkeypatch, shared_kib, launches, algebra
 def test_a_deterministic_gradient_has_the_same_bits_every_time(gpu, batch, path):
     operands, pass_ = replace(operands_for(SMOOTH, DUAL, batch), deterministic=True), training_pass(SMOOTH, DUAL)
     first = on_kernels(gpu, pass_, operands, path)
-    assert_close(first, flat(reference.run(pass_, operands)), 1e-2)
+    assert_close(first, on_numpy(pass_, operands), 1e-2)
     for _ in range(2):
-        np.testing.assert_array_equal(on_kernels(gpu, pass_, operands, path)["dparams[0]"], first["dparams[0]"])
+        assert_close(on_kernels(gpu, pass_, operands, path), first, 0)
         cn.ones(1, device=gpu) + 1  # On the host, one more launch reverses the order of all that follow.
 
 
@@ -55,14 +54,14 @@ def test_fixed_point_sums_at_any_scale_and_order(gpu, factor):
     model, algebra = build_model(3, 2, GRID, cn.MLP(5, 1, "Tanh", weight_norm=True), "float64"), Algebra(0, 2)
     operands = random_operands(model, algebra, np.random.default_rng(5), 70, real_params=False)
     pass_ = Pass(model, algebra, dparams=(1, 3))
-    expected = flat(reference.run(pass_, operands))
+    expected = on_numpy(pass_, operands)
     actual = on_kernels(gpu, pass_, replace(operands, g=[part * factor for part in operands.g], deterministic=True))
     if factor == 0:
         assert not any(part.any() for part in actual.values())
     elif np.isfinite(factor):
         assert_close({name: part / factor for name, part in actual.items()}, expected, 1e-10)
     else:
-        assert all(np.isnan(part[model.encoding.children[0].levels[0].offset]) for part in actual.values())
+        assert all(np.isnan(actual[f"dparams[{part}] grid0.level0"][0]) for part in range(2))
 
 
 def test_rows_along_rays_share_their_atomics(gpu):

@@ -1,0 +1,173 @@
+"""Compares a module's calls 1, 2, 4 and so on with float32, and warns when 16 bits spoil them.
+
+A module cannot run the loss again. But where rounding limits training, the loss's gradient is largely made of the
+rounding errors in the module's results, and the backward pass shows that.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import lru_cache, partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from cupynn.fields import views, widening
+from cupynn.fields.cuda import half_range
+from cupynn.fields.cuda.signature import Signature
+from cupynn.fields.model import Model
+from cupynn.runtime.notices import Notices
+from cupynn.torch import backend, internals, queue
+from cupynn.torch.calls import BoundCall, bind
+from cupynn.torch.spec import DTYPES, Spec, describe
+
+MOST_ROWS = 2**16
+RESULT_ERROR = 0.25
+CORRELATION = 0.3
+FEWEST_VALUES = 512  # So that a correlation by chance is far below that.
+SMALLEST_COTANGENT = 3.5e-7  # float16 has steps of 6e-8 there, and rounding to them is an error of 5%.
+
+_ADVICE = 'cupynn.torch.Field(..., precision="float32") computes it in float32'
+
+
+class Watch:
+    """One module's."""
+
+    def __init__(self) -> None:
+        self.calls: Counter[tuple[str, bool]] = Counter()  # Each kind apart, or one could always miss its turn.
+        self.notices = Notices()
+
+    def if_due(self, method: str) -> Watch | None:
+        """Counts a call."""
+        key = method, torch.is_grad_enabled()
+        count = self.calls[key] = self.calls[key] + 1
+        return None if count & (count - 1) else self
+
+    def inspect(self, bound: BoundCall, inputs: Sequence[Tensor], max_level: Tensor | None, outputs: Any) -> None:
+        """A pass of a call that is due, or of one of its derivatives."""
+        if not _is_ordinary(inputs):
+            return
+        for output in outputs[: len(bound.call.pass_.y)]:
+            if output.dtype is torch.float16 and output.requires_grad and "underflow" not in self.notices.given:
+                output.register_hook(self._check_underflow)
+        if "rounding" not in self.notices.given and _rounds(bound, inputs[0]):
+            with torch.no_grad(), suppress(torch.cuda.OutOfMemoryError):
+                self._compare(bound, inputs, max_level, outputs)
+
+    def _compare(self, bound: BoundCall, inputs: Sequence[Tensor], max_level: Tensor | None, outputs: Any) -> None:
+        call, model = bound.call, bound.spec.model
+        spec = _in_float32(bound.spec)
+        wide = bind(spec, call._replace(pass_=replace(call.pass_, model=spec.model)))
+        few = [tensor[:MOST_ROWS] if tensor.ndim == 2 else tensor for tensor in inputs]
+        narrow = outputs if len(inputs[0]) <= MOST_ROWS else backend.run(bound, few, max_level)[0]
+        for ours, exact in zip(narrow, backend.run(wide, few, max_level)[0], strict=True):
+            error = _relative_error(ours, exact.to(ours.dtype))
+            # The terms of a parameter gradient cancel at a minimum, and then its relative error is large but harmless.
+            if error == math.inf:
+                self._warn(model, "overflows")
+            elif error > RESULT_ERROR and ours.ndim == 2:
+                self._warn(model, f"is {error:.0%} off")
+        if any(output.requires_grad and output.ndim == 2 for output in outputs):
+            few[len(call.x)] = _as_multiplied(model, few[len(call.x)])
+            for output, exact in zip(outputs, backend.run(wide, few, max_level)[0], strict=True):
+                if output.requires_grad and output.ndim == 2 and exact.numel() >= FEWEST_VALUES:
+                    output.register_hook(partial(self._check_correlation, model, output[:MOST_ROWS] - exact))
+
+    def _check_correlation(self, model: Model, noise: Tensor, cotangent: Tensor | None) -> None:
+        if cotangent is None or not _is_ordinary([cotangent]):
+            return
+        correlation = _correlation(cotangent.detach()[:MOST_ROWS].double(), noise.double())
+        if correlation > CORRELATION:
+            self._warn(model, f"limits the training: its errors make up {correlation:.0%} of the loss's gradient")
+
+    def _warn(self, model: Model, problem: str) -> None:
+        self.notices.warn("rounding", f"this module's {model.precision} arithmetic {problem}; {_ADVICE}")
+
+    def _check_underflow(self, cotangent: Tensor | None) -> None:
+        if cotangent is None or cotangent.numel() < FEWEST_VALUES or not _is_ordinary([cotangent]):
+            return
+        values = cotangent.detach()
+        size = torch.linalg.vector_norm(values, dtype=torch.float32) / values.count_nonzero().clamp(min=1).sqrt()
+        if size < SMALLEST_COTANGENT:
+            self.notices.warn(
+                "underflow",
+                "the gradient that reaches this module's float16 outputs is zero or about to underflow, as that of a "
+                "mean over a large batch does, and training stalls or ends less accurate; set the environment variable "
+                "CUPYNN_FLOAT32_OUTPUTS=1, or scale the loss with a GradScaler",
+            )
+
+
+_watches: WeakKeyDictionary[torch.nn.Module, Watch] = WeakKeyDictionary()  # So that no pickle or copy holds one.
+
+
+def watch_if_due(module: torch.nn.Module, method: str) -> Watch | None:
+    """Counts an eager call of the module."""
+    if internals.is_compiling():
+        return None
+    watch = _watches.get(module) or _watches.setdefault(module, Watch())
+    return watch.if_due(method)
+
+
+def _is_ordinary(tensors: Sequence[Tensor]) -> bool:
+    """Whether their values may be read now."""
+    if internals.is_compiling() or internals.may_be_transformed() or torch.jit.is_tracing():
+        return False
+    if internals.is_intercepted() or not backend.are_plain(tensors) or internals.is_batched_gradient(tensors[0]):
+        return False
+    return not (tensors[0].is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def _rounds(bound: BoundCall, x: Tensor) -> bool:
+    target, call = queue.current(x), bound.call
+    if target is None or not (widening.rounds(bound.spec.model) and len(x)):
+        return False
+    return Signature(call.pass_, target.limits, params=call.params).scaled
+
+
+@lru_cache(maxsize=1024)
+def _in_float32(spec: Spec) -> Spec:
+    config: dict[str, Any] = spec.config | {"precision": "float32"}
+    return describe(**config, deterministic=spec.deterministic)
+
+
+def _relative_error(ours: Tensor, exact: Tensor) -> float:
+    """Infinite if only `ours` is not finite, and NaN if there is nothing to compare with."""
+    error, size = (float(torch.linalg.vector_norm(part, dtype=torch.float64)) for part in (ours - exact, exact))
+    if not 0 < size < math.inf:
+        return math.nan
+    return error / size if math.isfinite(error) else math.inf
+
+
+def _correlation(cotangent: Tensor, noise: Tensor) -> float:
+    """Of the cotangent with the noise in the outputs that it reaches. An offset that all rows share is no noise."""
+    weights = cotangent.square().mean(0).sqrt()
+    noise = noise - noise.mean(0)
+    noise = noise * (weights / noise.square().mean(0).sqrt()).nan_to_num(0, 0, 0)
+    return float((cotangent * noise).sum() / cotangent.square().sum())
+
+
+def _as_multiplied(model: Model, params: Tensor) -> Tensor:
+    """With the weights rounded as the kernels round them. What that changes is smooth, and training makes up for it."""
+    assert model.network
+    params = params.clone()
+    blocks = {name: params[block.span].view(block.shape) for name, block in views.blocks(model).items()}
+    exact_columns = [column for _, column, _, _ in half_range.coordinates(model)]
+    for index in range(len(model.network.layers)):
+        weight, skip, gain = (blocks.get(f"layer{index}.{kind}") for kind in ("weight", "skip", "gain"))
+        matrices = [matrix for matrix in (weight, skip) if matrix is not None]
+        factor = 1.0 if gain is None else (gain / torch.cat(matrices, 1).norm(dim=1))[:, None]
+        for matrix in matrices:
+            matrix *= factor
+            columns = exact_columns if matrix is skip or index == 0 else []
+            exact = matrix[:, columns]
+            matrix.copy_(matrix.to(DTYPES[model.precision]))
+            matrix[:, columns] = exact
+        if gain is not None:
+            gain.copy_(torch.cat(matrices, 1).norm(dim=1))
+    return params
