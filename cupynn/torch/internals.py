@@ -28,6 +28,7 @@ empty_on_current_gpu: Callable[[Sequence[int], Sequence[int], torch.dtype], torc
 may_be_transformed: Callable[[], bool] = _private("_C._are_functorch_transforms_active", lambda: True)
 may_be_intercepted: Callable[[], int] = _private("_C._len_torch_dispatch_stack", lambda: 1)
 is_intercepted: Callable[[], int] = _private("_C._len_torch_dispatch_stack", lambda: 0)
+is_profiling: Callable[[], bool] = _private("autograd._profiler_enabled", lambda: False)
 may_keep_graph: Callable[[], bool] = _private("_C._autograd._get_current_graph_task_keep_graph", lambda: True)
 # Without the test, such a tensor is still refused, for having no storage.
 is_batched_gradient: Callable[[torch.Tensor], bool] = _private(

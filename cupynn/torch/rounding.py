@@ -29,7 +29,7 @@ from cupynn.torch.spec import DTYPES, Spec, describe
 
 MOST_ROWS = 2**16
 RESULT_ERROR = 0.25
-CORRELATION = 0.3
+CORRELATION = 0.25
 FEWEST_VALUES = 512  # So that a correlation by chance is far below that.
 SMALLEST_COTANGENT = 3.5e-7  # float16 has steps of 6e-8 there, and rounding to them is an error of 5%.
 
@@ -115,12 +115,14 @@ def watch_if_due(module: torch.nn.Module, method: str) -> Watch | None:
 
 
 def _is_ordinary(tensors: Sequence[Tensor]) -> bool:
-    """Whether their values may be read now."""
+    """Whether their values may be read now. A program that is profiled, or forbids waiting, is left as it is."""
     if internals.is_compiling() or internals.may_be_transformed() or torch.jit.is_tracing():
         return False
     if internals.is_intercepted() or not backend.are_plain(tensors) or internals.is_batched_gradient(tensors[0]):
         return False
-    return not (tensors[0].is_cuda and torch.cuda.is_current_stream_capturing())
+    if tensors[0].is_cuda and (torch.cuda.is_current_stream_capturing() or torch.cuda.get_sync_debug_mode()):
+        return False
+    return not internals.is_profiling()
 
 
 def _rounds(bound: BoundCall, x: Tensor) -> bool:

@@ -56,6 +56,11 @@ class Arguments:
         self.owners.append(owner)
         return _ARRAY, array.shape, array.dtype
 
+    def lasting(self, index: int) -> Array:
+        """An array to keep. Another library's is borrowed again, since its stream waits when the first loan ends."""
+        array, owner = self.arrays[index], self.owners[index]
+        return array if owner is array.memory else ad.from_dlpack(owner)
+
     def rebuilt(self, arrays: Sequence[Array], numbers: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
         """The same arguments, with these in place of the arrays and numbers."""
         supplies = iter(arrays), iter(numbers)

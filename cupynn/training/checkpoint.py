@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -35,6 +36,7 @@ def save(path: PathLike, parts: Parts, nest: Nest, metadata: Mapping[str, Any] |
         "learning_rate": dataclasses.asdict(rate) if isinstance(rate, CosineDecay) else rate,
         "steps": steps,
         "skipped_steps": skipped,
+        "recent_losses": [loss if math.isfinite(loss) else None for loss in nest.clock.recent_losses().tolist()],
         "metadata": dict(metadata or {}),
     }
     tensors = {
@@ -64,6 +66,9 @@ def load(path: PathLike, parts: Parts, nest: Nest) -> dict[str, Any]:
         }
         metadata = contents.entry("metadata", dict)
         widened = contents.entry("widened", list) if "widened" in contents.header else []
+        losses = contents.entry("recent_losses", list) if "recent_losses" in contents.header else []
+        if not all(isinstance(loss, float | None) for loss in losses):
+            raise checks.refusal("its recent_losses", "a list of floats and nulls", losses)
         tensors = {name: contents.tensor(name, memory.shape, stored_type(memory)) for name, memory in targets.items()}
         for name, field in _grids(parts).items():
             field.max_level = levels[name]
@@ -73,7 +78,7 @@ def load(path: PathLike, parts: Parts, nest: Nest) -> dict[str, Any]:
         writable(array)
     for name, memory in targets.items():
         overwrite(parts.device, memory, tensors[name])
-    nest.clock.set(steps, skipped)
+    nest.clock.set(steps, skipped, [math.nan if loss is None else loss for loss in losses])
     nest.assign_rate(rate)
     return metadata
 

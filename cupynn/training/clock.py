@@ -13,6 +13,7 @@ from cupynn.training.kernels import VECTOR_BYTES, specialise, striding_blocks, w
 from cupynn.training.schedules import Schedule
 
 PAGE_SIZE = 1024
+RECENT_STEPS = 128
 _LOADS = 4
 _STEPS, _SKIPPED, _STEP, _SKIPPED_BEFORE, _SPOILED_STEP, _LOSSES = range(6)  # The members of clock.cuh's Clock.
 _TURN_BYTES = 32
@@ -42,6 +43,8 @@ class Clock:
         self.spoiled = False  # On the CPU only.
         self.page = device.empty((0,), dtype)
         self._page_number: int | None = None
+        self._page_start = 0  # The first cell that has been written.
+        self._earlier = device.empty((0,), dtype)  # The losses before that.
         self._counters = device.zeros((_LOSSES + 1,), np.int64)
         self._table = device.upload(np.array(schedules, np.float64))
         self._turns = device.empty((len(schedules), _TURN_BYTES // 8), np.int64)
@@ -61,14 +64,26 @@ class Clock:
         counters = self.device.download(self._counters)
         return int(counters[_STEPS]), int(counters[_SKIPPED])
 
-    def set(self, steps: int, skipped: int) -> None:
+    def recent_losses(self) -> np.ndarray:
+        """Those of the last steps. It waits for the device."""
+        parts = [self._earlier]
+        if self._page_number is not None:
+            parts.append(self.page[self._page_start : self.steps - self._page_number * PAGE_SIZE])
+        return np.concatenate([self.device.download(part[-RECENT_STEPS:]) for part in parts])[-RECENT_STEPS:]
+
+    def set(self, steps: int, skipped: int, recent_losses: Sequence[float] = ()) -> None:
         write_words(self.device, self._counters, [steps, skipped, 0, 0, 0])
+        self._earlier = self.device.upload(np.array(recent_losses, self.dtype))
         self.steps, self._page_number = steps, None
 
     def next_cell(self) -> Memory:
         """Where the coming step will leave its loss. Call it before each step, outside any capture."""
         number, cell = divmod(self.steps, PAGE_SIZE)
         if number != self._page_number:
+            if self._page_number is not None:  # Only a page that was begun late is too short to serve alone.
+                is_short = self._page_start > PAGE_SIZE - RECENT_STEPS
+                self._earlier = self.device.upload(self.recent_losses()) if is_short else self.page
+            self._page_start = cell
             self.page = self.device.zeros((PAGE_SIZE,), self.dtype)
             if isinstance(self.device, Gpu):
                 write_words(self.device, self._counters[_LOSSES:], [self.device.address(self.page)])

@@ -22,7 +22,8 @@ from cupynn.training.parts import Parts, paths
 LOOK_INTERVAL = 250
 _EARLY_LOOKS = (16, 32, 64, 128)
 _CHECK_INTERVAL = 1000  # A check costs about as much as ten steps.
-_EARLY_CHECKS = (250, 500, 1500)
+_EARLY_CHECKS = (500, 1500)
+_CHECKS_IN_A_DECAY = 10
 _MANY_SKIPPED = 4
 _IN_THE_LOSS = "in the loss for data that is not finite, a root or a norm at zero, a logarithm, or an overflow"
 
@@ -31,9 +32,15 @@ def is_look(steps: int) -> bool:
     return (steps > 0 and steps % LOOK_INTERVAL == 0) or steps in _EARLY_LOOKS
 
 
-def is_check(steps: int, skipped: int) -> bool:
-    """Whether a look also compares the step with float32. An overflow may be why steps are skipped."""
-    return steps % _CHECK_INTERVAL == 0 or steps in _EARLY_CHECKS or skipped >= _MANY_SKIPPED
+def is_check(steps: int, skipped: int, decay_steps: int) -> bool:
+    """Whether a look also compares the step with float32. An overflow may be why steps are skipped.
+
+    Under a short decay of the learning rate checks come sooner, while the rate is still large enough to gain by one.
+    """
+    interval = _CHECK_INTERVAL
+    if steps < decay_steps:
+        interval = min(interval, max(decay_steps // _CHECKS_IN_A_DECAY // LOOK_INTERVAL, 1) * LOOK_INTERVAL)
+    return steps % interval == 0 or steps in _EARLY_CHECKS or skipped >= _MANY_SKIPPED
 
 
 class SkipWatch:

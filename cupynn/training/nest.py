@@ -98,6 +98,12 @@ class Nest:
         """Of the next step."""
         return self.clock.rate(self.rated.index, self.applied_steps())
 
+    @property
+    def decay_steps(self) -> int:
+        """The length of the learning rate's `CosineDecay`, or zero."""
+        rate = self.rated.optimizer.learning_rate if self.assigned_rate is None else self.assigned_rate
+        return rate.steps if isinstance(rate, CosineDecay) else 0
+
     def set_learning_rate(self, rate: LearningRate) -> None:
         """A number becomes the next step's rate, whatever decay has done so far."""
         decays = any(isinstance(stage.optimizer, ExponentialDecay) for stage in self.stages[: self.rated.index])

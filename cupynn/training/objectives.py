@@ -30,7 +30,7 @@ class FunctionObjective:
     total = None
 
     def __init__(self, function: Callable[..., Any], parts: Parts, nest: Nest) -> None:
-        self.function, self.parts, self.dtype = function, parts, nest.clock.dtype
+        self.function, self.parts, self.clock = function, parts, nest.clock
         self.sinks = [
             Array(gradient.reshape(array.shape), parts.device)
             for gradient, array in zip(nest.gradients.values(), parts.arrays, strict=True)
@@ -63,13 +63,15 @@ class FunctionObjective:
                 Outcome(value, [sink for name, sink in zip(parts.named, sinks, strict=True) if name in rounding])
                 for value, sinks in ((loss, self.sinks), (wide_loss, wide_sinks))
             )
-            return loss.memory, Errors() if shadows.ran_out_of_memory else compare(narrow, wide)
+            if shadows.ran_out_of_memory:
+                return loss.memory, Errors()
+            return loss.memory, compare(narrow, wide, self.clock.recent_losses())
 
     def _accumulate(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Array:
         def of_parameters(*arrays: Array) -> Array:
             return _checked_loss(self.function(self.parts.bound(arrays), *args, **kwargs))
 
-        return accumulate_gradients(of_parameters, self.parts.arrays, self.sinks).astype(self.dtype)
+        return accumulate_gradients(of_parameters, self.parts.arrays, self.sinks).astype(self.clock.dtype)
 
 
 def _checked_loss(value: Any) -> Array:
@@ -85,7 +87,7 @@ class FusedObjective:
     """A named loss inside a field's backward kernel. `total` gathers the value, and the optimizer clears it."""
 
     def __init__(self, loss: Loss, field: Field, nest: Nest, gpu: Gpu) -> None:
-        self.loss, self.field, self.gpu = loss, field, gpu
+        self.loss, self.field, self.gpu, self.clock = loss, field, gpu, nest.clock
         (self.sink,) = nest.gradients.values()
         self.total = gpu.zeros((1,), nest.clock.dtype)
 
@@ -102,7 +104,8 @@ class FusedObjective:
         except MemoryError:
             return total, Errors()
         narrow = Outcome(Array(total, gpu), [Array(self.sink, gpu)])
-        return total, compare(narrow, Outcome(Array(wide_total, gpu), [Array(gradient, gpu)]))
+        wide = Outcome(Array(wide_total, gpu), [Array(gradient, gpu)])
+        return total, compare(narrow, wide, self.clock.recent_losses())
 
     def _run(
         self, model: Model, total: Memory, sink: Memory | None, args: Sequence[Any], kwargs: dict[str, Any]

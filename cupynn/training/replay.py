@@ -64,8 +64,8 @@ class _Recording:
     def __init__(self, arguments: Arguments, steady: list[bool], gpu: Gpu, float_type: np.dtype) -> None:
         self.gpu, self.steady, self.replays = gpu, steady, 0
         self.arrays = [
-            array if stays else Array(gpu.empty(array.shape, array.dtype), gpu)
-            for array, stays in zip(arguments.arrays, steady, strict=True)
+            arguments.lasting(index) if stays else Array(gpu.empty(array.shape, array.dtype), gpu)
+            for index, (array, stays) in enumerate(zip(arguments.arrays, steady, strict=True))
         ]
         self.copied = [index for index, stays in enumerate(steady) if not stays]
         self.numbers = Numbers(arguments.numbers, gpu, float_type)

@@ -13,9 +13,9 @@ from cupynn.runtime.device import Device
 from cupynn.training.clock import largest_gradient
 from cupynn.training.ranks import Reducer
 
-# A batch's gradient includes its sampling noise, so this compares rounding with sampling. But at any minimum the
+# A batch's gradient includes its sampling noise, so the first compares rounding with sampling. But at any minimum the
 # gradient vanishes while its error does not, so rounding must also make a difference to the loss.
-GRADIENT_ERROR, LOSS_ERROR = 0.05, 0.002
+GRADIENT_ERROR, LOSS_ERROR = 0.15, 0.025
 _LARGEST_ERROR = 10.0
 
 
@@ -47,8 +47,11 @@ class Errors(NamedTuple):
         return Errors(*shared.numpy().tolist())
 
 
-def compare(narrow: Outcome, wide: Outcome) -> Errors:
-    """It waits for the device. A step that is not finite in float32 either says nothing about rounding."""
+def compare(narrow: Outcome, wide: Outcome, recent_losses: np.ndarray) -> Errors:
+    """It waits for the device. A step that is not finite in float32 either says nothing about rounding.
+
+    The loss's error is relative to its recent size, since a run that its learning rate limits has quiet moments too.
+    """
     pairs = [*zip(narrow.gradients, wide.gradients, strict=True), (narrow.loss, wide.loss)]
     with fusion.deferred():
         squares = [ad.sum(part.astype(np.float64) ** 2) for ours, exact in pairs for part in (ours - exact, exact)]
@@ -58,5 +61,7 @@ def compare(narrow: Outcome, wide: Outcome) -> Errors:
         return Errors()
     if not (differences[:-1] < limit).all():
         return Errors(overflow=1.0)
+    recent = np.abs(recent_losses[np.isfinite(recent_losses)])
+    sizes[-1] = max(sizes[-1], recent.sum() / max(len(recent), 1))
     errors = np.fmin(differences / np.maximum(sizes, np.finfo(np.float32).tiny), _LARGEST_ERROR)
     return Errors(0.0, errors[:-1].max(), errors[-1])

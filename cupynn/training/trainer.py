@@ -208,7 +208,7 @@ class Trainer:
     def _step_and_look(self, arguments: Arguments) -> Array:
         steps, skipped = self._clock.read()
         errors: list[Errors] = []
-        is_checked = self.widen and self._parts.rounding() and health.is_check(steps, skipped)
+        is_checked = self.widen and self._parts.rounding() and health.is_check(steps, skipped, self._nest.decay_steps)
         loss = self._step(arguments, errors if is_checked else None)
         if errors and self._shared:
             errors = [errors[0].averaged(self._shared.reducer, self._device)]
@@ -240,7 +240,7 @@ class Trainer:
         for memory in sums:
             if memory is not None:
                 assign(Array(memory, self._device), 0)
-        self._clock.set(*self._clock.read())
+        self._clock.set(*self._clock.read(), self._clock.recent_losses().tolist())
         self._unfinished = False
 
     def fit(self, steps: int, batches: Batches = (), *, progress: bool = True) -> np.ndarray:

@@ -1,7 +1,7 @@
 """Whole jobs whose accuracy is near what 16 bits can give. Each trains a new field and returns its relative error."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -94,3 +94,16 @@ def eikonal(steps=3000):
     grid = cn.HashGrid(n_levels=8, log2_hashmap_size=16, base_resolution=4, max_resolution=64)
     points = np.random.default_rng(0).random((2**15, 3), np.float32)
     return Problem((3, 1, grid, cn.MLP(64, 2, "Softplus", bias=True)), loss, (), 1e-2, steps, points, torus(np, points))
+
+
+def overfitted(steps=3000):
+    """A grid with more entries than its picture has pixels."""
+    problem = picture(steps)
+    grid = cn.HashGrid(log2_hashmap_size=15, per_level_scale=1.5)
+    x = problem.points / 2 + 0.5
+    return replace(problem, config=(2, 1, grid, cn.MLP(64, 2)), batch=(x, problem.batch[1]), rate=1e-2, points=x)
+
+
+def smooth_picture(steps=3000):
+    x = lattice(*[np.linspace(-1, 1, 64)] * 2)
+    return siren(None, x, np.sin(9 * x[:, 0] * x[:, 1]) * np.cos(5 * x[:, 0] + 2 * x[:, 1] ** 2), 1e-4, steps)

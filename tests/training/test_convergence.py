@@ -7,7 +7,7 @@ from tests.training import problems
 
 @pytest.mark.gpu
 @pytest.mark.filterwarnings("ignore:the model goes on in float32")
-@pytest.mark.parametrize("name", ["picture", "sound", "burgers", "eikonal"])
+@pytest.mark.parametrize("name", ["picture", "smooth_picture", "overfitted", "sound", "burgers", "eikonal"])
 def test_beside_float32(name):
     problem = getattr(problems, name)()
     trainers = problem.solve(), problem.solve("float32"), problem.solve(widen=False)

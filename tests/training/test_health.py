@@ -83,7 +83,7 @@ def test_the_shadows_gradient_is_that_of_a_float32_model(gpu, monkeypatch):
 
     outcomes = []
     monkeypatch.setattr(
-        objectives, "compare", lambda *both: outcomes.extend((float(o.loss), o.gradients[0].numpy()) for o in both)
+        objectives, "compare", lambda *both: outcomes.extend((float(o.loss), o.gradients[0].numpy()) for o in both[:2])
     )
     for precision, is_checked in ("float16", True), ("float16", False), ("float32", False):
         cn.random.seed(0)
@@ -144,6 +144,19 @@ def test_a_deterministic_run_resumes_bit_for_bit_before_and_after_its_widening(g
         resumed.load(tmp_path / str(start))
         assert resumed.model.precision == ("float16" if start == 16 else "float32")
         assert resumed.fit(22 - start, progress=False).tolist() == losses[start:]
+
+
+def test_the_recent_losses_survive_a_checkpoint_and_a_new_page(device, tmp_path):
+    first, second = (
+        cn.Trainer(cn.ones((), device=device), lambda model, k: model * k, cn.optimizers.SGD(0.0)) for _ in "ab"
+    )
+    first._clock.set(900, 0)
+    first.fit(110, lambda step: (step,), progress=False)
+    first.save(tmp_path / "run")
+    second.load(tmp_path / "run")
+    for trainer in first, second:
+        trainer.fit(30, lambda step: (step,), progress=False)
+        assert trainer._clock.recent_losses().tolist() == list(range(912, 1040))
 
 
 def test_a_rank_follows_the_others(gpu, early_check):

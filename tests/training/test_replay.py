@@ -272,10 +272,10 @@ def test_memory_levels_off_with_random_batch_sizes(gpu):
     trainer, rng = cn.Trainer(field, "L2", cn.Adam(1e-2)), np.random.default_rng(0)
     x, target = cn.random.uniform(size=(2**18, 3), device=gpu), cn.random.uniform(size=(2**18, 4), device=gpu)
     used = []
-    for _ in range(2):
+    for _ in range(3):  # The second has the first comparison with float32.
         history = trainer.fit(500, ((x[:n], target[:n]) for n in [2**18, *rng.integers(1, 2**18, 500)]), progress=False)
         used.append(cupy.get_default_memory_pool().total_bytes())
-    assert used[1] <= used[0] + 2**24 and np.isfinite(history).all()
+    assert used[2] <= used[1] + 2**24 and np.isfinite(history).all()
 
 
 @pytest.mark.gpu

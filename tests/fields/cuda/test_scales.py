@@ -11,6 +11,7 @@ from cupynn.fields.cuda.paths import PATHS
 from cupynn.fields.initial import initial_params
 from cupynn.fields.layout import build_model
 from cupynn.fields.numbers import REAL, Algebra
+from cupynn.fields.views import blocks
 from cupynn.selfcheck.passes import relative_error, training_pass
 from tests.fields.cuda.compare import (
     DUAL,
@@ -139,8 +140,8 @@ def test_every_layer_of_a_network_that_flattens_its_gradient(gpu, name, algebra)
 def test_normals_are_not_finite_after_an_overflow(gpu):
     """A ReLU's slope is 1 at infinity, so nothing on the way back would show it."""
     operands, pass_ = operands_for(RELU, REAL, 40), Pass(RELU, REAL, y=(0,), dx=(0,))
-    for layer in RELU.network.layers[:2]:
-        operands.params[0][layer.weights : layer.weights + layer.n_in * layer.n_out] *= 600
+    for name, block in blocks(RELU).items():
+        operands.params[0][block.span] *= 5000 if "grid" in name else 8.5 if name < "layer2" else 1
     expected = on_numpy(pass_, operands)
     for path in PATHS:
         actual = on_kernels(gpu, pass_, operands, path)
