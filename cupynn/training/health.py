@@ -21,8 +21,10 @@ from cupynn.training.parts import Parts, paths
 
 LOOK_INTERVAL = 250
 _EARLY_LOOKS = (16, 32, 64, 128)
-_CHECK_INTERVAL = 1000  # A check costs about as much as ten steps.
-_EARLY_CHECKS = (500, 1500)
+_EARLY_CHECKS = (500, 1000, 2000)
+# A check costs as much as 10 large steps or 50 small ones. A constant learning rate seldom lets a run get as far as
+# the rounding, so such a run is checked less often.
+_CHECK_INTERVAL, _INTERVAL_AT_A_CONSTANT_RATE = 1000, 4000
 _CHECKS_IN_A_DECAY = 10
 _MANY_SKIPPED = 4
 _IN_THE_LOSS = "in the loss for data that is not finite, a root or a norm at zero, a logarithm, or an overflow"
@@ -32,14 +34,15 @@ def is_look(steps: int) -> bool:
     return (steps > 0 and steps % LOOK_INTERVAL == 0) or steps in _EARLY_LOOKS
 
 
-def is_check(steps: int, skipped: int, decay_steps: int) -> bool:
+def is_check(steps: int, skipped: int, decay_steps: float) -> bool:
     """Whether a look also compares the step with float32. An overflow may be why steps are skipped.
 
     Under a short decay of the learning rate checks come sooner, while the rate is still large enough to gain by one.
     """
-    interval = _CHECK_INTERVAL
+    interval = _INTERVAL_AT_A_CONSTANT_RATE
     if steps < decay_steps:
-        interval = min(interval, max(decay_steps // _CHECKS_IN_A_DECAY // LOOK_INTERVAL, 1) * LOOK_INTERVAL)
+        looks = min(decay_steps / _CHECKS_IN_A_DECAY, _CHECK_INTERVAL) // LOOK_INTERVAL
+        interval = max(int(looks), 1) * LOOK_INTERVAL
     return steps % interval == 0 or steps in _EARLY_CHECKS or skipped >= _MANY_SKIPPED
 
 

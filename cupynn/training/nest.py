@@ -99,10 +99,13 @@ class Nest:
         return self.clock.rate(self.rated.index, self.applied_steps())
 
     @property
-    def decay_steps(self) -> int:
-        """The length of the learning rate's `CosineDecay`, or zero."""
+    def decay_steps(self) -> float:
+        """For how many steps the learning rate is set to fall: none if it is constant, infinitely many if unknown."""
         rate = self.rated.optimizer.learning_rate if self.assigned_rate is None else self.assigned_rate
-        return rate.steps if isinstance(rate, CosineDecay) else 0
+        if isinstance(rate, CosineDecay):
+            return rate.steps
+        decays = any(isinstance(stage.optimizer, ExponentialDecay) for stage in self.stages)
+        return math.inf if decays or self.assigned_rate is not None else 0
 
     def set_learning_rate(self, rate: LearningRate) -> None:
         """A number becomes the next step's rate, whatever decay has done so far."""

@@ -146,6 +146,19 @@ def test_a_deterministic_run_resumes_bit_for_bit_before_and_after_its_widening(g
         assert resumed.fit(22 - start, progress=False).tolist() == losses[start:]
 
 
+@pytest.mark.parametrize(
+    "rate, checks",
+    [
+        (1e-3, [500, 1000, 2000, 4000]),
+        (cn.CosineDecay(1e-3, 0, 1500), [250, 500, 750, 1000, 1250, 2000, 4000]),
+        (cn.CosineDecay(1e-3, 0, 50_000), [500, 1000, 2000, 3000, 4000]),
+    ],
+)
+def test_checks_fall_on_the_steps_that_the_manual_gives(rate, checks):
+    decay_steps = cn.Trainer(cn.ones((), device="cpu"), cn.abs, cn.Adam(rate))._nest.decay_steps
+    assert [step for step in range(4500) if health.is_look(step) and health.is_check(step, 0, decay_steps)] == checks
+
+
 def test_the_recent_losses_survive_a_checkpoint_and_a_new_page(device, tmp_path):
     first, second = (
         cn.Trainer(cn.ones((), device=device), lambda model, k: model * k, cn.optimizers.SGD(0.0)) for _ in "ab"
