@@ -44,9 +44,11 @@ class FunctionObjective:
         """Also computes the step in float32, from the same run of the function, if there is memory for that."""
         parts, rounding = self.parts, self.parts.rounding()
         models = [field._model for field in rounding.values()]
+        orders = {0}
 
         def replace(operation: Operation) -> Operation:
             if isinstance(operation, FieldOperation) and operation.call.pass_.model in models:
+                orders.add(operation.call.pass_.algebra.order)
                 return operation.in_float32()
             return operation
 
@@ -65,7 +67,8 @@ class FunctionObjective:
             )
             if shadows.ran_out_of_memory:
                 return loss.memory, Errors()
-            return loss.memory, compare(narrow, wide, self.clock.recent_losses())
+            errors = compare(narrow, wide, self.clock.recent_losses())
+            return loss.memory, errors._replace(curvature=max(orders) >= 2)
 
     def _accumulate(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Array:
         def of_parameters(*arrays: Array) -> Array:

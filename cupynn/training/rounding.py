@@ -16,6 +16,8 @@ from cupynn.training.ranks import Reducer
 # A batch's gradient includes its sampling noise, so the first compares rounding with sampling. But at any minimum the
 # gradient vanishes while its error does not, so rounding must also make a difference to the loss.
 GRADIENT_ERROR, LOSS_ERROR = 0.15, 0.025
+# A small residual of a differential equation allows a much larger error in its solution, such as a shock's place.
+STRICTER_FOR_EQUATIONS = 5
 _LARGEST_ERROR = 10.0
 
 
@@ -32,11 +34,13 @@ class Errors(NamedTuple):
     overflow: float = 0.0  # Above zero if only float32 gave a finite gradient.
     gradient: float = 0.0  # Of the worst field.
     loss: float = 0.0
+    curvature: float = 0.0  # Above zero if the loss uses second derivatives.
 
     def complaint(self) -> str | None:
         if self.overflow:
             return "its gradient overflowed in 16 bits"
-        if self.gradient > GRADIENT_ERROR and self.loss > LOSS_ERROR:
+        strictness = STRICTER_FOR_EQUATIONS if self.curvature else 1
+        if strictness * self.gradient > GRADIENT_ERROR and strictness * self.loss > LOSS_ERROR:
             return f"rounding to 16 bits changed its gradient by {self.gradient:.0%} and its loss by {self.loss:.1%}"
         return None
 

@@ -193,6 +193,8 @@ def test_a_network_with_every_extension_equals_the_same_layers_in_torch(device):
         weight = views[f"layer{layer}.weight"]
         if layer == 2:
             weight, hidden = torch.cat([weight, views["layer2.skip"]], 1), torch.cat([hidden, features], 1)
+        if layer in (0, 2):  # The sphere's weights for the padding are constants.
+            weight = torch.cat([weight[:, :-13], weight[:, -13:].detach()], 1)
         weight = views[f"layer{layer}.gain"][:, None] * torch.nn.functional.normalize(weight)
         y = torch.nn.functional.linear(hidden, weight, views[f"layer{layer}.bias"])
         hidden = torch.nn.functional.softplus(y, beta=10, threshold=50)

@@ -19,9 +19,9 @@ class Problem:
     points: np.ndarray
     exact: np.ndarray
 
-    def trainer(self, precision="float16", seed=1337, **options):
+    def trainer(self, precision="float16", seed=1337, deterministic=False, **options):
         cn.random.seed(seed)
-        field = cn.Field(*self.config, precision, seed=seed)
+        field = cn.Field(*self.config, precision, seed=seed, deterministic=deterministic)
         rate = cn.CosineDecay(self.rate, self.rate / 300, self.steps)
         return cn.Trainer(field, self.loss, cn.Adam(rate, epsilon=1e-15, l2_reg=0), **options)
 

@@ -9,6 +9,7 @@ import cupynn as cn
 from cupynn.selfcheck.passes import random_params, relative_error
 from cupynn.training import health, objectives
 from cupynn.training.arguments import Arguments
+from cupynn.training.rounding import Errors
 from tests.training.support import line_batch, line_trainer
 
 X = np.random.default_rng(0).random((64, 2), np.float32)
@@ -82,9 +83,12 @@ def test_the_shadows_gradient_is_that_of_a_float32_model(gpu, monkeypatch):
         return cn.mean(cn.where(y > 0, y, 0.1 * y) ** 2) + cn.mean(slope**2) * cn.mean(model["field"](x + y))
 
     outcomes = []
-    monkeypatch.setattr(
-        objectives, "compare", lambda *both: outcomes.extend((float(o.loss), o.gradients[0].numpy()) for o in both[:2])
-    )
+
+    def note(narrow, wide, recent_losses):
+        outcomes.extend((float(outcome.loss), outcome.gradients[0].numpy()) for outcome in (narrow, wide))
+        return Errors()
+
+    monkeypatch.setattr(objectives, "compare", note)
     for precision, is_checked in ("float16", True), ("float16", False), ("float32", False):
         cn.random.seed(0)
         model = {"field": small_field(gpu, precision), "codes": cn.asarray(X[:5], device=gpu)}
@@ -117,6 +121,13 @@ def test_any_other_model_is_left_alone(gpu, early_check, no_warnings, case):
     trainer = cn.Trainer(small_field(gpu), "L2", cn.optimizers.SGD(0.0), widen=case != "turned off")
     trainer.fit(20, (X, target), progress=False)
     assert trainer.model.precision == "float16"
+
+
+def test_a_loss_on_second_derivatives_is_held_to_smaller_errors(gpu):
+    field, found = cn.Field(2, 1, None, cn.MLP(16, 1, "Tanh"), device=gpu), []
+    for query in cn.Field.value_and_grad, cn.Field.value_grad_laplacian:
+        cn.Trainer(field, lambda field, query=query: cn.mean(query(field, X)[-1] ** 2))._step(Arguments((), {}), found)
+    assert [bool(errors._replace(gradient=0.05, loss=0.01).complaint()) for errors in found] == [False, True]
 
 
 def test_an_overflow_widens_the_model_and_the_steps_go_on(gpu):
