@@ -32,7 +32,7 @@ class Pointwise(Operation):
         inputs = creation.promote(values, floating=self.takes == FLOAT)
         if inputs[0].dtype.kind not in self.takes:
             raise TypeError(f"{self.name} is not defined for {inputs[0].dtype}")
-        return (bind(self, *inputs) if self.partials else self.apply(*map(detach, inputs)))[0]
+        return bind(self, *(inputs if self.partials else map(detach, inputs)))[0]
 
     def apply(self, *inputs: Array) -> tuple[Array, ...]:
         return (fusion.apply(self.function, inputs, dtypes.BOOL if self.gives_bool else inputs[-1].dtype),)

@@ -76,7 +76,7 @@ def _preactivations(network, features, params):
         if layer.skip is not None:
             weights = torch.cat([weights, block(layer.skip, layer.n_out, features.shape[1])], 1)
             a = torch.cat([a, features], 1)
-        if not results or layer.skip is not None:
+        if network.constant_columns and (not results or layer.skip is not None):
             columns = torch.arange(weights.shape[1], device=a.device) - (weights.shape[1] - features.shape[1])
             constant = torch.isin(columns, columns.new_tensor(network.constant_columns))
             weights = torch.where(constant, weights.detach(), weights)
