@@ -12,7 +12,7 @@ ONE_THREAD := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 MKL_NUM_THREADS=1
 SANITIZED := --no-pool -m "not gpu" $(foreach name,passes paths scales tables,tests/fields/cuda/test_$(name).py)
 
 # cuda12 or cuda13, or nothing without a driver that we can use. Recipes expand it once the package is installed.
-CUDA = $(shell $(BIN)/python -c 'from cupynn.runtime.discovery import driver; \
+CUDA = $(shell $(BIN)/python -c 'from cupynn.runtime.driver import driver; \
 	major = driver().version; print(f"cuda{min(major, 13)}" if major >= 12 else "")')
 
 .PHONY: demo test lint sanitize bench notebooks

@@ -14,8 +14,8 @@ from __future__ import annotations
 
 from benchmarks.workloads import LOSSES, WORKLOADS, Workload, eikonal, poisson, squared_error, uniform
 from cupynn.apps.sdf.training import GPU_RECIPE, Recipe
-from cupynn.fields.layout import build_model
-from cupynn.fields.views import grids
+from cupynn.fields.spec.layout import build_model
+from cupynn.fields.spec.views import grids
 
 COPY_BYTES_PER_MS = {"H100": 3.0e9, "H200": 4.2e9}  # Counting reads and writes.
 MATRIX_FLOPS_PER_MS = 790e9  # Large products in half, on either card.

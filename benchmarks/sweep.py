@@ -22,8 +22,8 @@ import cupynn as cn
 from benchmarks.measure import on_gpu, release_memory
 from benchmarks.rows import Step
 from benchmarks.timing import milliseconds_per_step
-from cupynn.fields.model import Grid
-from cupynn.fields.views import grids
+from cupynn.fields.spec.model import Grid
+from cupynn.fields.spec.views import grids
 
 OUTPUTS = 16
 PRECISIONS = ("float16", "bfloat16", "float32", "float64")

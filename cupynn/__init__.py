@@ -1,9 +1,13 @@
 """Neural fields as run-time-compiled CUDA kernels, with correct derivatives of any order."""
 
+import sys as _sys
+
+from cupynn import _moved
 from cupynn import autodiff as _autodiff
 from cupynn._version import __version__
 from cupynn.autodiff import *  # noqa: F403 (arrays, their functions and the transforms)
-from cupynn.fields.config import (
+from cupynn.fields.field import Field, load
+from cupynn.fields.spec.config import (
     MLP,
     NRC,
     Composite,
@@ -19,10 +23,9 @@ from cupynn.fields.config import (
     TiledGrid,
     TriangleWave,
 )
-from cupynn.fields.field import Field, load
 from cupynn.training import losses, optimizers
-from cupynn.training.optimizers import Adam
-from cupynn.training.schedules import CosineDecay
+from cupynn.training.optimizers.adam import Adam
+from cupynn.training.optimizers.schedules import CosineDecay
 from cupynn.training.trainer import Trainer
 
 __all__ = ["__version__"]
@@ -31,3 +34,5 @@ __all__ += ["MLP", "Field", "Sine", "Softplus", "load"]
 __all__ += ["DenseGrid", "HashGrid", "TiledGrid"]
 __all__ += ["NRC", "Composite", "Empty", "Frequency", "Identity", "OneBlob", "SphericalHarmonics", "TriangleWave"]
 __all__ += ["Adam", "CosineDecay", "Trainer", "losses", "optimizers"]
+
+_moved.keep_old_paths(_sys.modules[__name__])

@@ -1,6 +1,7 @@
 """Imports point down the layers, also those inside functions and those that only serve annotations."""
 
 import ast
+from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,8 @@ LAYERS = [
     "fields",
     "autodiff",
     "runtime",
+    "common",
+    "_moved",
     "_version",
 ]
 # The only places that may import these.
@@ -72,3 +75,28 @@ def test_the_package():
 )
 def test_a_wrong_import_is_noticed(source):
     assert violations("cupynn/autodiff/tape.py", source)
+
+
+def module_name(path):
+    return ".".join(Path(path).with_suffix("").parts).removesuffix(".__init__")
+
+
+def sort_modules(sources):
+    """`from package import module` depends on that module, and any other name on the package itself."""
+    modules = {module_name(path): source for path, source in sources.items()}
+
+    def home(name):
+        return name if name in modules else name.rpartition(".")[0]
+
+    graph = {module: {home(name) for name in imported(source)} & set(modules) for module, source in modules.items()}
+    return list(TopologicalSorter(graph).static_order())
+
+
+def test_no_module_is_in_a_cycle():
+    sources = {path.relative_to(ROOT): path.read_text(encoding="utf-8") for path in ROOT.glob("cupynn/**/*.py")}
+    assert len(sort_modules(sources)) == len(sources)
+
+
+def test_a_cycle_through_a_function_is_noticed():
+    with pytest.raises(CycleError):
+        sort_modules({"p/a.py": "from p.b import late", "p/b.py": "def late():\n    from p import a"})

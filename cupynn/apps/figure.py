@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from cupynn.runtime.files import replacing
+from cupynn.common.files import replacing
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

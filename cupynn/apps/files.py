@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from cupynn.runtime.files import PathLike, check_writable
+from cupynn.common.files import PathLike, check_writable
 
 
 class FitError(ValueError):

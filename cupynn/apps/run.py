@@ -17,11 +17,11 @@ import numpy as np
 
 import cupynn as cn
 from cupynn.apps.files import FitError, blaming, prepare_folder, read_bytes
-from cupynn.autodiff.inplace import assign
-from cupynn.fields import checks
+from cupynn.autodiff.ops.inplace import assign
+from cupynn.common import checks
+from cupynn.common.files import PathLike, replacing
 from cupynn.runtime.device import Device, Gpu
 from cupynn.runtime.discovery import DeviceLike, resolve
-from cupynn.runtime.files import PathLike, replacing
 
 FIELD, CHECKPOINT, PREVIEW, REPORT = "field.safetensors", "checkpoint.safetensors", "preview.png", "report.json"
 VERSION = 1  # Of the report, and of what a fit adds to the metadata of its field and its checkpoint.

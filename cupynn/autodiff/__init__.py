@@ -3,19 +3,16 @@
 from numpy import bool_ as bool
 from numpy import float16, float32, float64, int8, int16, int32, int64, uint8, uint16, uint32, uint64
 
-# First, because that module ends by importing the operations behind Array's operators.
+from cupynn.autodiff import methods as _methods  # noqa: F401 (it gives Array its operators)
 from cupynn.autodiff.array import Array
-
-# isort: split
-from cupynn.autodiff import linalg, random
-from cupynn.autodiff.creation import (
+from cupynn.autodiff.custom import custom_vjp
+from cupynn.autodiff.ops import linalg, random
+from cupynn.autodiff.ops.conversion import asarray, astype, from_dlpack
+from cupynn.autodiff.ops.creation import (
     arange,
-    asarray,
-    astype,
     empty,
     empty_like,
     eye,
-    from_dlpack,
     full,
     full_like,
     linspace,
@@ -24,8 +21,7 @@ from cupynn.autodiff.creation import (
     zeros,
     zeros_like,
 )
-from cupynn.autodiff.custom import custom_vjp
-from cupynn.autodiff.elementwise import (
+from cupynn.autodiff.ops.elementwise import (
     abs,
     acos,
     acosh,
@@ -91,10 +87,10 @@ from cupynn.autodiff.elementwise import (
     trunc,
     where,
 )
-from cupynn.autodiff.indexing import take
-from cupynn.autodiff.linalg import matmul, vecdot
-from cupynn.autodiff.reductions import all, any, argmax, argmin, max, mean, min, prod, std, sum, var
-from cupynn.autodiff.shapes import (
+from cupynn.autodiff.ops.indexing import take
+from cupynn.autodiff.ops.linalg import matmul, vecdot
+from cupynn.autodiff.ops.reductions import all, any, argmax, argmin, max, mean, min, prod, std, sum, var
+from cupynn.autodiff.ops.shapes import (
     broadcast_to,
     concat,
     expand_dims,

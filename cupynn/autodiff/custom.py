@@ -6,11 +6,12 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from cupynn.autodiff import creation, trees
 from cupynn.autodiff.array import Array
+from cupynn.autodiff.ops import conversion, creation
 from cupynn.autodiff.tape import Arrays, Derivatives, Operation, Trace, TraceError, Tracer, latest_trace, outline
 from cupynn.autodiff.transforms import Recording, filled, matching
-from cupynn.autodiff.trees import Tree
+from cupynn.common import trees
+from cupynn.common.trees import Tree
 from cupynn.runtime.device import Device
 
 
@@ -57,7 +58,7 @@ class custom_vjp:
 
 
 def _output(leaf: Any, device: Device) -> Array:
-    return leaf if isinstance(leaf, Array) else creation.asarray(leaf, device=device)
+    return leaf if isinstance(leaf, Array) else conversion.asarray(leaf, device=device)
 
 
 def _outlines(leaves: Sequence[Any]) -> list[Any]:

@@ -11,9 +11,11 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from cupynn.autodiff import dtypes, elementwise, fusion
+from cupynn.autodiff import dtypes
 from cupynn.autodiff.array import Array
-from cupynn.autodiff.expressions import SUM
+from cupynn.autodiff.lazy import fusion
+from cupynn.autodiff.lazy.expressions import SUM
+from cupynn.autodiff.ops import elementwise
 from cupynn.runtime.device import Gpu, Memory
 
 _SMALLEST_UNIT = float(np.finfo(np.float64).tiny)

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from cupynn.autodiff import creation, fusion, inplace
 from cupynn.autodiff.array import Array
+from cupynn.autodiff.lazy import fusion
+from cupynn.autodiff.ops import conversion
 from cupynn.runtime import dlpack
 from cupynn.runtime.device import CPU, Gpu, Memory
 from cupynn.runtime.discovery import gpu_problem
@@ -23,7 +24,7 @@ def to_numpy(array: Array, dtype: Any = None, copy: bool | None = None) -> np.nd
         return np.array(memory, dtype) if copy else np.asarray(memory, dtype)
     if copy is False:
         raise ValueError(f"an array on {array.device} cannot become a NumPy array without a copy")
-    return np.asarray(array.device.download(inplace.contiguous(array).memory), dtype)
+    return np.asarray(fusion.on_host(array), dtype)
 
 
 def _lent(array: Array) -> Memory:
@@ -48,7 +49,7 @@ def to_dlpack(array: Array, stream: Any, max_version: Any, dl_device: Any, copy:
         raise BufferError("cannot share a read-only array without DLPack 1.0 and NumPy 2.1; allow a copy")
     if copy is None:  # PyTorch aborts on a negative stride.
         copy = not can_share or any(stride < 0 for stride in array.memory.strides)
-    return dlpack.lend(_lent(creation.copied(array) if copy else array), stream, max_version, copy)
+    return dlpack.lend(_lent(conversion.copied(array) if copy else array), stream, max_version, copy)
 
 
 def cuda_array_interface(array: Array) -> dict[str, Any]:
@@ -62,4 +63,4 @@ def cuda_array_interface(array: Array) -> dict[str, Any]:
 
 def unpickle(values: np.ndarray, device: str) -> Array:
     """Pickles name this function. An array from a GPU comes back on the CPU where there is none."""
-    return creation.asarray(values, device=CPU if device == CPU.name or gpu_problem() else device)
+    return conversion.asarray(values, device=CPU if device == CPU.name or gpu_problem() else device)

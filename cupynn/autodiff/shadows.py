@@ -12,8 +12,9 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
-from cupynn.autodiff import inplace, tape
+from cupynn.autodiff import tape
 from cupynn.autodiff.array import Array
+from cupynn.autodiff.ops import inplace
 from cupynn.autodiff.tape import Arrays, Derivatives, Node, Operation
 
 

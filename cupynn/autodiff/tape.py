@@ -14,8 +14,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from cupynn.autodiff import inplace
 from cupynn.autodiff.array import Array, promise
+from cupynn.autodiff.lazy import fusion
 from cupynn.runtime.device import Memory
 
 Arrays = Sequence[Array]
@@ -210,7 +210,7 @@ class Node:
         if any(sink is not None for sink in sinks) and latest_trace((*self.inputs, *self.outputs, *cotangents)) is None:
             for sink in sinks:
                 if sink is not None:
-                    inplace.writable(sink)
+                    fusion.writable(sink)
             if thread.runner is not None:
                 return thread.runner.reverse_into(self, cotangents, wanted, sinks)
             return self.operation.reverse_into(self.inputs, self.outputs, cotangents, wanted, sinks)

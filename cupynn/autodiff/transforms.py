@@ -6,8 +6,9 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from cupynn.autodiff import creation, inplace, trees, views
+from cupynn.autodiff import views
 from cupynn.autodiff.array import Array
+from cupynn.autodiff.ops import conversion, creation, inplace
 from cupynn.autodiff.tape import (
     Arrays,
     Derivatives,
@@ -21,7 +22,8 @@ from cupynn.autodiff.tape import (
     outline,
     thread,
 )
-from cupynn.autodiff.trees import Tree
+from cupynn.common import trees
+from cupynn.common.trees import Tree
 from cupynn.runtime.device import Device
 
 Function = Callable[..., Any]
@@ -37,7 +39,7 @@ def _device_in(tree: Tree) -> Device | None:
 
 
 def _arrays(tree: Tree, device: Device | None) -> list[Array]:
-    return [leaf if isinstance(leaf, Array) else creation.asarray(leaf, device=device) for leaf in trees.leaves(tree)]
+    return [leaf if isinstance(leaf, Array) else conversion.asarray(leaf, device=device) for leaf in trees.leaves(tree)]
 
 
 def _differentiable(tree: Tree, context: Tree) -> list[Array]:
@@ -53,7 +55,7 @@ def matching(models: Arrays, given: Sequence[Any], name: str) -> Derivatives:
     """Tangents or cotangents for `models`, with their dtypes and devices. None stays None."""
     pairs = zip(models, given, strict=True)
     arrays = [
-        None if x is None or like.dtype.kind != "f" else creation.asarray(x, like.dtype, like.device)
+        None if x is None or like.dtype.kind != "f" else conversion.asarray(x, like.dtype, like.device)
         for like, x in pairs
     ]
     for model, array in zip(models, arrays, strict=True):

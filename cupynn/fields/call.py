@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from cupynn.fields.model import Model
-from cupynn.fields.numbers import Algebra, Number
+from cupynn.fields.calculus.numbers import Algebra, Number
+from cupynn.fields.spec.model import Model
 from cupynn.runtime.device import Memory
 
 MAX_ORDER = 4  # Of the number type. The backward pass adds one more derivative.

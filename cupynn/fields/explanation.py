@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from cupynn.fields.calculus.numbers import REAL, Algebra
 from cupynn.fields.call import MAX_SLOPES, Pass
 from cupynn.fields.cuda.plan import Plan
 from cupynn.fields.cuda.signature import Signature
-from cupynn.fields.model import Model
-from cupynn.fields.numbers import REAL, Algebra
+from cupynn.fields.spec.model import Model
 from cupynn.runtime.device import Limits
 
 

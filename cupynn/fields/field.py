@@ -8,19 +8,21 @@ from typing import Any
 
 import numpy as np
 
-from cupynn.autodiff import creation, inplace
 from cupynn.autodiff.array import Array, ArrayLike
-from cupynn.fields import checks, explanation, files, initial, widening
-from cupynn.fields.config import EncodingLike, NetworkLike
-from cupynn.fields.dicts import FIELD_KEYS, field_dict, parse_encoding, parse_network
-from cupynn.fields.layout import build_model
-from cupynn.fields.model import Model
+from cupynn.autodiff.ops import conversion, inplace
+from cupynn.common import checks
+from cupynn.common.files import PathLike
+from cupynn.fields import explanation, files, widening
 from cupynn.fields.operation import ArrayQueries, MaxLevel
+from cupynn.fields.spec import initial
+from cupynn.fields.spec.config import EncodingLike, NetworkLike
+from cupynn.fields.spec.dicts import FIELD_KEYS, field_dict, parse_encoding, parse_network
+from cupynn.fields.spec.layout import build_model
+from cupynn.fields.spec.model import Model
+from cupynn.fields.spec.views import blocks, grids
 from cupynn.fields.summary import html_table
-from cupynn.fields.views import blocks, grids
 from cupynn.runtime.device import Device, Gpu
 from cupynn.runtime.discovery import DeviceLike, resolve
-from cupynn.runtime.files import PathLike
 
 _FORMAT, _VERSION = "field", 1
 _ONE_UPLOAD = 2**26  # Parameters. More are made and sent in pieces.
@@ -103,7 +105,7 @@ class Field:
     def _converted(self, values: ArrayLike) -> Array:
         if isinstance(values, Array) and values.device is self._device and values.dtype == self._dtype:
             return values
-        return creation.asarray(values, self._dtype, self._device)
+        return conversion.asarray(values, self._dtype, self._device)
 
     def _checked_params(self, params: ArrayLike | None) -> Array:
         if params is None:
@@ -179,7 +181,7 @@ class Field:
     def _copy_to(self, device: Device) -> Field:
         field = self._bound(self._params)
         field._place(device, self._deterministic, self.max_level)
-        field._params = creation.asarray(self._params, device=device, copy=True)
+        field._params = conversion.asarray(self._params, device=device, copy=True)
         field.metadata = copy.deepcopy(self.metadata)
         return field
 
@@ -282,7 +284,7 @@ def load(path: PathLike, device: DeviceLike = None) -> Field:
 
 def _initial_params(model: Model, seed: int, init: str, device: Device) -> Array:
     if not isinstance(device, Gpu) or model.n_params <= _ONE_UPLOAD:
-        return creation.asarray(initial.initial_params(model, seed, init), device=device)
+        return conversion.asarray(initial.initial_params(model, seed, init), device=device)
     params = Array(device.empty((model.n_params,), model.dtype), device)
     for offset, values in initial.initial_pieces(model, seed, init):
         inplace.assign(params[offset : offset + len(values)], Array(device.upload(values), device))

@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from cupynn.fields import checks
-from cupynn.runtime.files import PathLike, replacing
+from cupynn.common import checks
+from cupynn.common.files import PathLike, replacing
 
 _HEADER_KEY = "cupynn"
 _MAX_HEADER_BYTES = 2**24

@@ -11,9 +11,9 @@ from typing import Literal
 
 import numpy as np
 
-from cupynn.fields import checks
-from cupynn.fields.config import GridConfig, HashGrid, TiledGrid
-from cupynn.fields.model import Level
+from cupynn.common import checks
+from cupynn.fields.spec.config import GridConfig, HashGrid, TiledGrid
+from cupynn.fields.spec.model import Level
 from cupynn.runtime.kernel import round_up
 
 

@@ -9,15 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from cupynn.autodiff import creation, determinism, inplace, shapes
+from cupynn.autodiff import determinism
 from cupynn.autodiff.array import Array
+from cupynn.autodiff.ops import conversion, inplace, shapes
 from cupynn.autodiff.tape import Arrays, Derivatives, Operation, bind
 from cupynn.autodiff.views import is_contiguous
 from cupynn.fields import dispatch, rule
 from cupynn.fields.call import VECTOR_BYTES
-from cupynn.fields.model import Model
 from cupynn.fields.queries import Queries
 from cupynn.fields.rule import Call, Derivative
+from cupynn.fields.spec.model import Model
 from cupynn.fields.widening import call_in_float32
 from cupynn.runtime.device import Device, Gpu, Memory
 
@@ -39,7 +40,7 @@ class MaxLevel:
     def change(self, value: int) -> None:
         """Passes that are already on a tape keep the old value for their derivatives."""
         old, array = self.setting, self.setting.array
-        old.array, self.setting = creation.copied(array), LevelSetting(array)
+        old.array, self.setting = conversion.copied(array), LevelSetting(array)
         inplace.assign(array, value)
         self.value = value
 
@@ -64,7 +65,7 @@ class FieldOperation(Operation):
         memories = [array.memory for array in inputs]
         for position in range(len(call.x), len(call.x) + len(call.params)):
             if not is_contiguous(memories[position]):
-                memories[position] = creation.copied(inputs[position]).memory
+                memories[position] = conversion.copied(inputs[position]).memory
         operands = call.operands(memories)
         operands.max_level = None if self.levels is None else self.levels.array.memory
         operands.sink, operands.residual, operands.keep_residual = sink, self.residual, self.traced

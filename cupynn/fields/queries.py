@@ -8,11 +8,11 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any, Generic, TypeVar
 
-from cupynn.fields import checks
+from cupynn.common import checks
+from cupynn.fields.calculus.numbers import REAL, Algebra
 from cupynn.fields.call import MAX_SLOPES, Pass
-from cupynn.fields.model import Model
-from cupynn.fields.numbers import REAL, Algebra
 from cupynn.fields.rule import Call
+from cupynn.fields.spec.model import Model
 from cupynn.runtime.kernel import ceil_div
 
 A = TypeVar("A", bound=Any)

@@ -18,8 +18,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple, TypeVar
 
+from cupynn.fields.calculus.numbers import Algebra
 from cupynn.fields.call import MAX_ORDER, Operands, Pass
-from cupynn.fields.numbers import Algebra
 
 T = TypeVar("T")
 Slot = tuple[str, int]  # The name of a number, and one of its components.

@@ -6,8 +6,8 @@ import html
 import math
 from collections.abc import Iterable
 
-from cupynn.fields.model import Model
-from cupynn.fields.views import blocks, named_levels
+from cupynn.fields.spec.model import Model
+from cupynn.fields.spec.views import blocks, named_levels
 
 _ADDRESSING = {"dense": "", "hashed": ", hashed", "first_entry": ", reads only its first entry"}
 

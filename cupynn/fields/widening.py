@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import lru_cache
 
-from cupynn.fields.model import Model
 from cupynn.fields.rule import Call
+from cupynn.fields.spec.model import Model
 
 
 def rounds(model: Model) -> bool:

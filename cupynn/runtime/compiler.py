@@ -130,12 +130,6 @@ def load(kernel: Kernel, capability: int) -> Any:
         return build()
 
 
-def reread_cache_setting() -> None:
-    """CuPy 13 reads CUPY_CACHE_DIR for each kernel, but CuPy 14 only when it is imported."""
-    if cupy_version() >= (14, 0):
-        cupy.cuda.compiler._set_kernel_cache_backend(cupy.cuda.compiler._DiskKernelCacheBackend())
-
-
 @contextmanager
 def without_gpu() -> Iterator[None]:
     """Lets `compile_only` run, in any thread. Meanwhile this process must compile nothing else.

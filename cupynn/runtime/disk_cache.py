@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import sys
 import warnings
+from types import ModuleType
 
-from cupynn.runtime.files import check_writable
+from cupynn.common.files import check_writable
 
 
 def folder() -> str | None:
@@ -36,11 +37,15 @@ def move(path: str | None) -> None:
     if path is not None:
         check_writable(path)
         os.environ["CUPY_CACHE_DIR"] = os.path.abspath(path)
-        if "cupy" in sys.modules:
-            from cupynn.runtime import compiler
-
-            compiler.reread_cache_setting()
+        if cupy := sys.modules.get("cupy"):
+            _reread_setting(cupy)
     os.environ["CUPY_CACHE_IN_MEMORY"] = str(int(path is None))
+
+
+def _reread_setting(cupy: ModuleType) -> None:
+    """CuPy 13 reads CUPY_CACHE_DIR for each kernel, but CuPy 14 only when it is imported."""
+    if int(cupy.__version__.partition(".")[0]) >= 14:
+        cupy.cuda.compiler._set_kernel_cache_backend(cupy.cuda.compiler._DiskKernelCacheBackend())
 
 
 def forgo(error: OSError) -> None:

@@ -18,7 +18,7 @@ from typing import Any
 import cupy
 
 from cupynn.runtime.device import Memory
-from cupynn.runtime.discovery import driver
+from cupynn.runtime.driver import driver
 
 Stream = Any  # CuPy's.
 

@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 import cupynn as cn
-from cupynn.autodiff.fusion import deferred
+from cupynn.autodiff.lazy.fusion import deferred
 from cupynn.fields import cuda, reference
+from cupynn.fields.calculus.numbers import REAL, Algebra
 from cupynn.fields.call import Pass
-from cupynn.fields.config import EncodingLike
-from cupynn.fields.cuda.paths import Path
-from cupynn.fields.layout import build_model
-from cupynn.fields.numbers import REAL, Algebra
+from cupynn.fields.cuda.mlp.paths import Path
+from cupynn.fields.spec.config import EncodingLike
+from cupynn.fields.spec.layout import build_model
 from cupynn.runtime.device import Device, Gpu
 from cupynn.selfcheck import passes
 from cupynn.selfcheck.passes import TOLERANCES, Named

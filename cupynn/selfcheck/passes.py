@@ -8,10 +8,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from cupynn.fields import views
+from cupynn.fields.calculus.numbers import Algebra, Number
 from cupynn.fields.call import Operands, Pass, Results
-from cupynn.fields.model import Model
-from cupynn.fields.numbers import Algebra, Number
+from cupynn.fields.spec import views
+from cupynn.fields.spec.model import Model
 from cupynn.runtime.device import Device, Memory
 
 Named = dict[str, np.ndarray]

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cupynn.fields import checks
+from cupynn.common import checks
 from cupynn.tinycudann import bindings as _C
 from cupynn.tinycudann.bindings import free_temporary_memory, rtc_set_cache_dir
 from cupynn.tinycudann.native import Config, NativeModule, Precision, describe_both, evaluate, wants_float32_outputs

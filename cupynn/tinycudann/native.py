@@ -12,8 +12,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from cupynn.fields.dicts import EXTENSIONS, parse_encoding, parse_network
-from cupynn.fields.layout import TILE
+from cupynn.fields.spec.dicts import EXTENSIONS, parse_encoding, parse_network
+from cupynn.fields.spec.layout import TILE
 from cupynn.runtime.kernel import round_up
 from cupynn.torch import internals, queue
 from cupynn.torch.queries import module_query, query

@@ -11,8 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cupynn.autodiff import creation, determinism, transforms, trees
+from cupynn.autodiff import determinism, transforms
 from cupynn.autodiff.array import Array
+from cupynn.autodiff.ops import conversion
+from cupynn.common import trees
 from cupynn.torch import backend, batching, internals, queue
 from cupynn.torch.batching import Tensors
 
@@ -105,7 +107,7 @@ class WrappedCall(torch.autograd.Function):
         if internals.is_intercepted() or not backend.are_plain(inputs):
             raise RuntimeError("a wrapped function needs plain tensors, and cannot be traced or exported")
         with _on_current_stream(inputs[0]), determinism.request(torch.are_deterministic_algorithms_enabled()):
-            arrays = [creation.from_dlpack(backend.with_memory(tensor).detach()) for tensor in inputs]
+            arrays = [conversion.from_dlpack(backend.with_memory(tensor).detach()) for tensor in inputs]
             if job.traced:
                 of_traced = _partial(job.function, arrays, job.traced)
                 results, job.pull = transforms.vjp(of_traced, *[arrays[place] for place in job.traced])

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from cupynn.fields import cuda, reference
+from cupynn.fields.calculus.numbers import Algebra
 from cupynn.fields.call import VECTOR_BYTES, Pass
-from cupynn.fields.numbers import Algebra
 from cupynn.fields.rule import Call
 from cupynn.torch import internals, queue
 from cupynn.torch.calls import BoundCall, bind

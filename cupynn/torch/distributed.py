@@ -11,8 +11,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from cupynn.autodiff import creation, inplace
 from cupynn.autodiff.array import Array
+from cupynn.autodiff.lazy import fusion
+from cupynn.autodiff.ops import conversion
 
 
 class GradientReducer:
@@ -61,10 +62,10 @@ class GradientReducer:
 def _as_tensors(arrays: Sequence[Array]) -> Iterator[list[Tensor]]:
     """Tensors over the same memory. Crossing by DLPack makes the receiver's stream wait for the sender's."""
     for array in arrays:
-        inplace.writable(array)
+        fusion.writable(array)
     tensors = [torch.from_dlpack(array) for array in arrays if array.size]
     if not tensors:
         raise ValueError("there are no parameters to share among the ranks")
     with torch.cuda.device(tensors[0].device) if tensors[0].is_cuda else nullcontext():
         yield tensors
-        creation.from_dlpack(tensors[0])
+        conversion.from_dlpack(tensors[0])

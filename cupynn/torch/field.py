@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cupynn.fields import checks, views
+from cupynn.common import checks
+from cupynn.common.files import PathLike
 from cupynn.fields import field as array_field
-from cupynn.fields.config import EncodingLike, NetworkLike
-from cupynn.fields.dicts import parse_encoding, parse_network
-from cupynn.runtime.files import PathLike
+from cupynn.fields.spec import views
+from cupynn.fields.spec.config import EncodingLike, NetworkLike
+from cupynn.fields.spec.dicts import parse_encoding, parse_network
 from cupynn.torch.queries import check_params, explain, module_query
 from cupynn.torch.queue import default_device
 from cupynn.torch.spec import Spec, describe, read

@@ -18,11 +18,12 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from cupynn.fields import views, widening
+from cupynn.common.notices import Notices
+from cupynn.fields import widening
 from cupynn.fields.cuda import half_range
 from cupynn.fields.cuda.signature import Signature
-from cupynn.fields.model import Model
-from cupynn.runtime.notices import Notices
+from cupynn.fields.spec import views
+from cupynn.fields.spec.model import Model
 from cupynn.torch import backend, internals, queue
 from cupynn.torch.calls import BoundCall, bind
 from cupynn.torch.spec import DTYPES, Spec, describe

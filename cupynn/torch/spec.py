@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 
-from cupynn.fields import checks, initial
-from cupynn.fields.config import EncodingLike, NetworkLike
-from cupynn.fields.dicts import field_dict, parse_encoding, parse_network
-from cupynn.fields.layout import build_model
-from cupynn.fields.model import Model
+from cupynn.common import checks
+from cupynn.fields.spec import initial
+from cupynn.fields.spec.config import EncodingLike, NetworkLike
+from cupynn.fields.spec.dicts import field_dict, parse_encoding, parse_network
+from cupynn.fields.spec.layout import build_model
+from cupynn.fields.spec.model import Model
 
 _VERSION = 1
 

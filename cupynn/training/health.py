@@ -13,10 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from cupynn.autodiff import Array, trees
-from cupynn.runtime.notices import Notices
-from cupynn.training.arguments import Arguments
-from cupynn.training.clock import Clock
+from cupynn.autodiff import Array
+from cupynn.common import trees
+from cupynn.common.notices import Notices
+from cupynn.training.capture.arguments import Arguments
+from cupynn.training.optimizers.clock import Clock
 from cupynn.training.parts import Parts, paths
 
 LOOK_INTERVAL = 250

@@ -11,7 +11,7 @@ from typing import Any
 
 import cupynn.autodiff as ad
 from cupynn.autodiff import Array, dtypes
-from cupynn.fields import checks
+from cupynn.common import checks
 
 __all__ = [
     "L1",

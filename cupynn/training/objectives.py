@@ -6,20 +6,21 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import cupynn.autodiff as ad
-from cupynn.autodiff import Array, determinism, fusion
+from cupynn.autodiff import Array, determinism
+from cupynn.autodiff.lazy import fusion
 from cupynn.autodiff.shadows import Shadows
 from cupynn.autodiff.tape import Operation
 from cupynn.autodiff.transforms import accumulate_gradients
 from cupynn.fields import dispatch
+from cupynn.fields.calculus.numbers import REAL
 from cupynn.fields.call import FusedLoss, Operands, Pass
 from cupynn.fields.field import Field
-from cupynn.fields.model import Model
-from cupynn.fields.numbers import REAL
 from cupynn.fields.operation import FieldOperation
+from cupynn.fields.spec.model import Model
 from cupynn.fields.widening import in_float32
 from cupynn.runtime.device import Gpu, Memory
 from cupynn.training.losses import Loss
-from cupynn.training.nest import Nest
+from cupynn.training.optimizers.nest import Nest
 from cupynn.training.parts import Parts
 from cupynn.training.rounding import Errors, Outcome, compare
 

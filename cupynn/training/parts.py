@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from cupynn.autodiff import Array, trees
+from cupynn.autodiff import Array
+from cupynn.common import trees
 from cupynn.fields import widening
 from cupynn.fields.field import Field
 from cupynn.runtime.device import Device, Gpu, Memory
-from cupynn.training.spans import Group, field_groups
+from cupynn.training.optimizers.spans import Group, field_groups
 
 Part = Field | Array
 

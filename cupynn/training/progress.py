@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from cupynn.runtime.device import Memory
-from cupynn.training.clock import PAGE_SIZE, Clock
+from cupynn.training.optimizers.clock import PAGE_SIZE, Clock
 
 Batches = tuple[Any, ...] | Callable[[int], Any] | Iterable[Any]
 _REFRESH_SECONDS = 0.2

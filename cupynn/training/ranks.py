@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Protocol, runtime_checkable
 
 from cupynn.autodiff import Array
-from cupynn.autodiff.inplace import assign
+from cupynn.autodiff.ops.inplace import assign
 from cupynn.runtime.device import Memory
-from cupynn.training.nest import Nest
+from cupynn.training.optimizers.nest import Nest
 
 
 @runtime_checkable

@@ -8,9 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 import cupynn.autodiff as ad
-from cupynn.autodiff import Array, fusion
+from cupynn.autodiff import Array
+from cupynn.autodiff.lazy import fusion
 from cupynn.runtime.device import Device
-from cupynn.training.clock import largest_gradient
+from cupynn.training.optimizers.clock import largest_gradient
 from cupynn.training.ranks import Reducer
 
 # A batch's gradient includes its sampling noise, so the first compares rounding with sampling. But at any minimum the

@@ -2,19 +2,14 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from cupynn.fields import checks
-from cupynn.fields.checks import Check
+from cupynn.common import checks
+from cupynn.common.checks import Check
 
 count = checks.integer(0, 2**53)  # Counts reach the device as doubles.
 positive_count = checks.integer(1, 2**53)
-
-
-def setting(check: Check, default: Any = dataclasses.MISSING) -> Any:
-    return dataclasses.field(default=default, metadata={"check": check})
 
 
 def _real_that(allowed: str, accepts: Callable[[float], bool]) -> Check:

@@ -10,26 +10,30 @@ from typing import Any
 import numpy as np
 
 from cupynn.autodiff import Array
-from cupynn.autodiff.inplace import assign, writable
-from cupynn.fields import checks
-from cupynn.fields.model import Model
+from cupynn.autodiff.lazy.fusion import writable
+from cupynn.autodiff.ops.inplace import assign
+from cupynn.common import checks
+from cupynn.common.files import PathLike
+from cupynn.common.notices import Notices
+from cupynn.fields.spec.model import Model
 from cupynn.runtime.device import Gpu, Memory
 from cupynn.runtime.discovery import DeviceLike
-from cupynn.runtime.files import PathLike
-from cupynn.runtime.notices import Notices
-from cupynn.training import checkpoint, config, health, schedules, settings, snapshot
-from cupynn.training.arguments import Arguments
+from cupynn.training import health, settings
+from cupynn.training.capture.arguments import Arguments
+from cupynn.training.capture.replay import Replayer, run_eagerly
+from cupynn.training.files import checkpoint, config, snapshot
+from cupynn.training.files.state import inference_parameters
 from cupynn.training.losses import named_loss
-from cupynn.training.nest import Nest
 from cupynn.training.objectives import FunctionObjective, named_objective
-from cupynn.training.optimizers import Adam, Optimizer, as_optimizer
+from cupynn.training.optimizers import schedules
+from cupynn.training.optimizers.adam import Adam
+from cupynn.training.optimizers.base import Optimizer, as_optimizer
+from cupynn.training.optimizers.nest import Nest
+from cupynn.training.optimizers.schedules import LearningRate
 from cupynn.training.parts import Parts
 from cupynn.training.progress import Batches, History, progress_bar, supply
 from cupynn.training.ranks import Reducer, SharedUpdate
-from cupynn.training.replay import Replayer, run_eagerly
 from cupynn.training.rounding import Errors
-from cupynn.training.schedules import LearningRate
-from cupynn.training.state import inference_parameters
 
 _DEFAULT_OPTIMIZER = Adam()
 _LONG_FIT = 32  # Steps. Two more recordings cost such a fit little.
@@ -126,7 +130,7 @@ class Trainer:
 
     @property
     def optimizer(self) -> Optimizer:
-        return self._nest.stages[0].optimizer
+        return self._nest.slots[0].optimizer
 
     @property
     def steps(self) -> int:

@@ -1,5 +1,5 @@
 // The number types. A field's forward and backward passes are written once, over `Number`, and the choice of that
-// type is the choice of derivative. Parts are ordered as in cupynn/fields/numbers.py.
+// type is the choice of derivative. Parts are ordered as in cupynn/fields/calculus/numbers.py.
 //
 // Generated: Real, SLOPES, DUALS.
 #pragma once

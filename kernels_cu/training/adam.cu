@@ -29,8 +29,8 @@ DEVICE Real clamp(Real value, Real low, Real high) { return fmin(fmax(value, low
 struct Rule {
     Real rate, least_gain, most_gain;
 
-    DEVICE explicit Rule(const Turn& turn) : rate(Real(turn.rate)) {
-        const Real progress = Real(1 - BETA2) * Real(turn.count);
+    DEVICE explicit Rule(const StepState& state) : rate(Real(state.rate)) {
+        const Real progress = Real(1 - BETA2) * Real(state.count);
         least_gain = Real(0.1) - Real(0.1) / (progress + 1);
         most_gain = Real(0.1) + Real(0.1) / progress;
     }
@@ -118,7 +118,7 @@ KERNEL(adam, Arguments, 4) {
     }
     const Action action = begin_update(args.span);
     if (action == Action::Wait) return;
-    const Rule rule(*args.span.turn);
+    const Rule rule(*args.span.state);
     #pragma unroll
     for (int i = 0; i < LOADS; ++i) pieces[i].read_state(args, action);
     #pragma unroll

@@ -1,4 +1,4 @@
-// The counters that a captured step keeps on the device. cupynn/training/clock.py is the NumPy twin.
+// The counters that a captured step keeps on the device. cupynn/training/optimizers/clock.py is the NumPy twin.
 //
 // No kernel reads a word that it also writes, so blocks never wait for each other: `inspect` reads the first two
 // counters and writes the next three, and the update kernels do the opposite.
@@ -14,7 +14,7 @@ struct Clock {
 };
 
 // What one optimizer of a nest does in the step under way, unless that is skipped.
-struct Turn {
+struct StepState {
     double rate;
     int64 count;   // Its own steps, this one included.
     int64 period;  // It takes one step in so many.
@@ -24,7 +24,7 @@ struct Turn {
 // How every update kernel's arguments begin.
 struct Span {
     Clock* clock;
-    const Turn* turn;
+    const StepState* state;
     Real* weights;
     Real* gradient;
     int64 size;
@@ -34,15 +34,15 @@ enum class Action { Wait, Discard, Apply };
 
 DEVICE Action begin_update(const Span& span) {
     Clock& clock = *span.clock;
-    const Turn turn = *span.turn;
+    const StepState state = *span.state;
     const bool spoiled = clock.spoiled_step == clock.step;
     if (global_thread_id() == 0 && blockIdx.y == 0) {
         clock.steps = clock.step;
         clock.skipped = clock.skipped_before + spoiled;
     }
     // With a longer period the gradient is a sum over earlier, sound steps, and must be kept.
-    if (spoiled) return turn.period == 1 ? Action::Discard : Action::Wait;
-    return turn.due ? Action::Apply : Action::Wait;
+    if (spoiled) return state.period == 1 ? Action::Discard : Action::Wait;
+    return state.due ? Action::Apply : Action::Wait;
 }
 
 // Calls body(i) for this thread's share of [begin, end), which the blocks along x split between them.

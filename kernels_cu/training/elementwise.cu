@@ -7,7 +7,7 @@ struct Sgd {
 };
 
 KERNEL(sgd, Sgd, 4) {
-    const Real rate = Real(args.span.turn->rate), l2_reg = Real(args.l2_reg);
+    const Real rate = Real(args.span.state->rate), l2_reg = Real(args.l2_reg);
     consume_gradient(args.span, 0, args.span.size, [&](int64 i, Real gradient) {
         Real& weight = args.span.weights[i];
         weight -= rate * (gradient + l2_reg * weight);
@@ -42,7 +42,7 @@ struct Ema {
 
 KERNEL(ema, Ema, 4) {
     if (begin_update(args.span) != Action::Apply) return;
-    const int64 count = args.span.turn->count;
+    const int64 count = args.span.state->count;
     const Real share = expm1(Real(args.log_decay)) / expm1(Real(args.log_decay) * Real(count));
     const Real* source = count >= args.after ? args.source : args.span.weights;
     for_each(0, args.span.size, [&](int64 i) {
@@ -60,7 +60,7 @@ struct Average {
 
 KERNEL(average, Average, 4) {
     if (begin_update(args.span) != Action::Apply) return;
-    const int64 count = args.span.turn->count;
+    const int64 count = args.span.state->count;
     Real* oldest = args.samples + count % args.n_samples * args.span.size;
     const Real share = 1 / Real(smaller(count, args.n_samples));
     for_each(0, args.span.size, [&](int64 i) {
@@ -79,7 +79,7 @@ struct Lookahead {
 };
 
 KERNEL(lookahead, Lookahead, 4) {
-    const int64 done = args.span.turn->count - 1;
+    const int64 done = args.span.state->count - 1;
     if (begin_update(args.span) != Action::Apply || done % args.n_steps) return;
     const Real alpha = Real(args.alpha);
     for_each(0, args.span.size, [&](int64 i) {

@@ -1,4 +1,4 @@
-// Opens a step: looks for a gradient that is not finite, and works out each optimizer's turn.
+// Opens a step: looks for a gradient that is not finite, and works out each optimizer's state.
 // The first block does the bookkeeping, a thread for each optimizer, while the others read the gradient.
 #include "training/clock.cuh"
 
@@ -24,8 +24,8 @@ struct Schedule {
 struct Arguments {
     Clock* clock;
     const Schedule* schedules;
-    Turn* turns;
-    int64 n_turns;
+    StepState* states;
+    int64 n_states;
     const Real* gradient;  // Padded with zeros to whole vectors.
     int64 n_vectors;
     Real* loss;  // Null if another launch does the bookkeeping.
@@ -41,11 +41,11 @@ DEVICE void keep_books(const Arguments& args) {
         clock.losses[steps % PAGE_SIZE] = *args.loss;
         if (args.clear_loss) *args.loss = 0;
     }
-    for (int i = threadIdx.x; i < args.n_turns; i += THREADS) {
+    for (int i = threadIdx.x; i < args.n_states; i += THREADS) {
         double rate = 1;
         for (int j = i; j >= 0; j = int(args.schedules[j].parent)) rate *= args.schedules[j].factor(applied);
         const int64 period = int64(args.schedules[i].period);
-        args.turns[i] = {rate, applied / period + 1, period, (applied + 1) % period == 0};
+        args.states[i] = {rate, applied / period + 1, period, (applied + 1) % period == 0};
     }
 }
 

@@ -31,7 +31,7 @@ KERNEL(second_moment, Arguments, 4) {
 
 KERNEL(step, Arguments, 4) {
     const Group group = args.groups[blockIdx.y];
-    const Real rate = Real(args.span.turn->rate), beta1 = args.span.turn->count == 1 ? 0 : Real(BETA1);
+    const Real rate = Real(args.span.state->rate), beta1 = args.span.state->count == 1 ? 0 : Real(BETA1);
     const Real scale = Real(1 / (sqrt(args.second_moments[blockIdx.y]) + EPSILON));
     consume_gradient(args.span, group.begin, group.end, [&](int64 i, Real gradient) {
         const Real weight = args.span.weights[i], m = beta1 * args.first_moments[i] + (1 - beta1) * gradient * scale;

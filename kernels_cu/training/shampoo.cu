@@ -75,14 +75,14 @@ DEVICE void step(const Arguments& args, int64 i, Real rate, Real direction) {
 // Adam's direction U. Parameters outside matrices step along it at once.
 KERNEL(find_direction, Arguments, 2) {
     const Layer layer(args);
-    const Turn turn = *args.span.turn;
-    const Real share1 = Real(newest_share(BETA1, turn.count)), share2 = Real(newest_share(BETA2, turn.count));
+    const StepState state = *args.span.state;
+    const Real share1 = Real(newest_share(BETA1, state.count)), share2 = Real(newest_share(BETA2, state.count));
     consume_gradient(args.span, layer.group.begin, layer.group.end, [&](int64 i, Real gradient) {
         const Real g = gradient + Real(L2_REG) * args.span.weights[i];
         const Real m = args.first_moments[i] = (1 - share1) * args.first_moments[i] + share1 * g;
         const Real v = args.second_moments[i] = (1 - share2) * args.second_moments[i] + share2 * g * g;
         const Real direction = m / (sqrt(v) + Real(EPSILON));
-        if (!layer.group.rows) return step(args, i, Real(turn.rate), direction);
+        if (!layer.group.rows) return step(args, i, Real(state.rate), direction);
         layer.direction().data[i - layer.group.begin] = direction;
         layer.source().data[i - layer.group.begin] = CG_ON_MOMENTUM ? direction : gradient;
     });
@@ -91,7 +91,7 @@ KERNEL(find_direction, Arguments, 2) {
 KERNEL(multiply_left, Arguments, 2) {
     const Layer layer(args);
     if (begin_update(args.span) != Action::Apply || !layer.group.rows) return;
-    const double share = newest_share(BETA3, args.span.turn->count);
+    const double share = newest_share(BETA3, args.span.state->count);
     #pragma unroll
     for (int side = 0; side < 2; ++side) {
         const Matrix source = side ? layer.source().transposed() : layer.source();
@@ -109,13 +109,13 @@ KERNEL(multiply_left, Arguments, 2) {
 
 // There are no roots yet in the first step, so matrices start to move in the second.
 DEVICE bool matrix_moves(const Layer& layer) {
-    return begin_update(layer.args.span) == Action::Apply && layer.group.rows && layer.args.span.turn->count > 1;
+    return begin_update(layer.args.span) == Action::Apply && layer.group.rows && layer.args.span.state->count > 1;
 }
 
 KERNEL(multiply_right, Arguments, 2) {
     const Layer layer(args);
     if (!matrix_moves(layer)) return;
-    const double share = newest_share(BETA_SHAMPOO, args.span.turn->count - 1);
+    const double share = newest_share(BETA_SHAMPOO, args.span.state->count - 1);
     const int64 n = layer.sides[1];
     for_each(0, layer.size, [&](int64 i) {
         double& average = layer.momentum().data[i];
@@ -140,7 +140,7 @@ KERNEL(step_matrices, Arguments, 2) {
         const double found = squared_norm(momentum, layer.size);
         scale = found > 0 ? sqrt(wanted / found) : 0;
     }
-    const Real rate = Real(args.span.turn->rate * scale);
+    const Real rate = Real(args.span.state->rate * scale);
     for_each(0, layer.size, [&](int64 i) { step(args, layer.group.begin + i, rate, Real(momentum[i])); });
 }
 
@@ -155,7 +155,7 @@ DEVICE void fill(Matrix result, const Element& element) {
 // One block for each side of each matrix. The coupled Newton iteration keeps M = A X^4, and takes M to the identity.
 KERNEL(refresh_roots, Arguments, 2) {
     const Layer layer(args);
-    const int64 count = args.span.turn->count;
+    const int64 count = args.span.state->count;
     const bool due = count == 1 || count % (count < EARLY_STEPS ? EARLY_INTERVAL : LATE_INTERVAL) == 0;
     if (begin_update(args.span) != Action::Apply || !layer.group.rows || !due) return;
 

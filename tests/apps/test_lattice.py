@@ -4,7 +4,7 @@ from scipy.ndimage import map_coordinates
 
 import cupynn as cn
 from cupynn.apps import lattice
-from cupynn.autodiff.fusion import deferred
+from cupynn.autodiff.lazy.fusion import deferred
 
 
 @pytest.mark.parametrize(

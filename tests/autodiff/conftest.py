@@ -2,7 +2,7 @@ from contextlib import nullcontext
 
 import pytest
 
-from cupynn.autodiff.fusion import deferred
+from cupynn.autodiff.lazy.fusion import deferred
 
 
 @pytest.fixture(params=["eager", "deferred"])

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import cupynn as cn
-from cupynn.autodiff.fusion import deferred
+from cupynn.autodiff.lazy.fusion import deferred
 from cupynn.autodiff.tape import TraceError
 from tests.autodiff.checks import assert_same, check_derivatives, normal
 

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import cupynn as cn
-from cupynn.autodiff.cuda import launches as launchers
-from cupynn.autodiff.fusion import deferred
-from cupynn.autodiff.inplace import accumulate, assign, contiguous
+from cupynn.autodiff.lazy import launches as launchers
+from cupynn.autodiff.lazy.fusion import deferred
+from cupynn.autodiff.ops.inplace import accumulate, assign, contiguous
 from tests.autodiff.checks import assert_same, check_derivatives, normal
 from tests.older import standard_numpy
 

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import cupynn as cn
-from cupynn.autodiff.cuda import launches, layout
-from cupynn.autodiff.fusion import deferred
+from cupynn.autodiff.lazy import launches, layout
+from cupynn.autodiff.lazy.fusion import deferred
 from cupynn.runtime.dry_run import DryRun
 from tests.autodiff.checks import assert_same, normal
 from tests.autodiff.test_elementwise import SMOOTH, SMOOTH_BINARY, STEPS, STEPS_BINARY

@@ -3,8 +3,8 @@ import pytest
 from scipy import stats
 
 import cupynn as cn
-from cupynn.autodiff import philox
-from cupynn.autodiff.fusion import deferred
+from cupynn.autodiff.lazy.fusion import deferred
+from cupynn.autodiff.ops import philox
 from tests.autodiff.checks import assert_same
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import cupynn as cn
-from cupynn.autodiff.inplace import assign
+from cupynn.autodiff.ops.inplace import assign
 from cupynn.autodiff.tape import Operation, TraceError, bind
 from cupynn.autodiff.transforms import accumulate_gradients
 from tests.autodiff.checks import assert_same, normal

@@ -166,7 +166,9 @@ def test_the_last_rows_of_a_huge_batch(large_gpu, build, batch):
 @pytest.mark.gpu
 @pytest.mark.large
 def test_more_parameters_than_31_bits_count(large_gpu, monkeypatch):
-    monkeypatch.setattr("cupynn.fields.initial.initial_pieces", lambda *_: ())  # Slow, and no part of this gradient.
+    monkeypatch.setattr(
+        "cupynn.fields.spec.initial.initial_pieces", lambda *_: ()
+    )  # Slow, and no part of this gradient.
     encoding = tcnn.Encoding(3, grid(17, 24, 256, 1.2, n_features_per_level=8))
     assert encoding.params.numel() == 2_281_701_376
     encoding(points(1000, device=large_gpu))[:, -8:].sum().backward()

@@ -13,7 +13,7 @@ from torch import nn
 from torch.autograd import grad
 
 import cupynn.tinycudann as tcnn
-from cupynn.fields.views import blocks
+from cupynn.fields.spec.views import blocks
 from tests.dropin.configs import HARMONICS, grid, growth, mlp, nerfacto_base, small_field
 from tests.torch_bridge.support import Twin, assert_close, model_of, points, trained
 

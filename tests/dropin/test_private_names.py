@@ -13,6 +13,7 @@ from torch.autograd import grad
 
 import cupynn.tinycudann as tcnn
 from cupynn.runtime import discovery, disk_cache
+from cupynn.runtime.driver import Driver
 from cupynn.tinycudann.modules import _C, _module_function, _module_function_backward, _torch_precision
 from cupynn.torch import Field, queue
 from tests.dropin.configs import HARMONICS, grid, mlp
@@ -136,11 +137,11 @@ def test_the_cache_folder(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("driver", "built_for", "available", "phrase"),
     [
-        (discovery.Driver(12), None, False, "built without CUDA"),
-        (discovery.Driver(12), "13.0", False, "CUDA 13.0 cannot use the CUDA 12 driver"),
-        (discovery.Driver(12, "error 803"), "12.1", False, "error 803"),
-        (discovery.Driver(12), "12.1", True, "move it with .cuda()"),
-        (discovery.Driver(), None, False, None),
+        (Driver(12), None, False, "built without CUDA"),
+        (Driver(12), "13.0", False, "CUDA 13.0 cannot use the CUDA 12 driver"),
+        (Driver(12, "error 803"), "12.1", False, "error 803"),
+        (Driver(12), "12.1", True, "move it with .cuda()"),
+        (Driver(), None, False, None),
     ],
 )
 def test_numpy_beside_a_gpu_is_announced_once(monkeypatch, driver, built_for, available, phrase):

@@ -9,7 +9,7 @@ import math
 import torch
 import torch.nn.functional as F
 
-from cupynn.fields import model as m
+from cupynn.fields.spec import model as m
 
 WORD = 2**32 - 1
 PRIMES = (1958374283, 2654435761, 805459861, 3674653429, 2097192037, 1434869437, 2165219737)

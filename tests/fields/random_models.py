@@ -3,8 +3,8 @@
 import random
 from dataclasses import replace
 
-from cupynn.fields import config
-from cupynn.fields.layout import build_model
+from cupynn.fields.spec import config
+from cupynn.fields.spec.layout import build_model
 
 SMOOTH = ("None", "Exponential", "Sine", "Sigmoid", "SiLU", "Squareplus", "Softplus", "Tanh")
 KINKED = ("ReLU", "LeakyReLU")

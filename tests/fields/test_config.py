@@ -9,12 +9,12 @@ import re
 import numpy as np
 import pytest
 
-from cupynn.fields import config, model
-from cupynn.fields.config import MLP, Composite, DenseGrid, Frequency, HashGrid, Identity, OneBlob, Sine, Softplus
-from cupynn.fields.dicts import parse_encoding, parse_network, to_dict
-from cupynn.fields.layout import build_model
-from cupynn.fields.model import Activation, Constant, leaves
-from cupynn.fields.views import blocks
+from cupynn.fields.spec import config, model
+from cupynn.fields.spec.config import MLP, Composite, DenseGrid, Frequency, HashGrid, Identity, OneBlob, Sine, Softplus
+from cupynn.fields.spec.dicts import parse_encoding, parse_network, to_dict
+from cupynn.fields.spec.layout import build_model
+from cupynn.fields.spec.model import Activation, Constant, leaves
+from cupynn.fields.spec.views import blocks
 from tests.fields.random_models import random_config
 
 SMALL = HashGrid(n_levels=4, log2_hashmap_size=12, base_resolution=4)

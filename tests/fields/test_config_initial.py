@@ -6,13 +6,15 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from cupynn.fields import dispatch, initial, pcg
+from cupynn.fields import dispatch
+from cupynn.fields.calculus import pcg
+from cupynn.fields.calculus.numbers import REAL
 from cupynn.fields.call import Operands, Pass
-from cupynn.fields.config import MLP, Composite, Frequency, HashGrid, Identity, Sine, Softplus
-from cupynn.fields.dicts import parse_network
-from cupynn.fields.layout import build_model
-from cupynn.fields.numbers import REAL
-from cupynn.fields.views import blocks
+from cupynn.fields.spec import initial
+from cupynn.fields.spec.config import MLP, Composite, Frequency, HashGrid, Identity, Sine, Softplus
+from cupynn.fields.spec.dicts import parse_network
+from cupynn.fields.spec.layout import build_model
+from cupynn.fields.spec.views import blocks
 from tests.fields.random_models import random_config
 
 GRID = HashGrid(n_levels=4, log2_hashmap_size=10, base_resolution=4, include_input=True)

@@ -17,7 +17,8 @@ from safetensors.numpy import save_file
 
 import cupynn as cn
 from cupynn.fields import field as field_module
-from cupynn.fields import files, initial
+from cupynn.fields import files
+from cupynn.fields.spec import initial
 from cupynn.runtime.device import CPU
 from tests.fields.random_models import random_config
 

@@ -8,15 +8,16 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
-from cupynn.fields import config, reference
-from cupynn.fields import model as m
+from cupynn.fields import reference
+from cupynn.fields.calculus.numbers import REAL, Algebra
 from cupynn.fields.call import Operands, Pass
-from cupynn.fields.layout import build_model
-from cupynn.fields.numbers import REAL, Algebra
 from cupynn.fields.reference import passes
 from cupynn.fields.reference.activations import ACTIVATIONS
 from cupynn.fields.reference.addressing import random_words
 from cupynn.fields.reference.positions import locate
+from cupynn.fields.spec import config
+from cupynn.fields.spec import model as m
+from cupynn.fields.spec.layout import build_model
 from cupynn.selfcheck.passes import random_params, random_points
 from tests.fields.random_models import HASHES, INTERPOLATIONS, KINKED, SMOOTH, random_model
 

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from cupynn.fields import dispatch, rule
+from cupynn.fields.calculus.numbers import REAL, Algebra
 from cupynn.fields.call import MAX_ORDER, Pass
-from cupynn.fields.config import MLP, HashGrid
-from cupynn.fields.layout import build_model
-from cupynn.fields.numbers import REAL, Algebra
 from cupynn.fields.rule import Call
+from cupynn.fields.spec.config import MLP, HashGrid
+from cupynn.fields.spec.layout import build_model
 
 GRID = HashGrid(n_levels=2, base_resolution=3, log2_hashmap_size=4, interpolation="Cubic", include_input=True)
 MODEL = build_model(2, 3, GRID, MLP(5, 2, "Tanh", "Sigmoid", bias=True), "float64")

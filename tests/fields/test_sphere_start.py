@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import cupynn as cn
-from cupynn.fields.views import blocks
+from cupynn.fields.spec.views import blocks
 from cupynn.selfcheck.passes import errors, in_blocks, random_params, relative_error
 
 torch = pytest.importorskip("torch")

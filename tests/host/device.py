@@ -12,8 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
+from cupynn.common.files import replacing
 from cupynn.runtime.device import CaptureError, Gpu, Graph, Limits
-from cupynn.runtime.files import replacing
 from cupynn.runtime.transcript import Transcript
 
 HERE = Path(__file__).parent

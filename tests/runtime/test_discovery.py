@@ -1,5 +1,6 @@
 """Machines whose GPU cannot be used, played by a mock of the driver and of CuPy."""
 
+import ctypes
 import functools
 import os
 import subprocess
@@ -11,6 +12,7 @@ import pytest
 
 from cupynn.runtime import discovery
 from cupynn.runtime.device import CPU
+from cupynn.runtime.driver import Driver
 
 ASK_THE_DRIVER = discovery.driver.__wrapped__
 INSTALL = 'pip install "cupy-cuda12x[ctk]"'
@@ -20,7 +22,7 @@ INSTALL = 'pip install "cupy-cuda12x[ctk]"'
 def driver(monkeypatch, tmp_path):
     """A CUDA 12 driver that nothing has looked at yet."""
     monkeypatch.setenv("CUPY_CACHE_DIR", os.environ.get("CUPY_CACHE_DIR", str(tmp_path)))
-    monkeypatch.setattr(discovery, "driver", lambda: discovery.Driver(12))
+    monkeypatch.setattr(discovery, "driver", lambda: Driver(12))
     monkeypatch.setattr(discovery.np, "__version__", "2.1.0")
     for name in ("gpu", "gpu_problem", "_gpu_by_default"):
         monkeypatch.setattr(discovery, name, functools.cache(getattr(discovery, name).__wrapped__))
@@ -117,7 +119,7 @@ def mock_driver(monkeypatch, version, status, name=None):
 
     library = SimpleNamespace(cuInit=lambda flags: status, cuDeviceGetCount=write(1), cuGetErrorName=write(name))
     library.cuDriverGetVersion = write(version)
-    monkeypatch.setattr(discovery.ctypes, "CDLL", lambda name: library)
+    monkeypatch.setattr(ctypes, "CDLL", lambda name: library)
     monkeypatch.setattr(discovery, "driver", ASK_THE_DRIVER)
 
 
@@ -148,7 +150,8 @@ def test_a_cache_folder_that_cannot_be_made(tmp_path):
     script = """
 import sys, cupynn as cn
 from cupynn.runtime import discovery
-driver = discovery.Driver(discovery.driver().version or 13)
+from cupynn.runtime.driver import Driver
+driver = Driver(discovery.driver().version or 13)
 discovery.driver = lambda: driver
 total = cn.sum(cn.asarray([1.0, 2.0]) * 2)
 print(float(total), total.device, "cupy" in sys.modules)

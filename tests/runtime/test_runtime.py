@@ -5,9 +5,9 @@ import threading
 import numpy as np
 import pytest
 
+from cupynn.common.files import replacing
 from cupynn.runtime import discovery, dlpack
 from cupynn.runtime.device import CPU, CaptureError, Launch
-from cupynn.runtime.files import replacing
 from cupynn.runtime.kernel import Kernel, literal
 
 SOURCE = """#include "common.cuh"
@@ -156,7 +156,7 @@ def test_a_failed_write_leaves_the_old_file_and_no_litter(tmp_path):
 def test_the_next_save_removes_what_a_killed_one_left_but_not_one_under_way(tmp_path):
     script = """
 import sys
-from cupynn.runtime.files import replacing
+from cupynn.common.files import replacing
 with replacing(sys.argv[1]) as partial:
     partial.write_text("half")
     print(flush=True)

@@ -6,8 +6,8 @@ import pytest
 from cupynn.runtime.dry_run import DryRun
 from cupynn.training import optimizers
 from cupynn.training.kernels import copy_many
-from cupynn.training.nest import Nest
-from cupynn.training.spans import Group
+from cupynn.training.optimizers.nest import Nest
+from cupynn.training.optimizers.spans import Group
 from tests.host.nvrtc import compile_for, limits_for
 
 

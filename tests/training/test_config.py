@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import cupynn as cn
-from cupynn.training.config import read_config
+from cupynn.training.files.config import read_config
 from tests import golden
 
 CLEAN = {

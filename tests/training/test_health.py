@@ -8,7 +8,7 @@ import pytest
 import cupynn as cn
 from cupynn.selfcheck.passes import random_params, relative_error
 from cupynn.training import health, objectives
-from cupynn.training.arguments import Arguments
+from cupynn.training.capture.arguments import Arguments
 from cupynn.training.rounding import Errors
 from tests.training.support import line_batch, line_trainer
 

@@ -3,14 +3,14 @@
 import numpy as np
 import pytest
 
-from cupynn.fields.config import MLP, HashGrid
-from cupynn.fields.layout import build_model
+from cupynn.fields.spec.config import MLP, HashGrid
+from cupynn.fields.spec.layout import build_model
 from cupynn.runtime.device import CPU
 from cupynn.training import optimizers
-from cupynn.training.nest import Nest
-from cupynn.training.optimizers import as_optimizer
-from cupynn.training.schedules import CosineDecay
-from cupynn.training.spans import Group, field_groups
+from cupynn.training.optimizers.base import as_optimizer
+from cupynn.training.optimizers.nest import Nest
+from cupynn.training.optimizers.schedules import CosineDecay
+from cupynn.training.optimizers.spans import Group, field_groups
 from tests import golden
 from tests.golden import relative_error
 from tests.training.formulas import formula

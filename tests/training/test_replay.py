@@ -11,7 +11,7 @@ import pytest
 
 import cupynn as cn
 from cupynn.runtime.device import CPU, CaptureError
-from cupynn.training.replay import MAX_SIGNATURES
+from cupynn.training.capture.replay import MAX_SIGNATURES
 from tests.training.support import PlainLine, golden_field, line_batch, line_loss, line_trainer
 
 

@@ -3,7 +3,7 @@ import pytest
 
 import cupynn as cn
 from cupynn.runtime.device import CPU
-from cupynn.training.clock import PAGE_SIZE
+from cupynn.training.optimizers.clock import PAGE_SIZE
 from tests import golden
 from tests.golden import relative_error
 from tests.training.support import PlainLine, golden_field, line, line_batch, line_loss, line_trainer

@@ -14,9 +14,9 @@ from cupynn.apps.image.preview import write_preview
 from cupynn.apps.image.training import CPU_RECIPE, GPU_RECIPE, ImageLoss, Model, default_model
 from cupynn.apps.lattice import evaluate
 from cupynn.apps.run import CHECKPOINT, PREVIEW, FitResult, Run
+from cupynn.common.files import PathLike
 from cupynn.runtime.discovery import DeviceLike
-from cupynn.runtime.files import PathLike
-from cupynn.training.config import from_config, read_config
+from cupynn.training.files.config import from_config, read_config
 
 RECONSTRUCTION = "reconstruction.png"
 

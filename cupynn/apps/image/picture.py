@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from cupynn.apps.files import parsing, read_bytes
-from cupynn.runtime.files import PathLike, replacing
+from cupynn.common.files import PathLike, replacing
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -11,7 +11,7 @@ import cupynn as cn
 from cupynn.apps.image.picture import Picture
 from cupynn.apps.lattice import Lattice
 from cupynn.runtime.device import Device
-from cupynn.training.optimizers import Optimizer
+from cupynn.training.optimizers.base import Optimizer
 
 Comparison = Callable[[cn.Array, cn.Array], cn.Array]  # Of a prediction with its target.
 Model = tuple[cn.Field, Comparison, Optimizer]

@@ -16,9 +16,9 @@ from cupynn.apps.sdf.read import read_geometry
 from cupynn.apps.sdf.shape import Shape, normalise
 from cupynn.apps.sdf.surface import extract, topology, write_ply
 from cupynn.apps.sdf.training import CPU_RECIPE, GPU_RECIPE, build_trainer
+from cupynn.common.files import PathLike
 from cupynn.runtime.device import Gpu
 from cupynn.runtime.discovery import DeviceLike
-from cupynn.runtime.files import PathLike
 
 SURFACE = "surface.ply"
 

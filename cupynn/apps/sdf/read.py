@@ -13,7 +13,7 @@ import numpy as np
 from cupynn.apps.files import parsing, read_bytes, text_lines
 from cupynn.apps.sdf.geometry import Cloud, Mesh
 from cupynn.apps.sdf.xyz import NO_NORMALS, read_xyz
-from cupynn.runtime.files import PathLike
+from cupynn.common.files import PathLike
 
 _STL_HEADER_BYTES, _STL_FACE_BYTES = 84, 50
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from cupynn.apps.sdf.geometry import Mesh
-from cupynn.runtime.files import replacing
+from cupynn.common.files import replacing
 
 
 def extract(volume: np.ndarray) -> Mesh:

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from cupynn.fields.calculus.numbers import Number
 from cupynn.fields.cuda.signature import ITEM_BYTES, Signature
-from cupynn.fields.numbers import Number
 from cupynn.runtime.device import Memory, Queue
 
 Arguments = list[int | float]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from cupynn.fields.cuda.chunk import Arguments, Chunk, ScratchLayout
 from cupynn.fields.cuda.signature import BLOCK, ITEM_BYTES, Signature
-from cupynn.fields.views import grids
+from cupynn.fields.spec.views import grids
 
 SCALE_BYTES = 4
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from math import log2, pi
 
-from cupynn.fields import model
+from cupynn.fields.spec import model
 
 BITS = 22  # Below its scale, a value still has about two digits.
 FLATTENING_BITS = 14  # Depth shrinks every delta, so the first layers' gradients need all of float16's digits.

@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from itertools import starmap
 from typing import Any
 
+from cupynn.fields.calculus.numbers import REAL
 from cupynn.fields.cuda.chunk import ABSENT, Chunk, Strided, spread
 from cupynn.fields.cuda.plan import SCRATCH_BYTES, Plan
-from cupynn.fields.numbers import REAL
 from cupynn.runtime.device import Launch, Launcher, Memory, Queue, Shape
 
 REMEMBERED_PLACES = 32

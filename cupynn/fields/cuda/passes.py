@@ -6,14 +6,14 @@ import logging
 from dataclasses import replace
 from functools import lru_cache
 
+from cupynn.fields.calculus.numbers import REAL, Number
 from cupynn.fields.call import VECTOR_BYTES, Operands, Pass, Results
 from cupynn.fields.cuda.chunk import ABSENT, Strided, strided
 from cupynn.fields.cuda.job import Job
-from cupynn.fields.cuda.paths import Path
+from cupynn.fields.cuda.mlp.paths import Path
 from cupynn.fields.cuda.plan import Plan
 from cupynn.fields.cuda.signature import ITEM_BYTES, Signature
 from cupynn.fields.cuda.source import Source
-from cupynn.fields.numbers import REAL, Number
 from cupynn.runtime.device import Limits, Memory, Queue
 from cupynn.runtime.kernel import ceil_div
 

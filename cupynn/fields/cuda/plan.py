@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from cupynn.fields.cuda.chunk import Chunk, Gradient, ScratchLayout
 from cupynn.fields.cuda.clear import clear
-from cupynn.fields.cuda.encoding import EncodingKernels
-from cupynn.fields.cuda.fused import FusedNetwork
-from cupynn.fields.cuda.layered import LayeredNetwork
-from cupynn.fields.cuda.paths import Path, choose_path, why_layered
-from cupynn.fields.cuda.plain_copy import ALIGNMENT, PlainCopy, needs_plain_copy
+from cupynn.fields.cuda.encoding.kernels import EncodingKernels
+from cupynn.fields.cuda.mlp.fused import FusedNetwork
+from cupynn.fields.cuda.mlp.layered import LayeredNetwork
+from cupynn.fields.cuda.mlp.paths import Path, choose_path, why_layered
+from cupynn.fields.cuda.mlp.plain_copy import ALIGNMENT, PlainCopy, needs_plain_copy
 from cupynn.fields.cuda.signature import Signature
 from cupynn.runtime.kernel import ceil_div, round_up
 

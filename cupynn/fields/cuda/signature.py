@@ -8,7 +8,7 @@ from functools import cached_property
 
 from cupynn.fields.call import Pass
 from cupynn.fields.cuda import half_range
-from cupynn.fields.model import Model
+from cupynn.fields.spec.model import Model
 from cupynn.runtime.device import Limits
 
 BLOCK = 16  # Kernels cut matrices into blocks of this side.

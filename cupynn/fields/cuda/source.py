@@ -7,7 +7,7 @@ from functools import cache
 
 from cupynn.fields.cuda import half_range
 from cupynn.fields.cuda.signature import Signature, mask
-from cupynn.fields.model import Activation, Layer
+from cupynn.fields.spec.model import Activation, Layer
 from cupynn.runtime.kernel import Kernel, c_type, constants, literal
 
 _PLAIN_ACTIVATIONS = {"None", "ReLU", "LeakyReLU", "Exponential", "Sigmoid", "SiLU", "Squareplus", "Tanh"}

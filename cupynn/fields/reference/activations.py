@@ -12,7 +12,7 @@ from itertools import count, islice
 import numpy as np
 from numpy.polynomial import Polynomial
 
-from cupynn.fields.reference.jets import Derivatives, horner
+from cupynn.fields.calculus.jets import Derivatives, horner
 
 
 def identity(x: np.ndarray, _: float) -> Derivatives:

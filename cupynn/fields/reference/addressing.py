@@ -8,8 +8,8 @@ from itertools import groupby
 
 import numpy as np
 
-from cupynn.fields import pcg
-from cupynn.fields.model import Grid, Level
+from cupynn.fields.calculus import pcg
+from cupynn.fields.spec.model import Grid, Level
 
 PRIMES = (1958374283, 2654435761, 805459861, 3674653429, 2097192037, 1434869437, 2165219737)
 XOR_FACTORS = {"Prime": PRIMES, "CoherentPrime": (1, *PRIMES[1:]), "ReversedPrime": PRIMES[::-1]}

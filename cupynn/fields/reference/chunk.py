@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cupynn.fields.reference.jets import Jet
+from cupynn.fields.calculus.jets import Jet
 
 Memo = dict[Hashable, Sequence[np.ndarray]]
 Pullback = Callable[[Jet], None]  # Takes the gradient in some features, and adds to the chunk's `dx` and `dparams`.

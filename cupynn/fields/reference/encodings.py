@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 from numpy.polynomial import Legendre, Polynomial
 
-from cupynn.fields import model
+from cupynn.fields.calculus.jets import Derivatives, Jet, Series, concatenate, polynomial
 from cupynn.fields.reference.activations import sine
 from cupynn.fields.reference.chunk import Chunk, Pullback
 from cupynn.fields.reference.grid import grid
-from cupynn.fields.reference.jets import Derivatives, Jet, Series, concatenate, polynomial
+from cupynn.fields.spec import model
 
 Encoded = tuple[Jet, Pullback]
 BLOB_INTEGRAL = np.array([8, 15, 0, -10, 0, 3]) / 16  # The coefficients of OneBlob's C(u), for |u| ≤ 1.

@@ -7,12 +7,12 @@ from functools import partial, reduce
 
 import numpy as np
 
-from cupynn.fields import pcg
-from cupynn.fields.model import Grid, Level
+from cupynn.fields.calculus import pcg
+from cupynn.fields.calculus.jets import Jet, Series, concatenate, polynomial
 from cupynn.fields.reference.addressing import SEED, parameter_indices
 from cupynn.fields.reference.chunk import Chunk, Pullback
-from cupynn.fields.reference.jets import Jet, Series, concatenate, polynomial
 from cupynn.fields.reference.positions import locate
+from cupynn.fields.spec.model import Grid, Level
 from cupynn.runtime.kernel import round_up
 
 # Each row is the weight of one vertex along an axis, as coefficients of 1, t, t², t³.

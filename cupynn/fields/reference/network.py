@@ -7,10 +7,10 @@ from itertools import count, islice
 
 import numpy as np
 
-from cupynn.fields.model import Activation, Layer, Network
+from cupynn.fields.calculus.jets import Derivatives, Jet, Series, concatenate
 from cupynn.fields.reference.activations import ACTIVATIONS
 from cupynn.fields.reference.chunk import Chunk
-from cupynn.fields.reference.jets import Derivatives, Jet, Series, concatenate
+from cupynn.fields.spec.model import Activation, Layer, Network
 
 
 class Linear:

@@ -7,15 +7,15 @@ from functools import cache
 
 import numpy as np
 
+from cupynn.fields.calculus.jets import Jet, ring_for
+from cupynn.fields.calculus.numbers import REAL
 from cupynn.fields.call import Operands, Pass, Results
-from cupynn.fields.model import Model
-from cupynn.fields.numbers import REAL
 from cupynn.fields.reference.chunk import Chunk, Memo
 from cupynn.fields.reference.encodings import encode
 from cupynn.fields.reference.grid import n_corners
-from cupynn.fields.reference.jets import Jet, ring_for
 from cupynn.fields.reference.network import Mlp
-from cupynn.fields.views import grids
+from cupynn.fields.spec.model import Model
+from cupynn.fields.spec.views import grids
 
 CHUNK_ELEMENTS = 2**17  # In a chunk's widest array: enough to hide Python's overhead, and still in cache.
 RESIDUAL_BYTES = 40 * 2**20  # Chunks past this much are recomputed.

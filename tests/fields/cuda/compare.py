@@ -6,8 +6,8 @@ import numpy as np
 
 import cupynn as cn
 from cupynn.fields import cuda, reference
-from cupynn.fields.layout import build_model
-from cupynn.fields.numbers import Algebra
+from cupynn.fields.calculus.numbers import Algebra
+from cupynn.fields.spec.layout import build_model
 from cupynn.runtime.device import CPU, Launcher
 from cupynn.selfcheck.passes import TOLERANCES, by_name, errors, random_operands, upload
 

@@ -7,9 +7,9 @@ import pytest
 
 import cupynn as cn
 from cupynn.fields import cuda
-from cupynn.fields.cuda.paths import PATHS
-from cupynn.fields.layout import build_model
-from cupynn.fields.numbers import REAL, Algebra
+from cupynn.fields.calculus.numbers import REAL, Algebra
+from cupynn.fields.cuda.mlp.paths import PATHS
+from cupynn.fields.spec.layout import build_model
 from cupynn.runtime.dry_run import DryRun, typical_limits
 from cupynn.selfcheck.cases import EVERY_ENCODING
 from cupynn.selfcheck.passes import random_operands, training_pass, upload

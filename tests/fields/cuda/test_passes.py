@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 
 import cupynn as cn
-from cupynn.autodiff import inplace
+from cupynn.autodiff.ops import inplace
 from cupynn.fields import cuda, reference
+from cupynn.fields.calculus.numbers import REAL
 from cupynn.fields.call import FusedLoss, Operands, Pass
 from cupynn.fields.cuda import plan
-from cupynn.fields.cuda.paths import PATHS
-from cupynn.fields.layout import build_model
-from cupynn.fields.numbers import REAL
-from cupynn.fields.views import blocks
+from cupynn.fields.cuda.mlp.paths import PATHS
+from cupynn.fields.spec.layout import build_model
+from cupynn.fields.spec.views import blocks
 from cupynn.selfcheck.passes import by_name, relative_error, training_pass, upload
 from tests.fields.cuda.compare import (
     DUAL,

@@ -7,11 +7,11 @@ import pytest
 
 import cupynn as cn
 from cupynn.fields import cuda
+from cupynn.fields.calculus.numbers import REAL, Algebra
 from cupynn.fields.call import Operands, Pass
 from cupynn.fields.cuda import plan
-from cupynn.fields.cuda.paths import PATHS
-from cupynn.fields.layout import build_model
-from cupynn.fields.numbers import REAL, Algebra
+from cupynn.fields.cuda.mlp.paths import PATHS
+from cupynn.fields.spec.layout import build_model
 from cupynn.selfcheck.passes import TOLERANCES, by_name, random_operands, training_pass, upload
 from tests.fields.cuda.compare import (
     DUAL,

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
+from cupynn.fields.calculus.numbers import REAL, Algebra
 from cupynn.fields.call import Pass
-from cupynn.fields.cuda.paths import PATHS
-from cupynn.fields.numbers import REAL, Algebra
+from cupynn.fields.cuda.mlp.paths import PATHS
 from cupynn.selfcheck.passes import random_operands, training_pass
 from tests.fields.cuda.compare import assert_matches_numpy
 from tests.fields.random_models import random_model

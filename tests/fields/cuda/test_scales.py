@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 import cupynn as cn
+from cupynn.fields.calculus.numbers import REAL, Algebra
 from cupynn.fields.call import Pass
-from cupynn.fields.cuda.paths import PATHS
-from cupynn.fields.initial import initial_params
-from cupynn.fields.layout import build_model
-from cupynn.fields.numbers import REAL, Algebra
-from cupynn.fields.views import blocks
+from cupynn.fields.cuda.mlp.paths import PATHS
+from cupynn.fields.spec.initial import initial_params
+from cupynn.fields.spec.layout import build_model
+from cupynn.fields.spec.views import blocks
 from cupynn.selfcheck.passes import relative_error, training_pass
 from tests.fields.cuda.compare import (
     DUAL,

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 import cupynn as cn
+from cupynn.fields.calculus.numbers import REAL, Algebra
 from cupynn.fields.call import Pass
-from cupynn.fields.cuda import shared_tables
-from cupynn.fields.cuda.paths import PATHS
-from cupynn.fields.layout import build_model
-from cupynn.fields.numbers import REAL, Algebra
+from cupynn.fields.cuda.encoding import shared_tables
+from cupynn.fields.cuda.mlp.paths import PATHS
+from cupynn.fields.spec.layout import build_model
 from cupynn.selfcheck.passes import random_operands, training_pass
 from tests.fields.cuda.compare import (
     DUAL,

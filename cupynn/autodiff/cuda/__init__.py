@@ -1,1 +1,0 @@
-"""Plans and launches the kernels of kernels_cu/arrays."""

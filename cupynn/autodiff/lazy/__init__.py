@@ -1,0 +1,1 @@
+"""Runs primitive array operations, and fuses those that are pending into kernels."""

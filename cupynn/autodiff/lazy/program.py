@@ -1,0 +1,133 @@
+"""Flattens a pending array into the steps of one kernel, and writes those steps as CUDA source."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from cupynn.autodiff import views
+from cupynn.autodiff.array import Array
+from cupynn.autodiff.lazy.expressions import Applied, Constant, Gathered, Viewed
+from cupynn.autodiff.lazy.layout import Placement, placement
+from cupynn.runtime.device import Gpu, Memory
+from cupynn.runtime.kernel import c_type, constants
+
+# A kind, a dtype, and what that kind needs. Steps hold no address, size or number, so they identify a kernel.
+Step = tuple[Any, ...]
+Path = tuple[Viewed, ...]  # The views between a value and the result, nearest first.
+
+
+def as_int64(value: int) -> int:
+    """The signed number with the same low 64 bits."""
+    return (value + 2**63) % 2**64 - 2**63
+
+
+class Program:
+    def __init__(self, device: Gpu) -> None:
+        self.device = device
+        self.steps: dict[Step, int] = {}
+        self.memories: list[Memory] = []
+        self.addresses: list[int] = []
+        self.placements: list[Placement] = []
+        self.scalars: list[int | float] = []
+        self._visited: dict[tuple[int, Path], int] = {}
+        self._loads: dict[tuple[Any, ...], int] = {}
+
+    def operand(self, memory: Memory) -> int:
+        self.memories.append(memory)
+        self.addresses.append(self.device.address(memory))
+        self.placements.append(placement(memory))
+        return len(self.memories) - 1
+
+    def value(self, array: Array, path: Path = ()) -> int:
+        """The number of the step that gives `array`."""
+        expression = array._pending
+        key = id(array), () if type(expression) is Constant else path
+        number = self._visited.get(key)
+        if number is not None:
+            return number
+        if type(expression) is Applied:
+            arguments = tuple([self.value(operand, path) for operand in expression.operands])
+            number = self._step("apply", array.dtype, expression.function, arguments)
+        elif type(expression) is Constant:
+            value = expression.value.item()
+            number = self._step("scalar", array.dtype, self._scalar(value if type(value) is float else as_int64(value)))
+        elif type(expression) is Viewed:
+            number = self.value(expression.operands[0], (expression, *path))
+        elif type(expression) is Gathered:
+            source, *indices = expression.operands
+            number = self._step("gather", array.dtype, *self.indexed(source.memory, indices, path))
+        else:
+            number = self._load(_through(path, array.memory) if path else array.memory)
+        self._visited[key] = number
+        return number
+
+    def indexed(self, memory: Memory, indices: Sequence[Array], path: Path = ()) -> tuple[int, int]:
+        """The operand for `memory[0, ..., 0]`, and the step that gives the offset from there to `memory[indices]`."""
+        offset = None
+        for index, size, stride in zip(indices, memory.shape, self.device.strides(memory), strict=False):
+            offset = self._step("locate", "int64", self.value(index, path), self._scalar(size, stride), offset)
+        assert offset is not None
+        return self.operand(_through(path, memory[(*[0] * len(indices), ...)])), offset
+
+    def _step(self, *step: Any) -> int:
+        return self.steps.setdefault(step, len(self.steps))
+
+    def _scalar(self, *values: int | float) -> int:
+        self.scalars += values
+        return len(self.scalars) - len(values)
+
+    def _load(self, memory: Memory) -> int:
+        operand = self.operand(memory)
+        key = self.addresses[-1], self.placements[-1], memory.dtype
+        if key in self._loads:
+            del self.memories[-1], self.addresses[-1], self.placements[-1]
+        else:
+            self._loads[key] = self._step("load", memory.dtype, operand)
+        return self._loads[key]
+
+    def inputs(self) -> list[int | float]:
+        """The members of `Inputs` in arrays/reader.cuh. C++ has no empty arrays, hence the spare scalar."""
+        return [*self.addresses, *self.scalars, 0]
+
+
+def _through(path: Path, memory: Memory) -> Memory:
+    for viewed in path:
+        memory = viewed.view.of(views.broadcast(memory, viewed.operands[0].shape))
+    return memory
+
+
+def source(steps: Sequence[Step], results: Sequence[int], **settings: bool | int) -> str:
+    """Defines `evaluate`, which gives a quad for each of the `results` steps."""
+    loads, body = [], []
+    for number, (kind, dtype, *details) in enumerate(steps):
+        name = c_type(dtype)
+        if kind == "load":
+            loads.append(f"const auto quad{number} = in.template quad<{name}>({details[0]});")
+        body.append(f"const auto v{number} = as<{name}>({_expression(number, kind, name, details)});")
+    outputs = "".join(f", Quad<Value<{c_type(steps[step][1])}>>& result{at}" for at, step in enumerate(results))
+    body += [f"result{at}[i] = v{step};" for at, step in enumerate(results)]
+    lines = [
+        f"using Result = Value<{c_type(steps[results[0]][1])}>;",
+        f"template <class Reader> DEVICE void evaluate(const Reader& in{outputs}) {{",
+        *loads,
+        "#pragma unroll",
+        "for (int i = 0; i < QUAD; ++i) {",
+        *body,
+        "}}\n",
+    ]
+    return constants(**settings) + "\n".join(lines)
+
+
+def _expression(number: int, kind: str, name: str, details: list[Any]) -> str:
+    if kind == "load":
+        return f"quad{number}[i]"
+    if kind == "scalar":
+        return f"in.template scalar<{name}>({details[0]})"
+    if kind == "gather":
+        return f"*in.template element<{name}>({details[0]}, i, v{details[1]})"
+    if kind == "locate":
+        index, scalar, earlier = details
+        return f"in.locate(v{index}, {scalar})" + ("" if earlier is None else f" + v{earlier}")
+    function, arguments = details
+    return function.cuda.format(*[f"v{argument}" for argument in arguments])

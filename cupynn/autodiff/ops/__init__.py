@@ -1,0 +1,1 @@
+"""The operations on arrays, each beside its derivative."""

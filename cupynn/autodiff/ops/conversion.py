@@ -1,0 +1,182 @@
+"""Turns whatever a caller has into an Array, and moves arrays between dtypes and devices."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from cupynn.autodiff import dtypes, tape
+from cupynn.autodiff.array import Array, ArrayLike
+from cupynn.autodiff.lazy import fusion
+from cupynn.autodiff.lazy.expressions import cast, constant
+from cupynn.autodiff.ops import structure
+from cupynn.runtime.device import CPU, Device, Gpu
+from cupynn.runtime.discovery import DeviceLike, resolve
+from cupynn.runtime.dlpack import borrow
+
+
+class _Cast(tape.Linear):
+    def __init__(self, dtype: np.dtype) -> None:
+        self.dtype = dtype
+
+    def apply(self, *inputs: Array) -> tuple[Array, ...]:
+        return (fusion.apply(cast(self.dtype), inputs, self.dtype),)
+
+    def transpose(self, cotangent: Array, source: Array) -> Array:
+        return astype(cotangent, source.dtype)
+
+
+class _Copy(tape.Linear):
+    """Into new memory in C order."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+
+    def apply(self, *inputs: Array) -> tuple[Array, ...]:
+        (source,) = inputs
+        if source.device is not self.device:
+            return (Array(self.device.upload(fusion.on_host(source)), self.device),)
+        return (fusion.copied(source),)
+
+    def transpose(self, cotangent: Array, source: Array) -> Array:
+        return to_device(cotangent, source.device)
+
+
+def astype(x: ArrayLike, dtype: Any, /) -> Array:
+    """`x` if it has that dtype, else a converted copy."""
+    array, dtype = as_array(x), dtypes.checked(dtype)
+    if dtype == array.dtype:
+        return array
+    return tape.bind(_Cast(dtype), array if dtype.kind == "f" else tape.detach(array))[0]
+
+
+def to_device(array: Array, device: DeviceLike) -> Array:
+    device = resolve(device)
+    return array if array.device is device else tape.bind(_Copy(device), array)[0]
+
+
+def copied(array: Array) -> Array:
+    return tape.bind(_Copy(array.device), array)[0]
+
+
+class CopyNeeded(BufferError, ValueError):
+    """The array API standard names both errors for a `copy=False` that cannot be met."""
+
+
+def from_dlpack(x: Any, /, *, device: DeviceLike = None, copy: bool | None = None) -> Array:
+    """Another library's array as an Array. It shares the memory and stays on its device, unless `device` is another.
+
+    `copy=True` always gives new memory, and `copy=False` raises `BufferError` where a copy is needed. Arrays have no
+    bfloat16, so that becomes float32, which is exact and is a copy.
+    """
+    array, is_copy = (x, False) if isinstance(x, Array) else _borrowed(x)
+    result = array if device is None else to_device(array, device)
+    is_copy = is_copy or result is not array
+    if copy is False and is_copy:
+        raise CopyNeeded(f"this {type(x).__name__} cannot become {result.dtype} on {result.device} without a copy")
+    return copied(result) if copy and not is_copy else result
+
+
+def _borrowed(x: Any) -> tuple[Array, bool]:
+    """And whether it had to be copied."""
+    memory, device, is_bfloat16, is_copy = borrow(x)
+    if is_bfloat16:  # It is the upper half of a float32.
+        return Array((astype(Array(memory, device), np.uint32) << 16).memory.view(np.float32), device), True
+    return Array(_native(memory) if device is CPU else memory, device), is_copy or not memory.dtype.isnative
+
+
+def _native(values: np.ndarray) -> np.ndarray:
+    if type(values) is not np.ndarray and np.ma.isMaskedArray(values):
+        raise TypeError("a masked array would lose its mask; call its filled() method first")
+    return np.asarray(values, None if values.dtype.isnative else values.dtype.newbyteorder("="))
+
+
+def asarray(obj: ArrayLike, /, dtype: Any = None, device: DeviceLike = None, *, copy: bool | None = None) -> Array:
+    """`obj` as an Array, sharing its memory where the dtype and the device allow.
+
+    Without `device`, an Array or another library's GPU array stays where it is, and host data goes to the default
+    device. Without `dtype`, arrays keep theirs and Python floats become float32.
+    """
+    dtype = None if dtype is None else dtypes.checked(dtype)
+    if isinstance(obj, list | tuple) and (inner := _first_array(obj)) is not None:
+        home = inner.device if device is None else device
+        return asarray(structure.stack(promote([_item(item, dtype, inner, home) for item in obj]), 0), dtype)
+    if hasattr(obj, "__dlpack_device__"):
+        original = from_dlpack(obj, copy=False if copy is False else None)
+    else:
+        original = Array(_host_values(obj, dtype), CPU)
+    if device is None and (original is obj or original.device is not CPU):
+        device = original.device
+    result = to_device(original if dtype is None else astype(original, dtype), device)
+    if copy is False and result is not original:
+        raise ValueError(
+            f"cannot go from {original.dtype} on {original.device} to {result.dtype} on {result.device} without a copy"
+        )
+    return copied(result) if copy and result is original else result
+
+
+def _first_array(nested: Any) -> Array | None:
+    for item in nested:
+        found = _first_array(item) if isinstance(item, list | tuple) else item
+        if isinstance(found, Array):
+            return found
+    return None
+
+
+def _item(item: ArrayLike, dtype: np.dtype | None, beside: Array, device: DeviceLike) -> Array:
+    if type(item) in dtypes.DEFAULTS:
+        return fusion.full(item, (), dtype or dtypes.promoted([beside.dtype], [item]), resolve(device))
+    return asarray(item, dtype, device)
+
+
+def _host_values(obj: Any, dtype: np.dtype | None) -> np.ndarray:
+    values = _native(np.asarray(obj))
+    if values.dtype.kind not in "biuf":
+        found = f"{type(obj).__name__}, which NumPy reads as {values.dtype}"
+        raise TypeError(f"expected an array, a real number or nested lists of them, got {found}")
+    if dtype is not None:
+        return np.asarray(obj, dtype)
+    return values.astype(dtypes.FLOAT32) if values.dtype == dtypes.FLOAT64 and _is_untyped(obj) else values
+
+
+def _is_untyped(obj: Any) -> bool:
+    return all(map(_is_untyped, obj)) if isinstance(obj, list | tuple) else type(obj) in dtypes.DEFAULTS
+
+
+def as_array(x: ArrayLike) -> Array:
+    return x if isinstance(x, Array) else asarray(x)
+
+
+def operand(x: ArrayLike, dtype: np.dtype, device: Device) -> Array:
+    """`x` as an input of one operation. A number takes no memory."""
+    if isinstance(x, int | float | np.generic):
+        return constant(x, (), dtype, device)
+    return astype(x, dtype) if isinstance(x, Array) and x.device is device else asarray(x, dtype, device)
+
+
+def common_device(values: Sequence[Any]) -> Device:
+    """That of the Arrays among `values`, else that of another library's GPU array, else the default."""
+    device = None
+    for value in values:
+        if isinstance(value, Array):
+            if device is not None and value.device is not device:
+                raise ValueError(f"expected arrays on one device, got {device} and {value.device}; use to_device")
+            device = value.device
+    if device is not None:
+        return device
+    foreign = [from_dlpack(value).device for value in values if hasattr(value, "__dlpack_device__")]
+    return next((device for device in foreign if isinstance(device, Gpu)), None) or resolve(None)
+
+
+def promote(values: Sequence[ArrayLike], *, floating: bool = False, device: Device | None = None) -> list[Array]:
+    """The inputs of one operation, with a common device and dtype."""
+    device = device or common_device(values)
+    given = [x if isinstance(x, Array | int | float | np.generic) else asarray(x, device=device) for x in values]
+    typed = [x.dtype for x in given if isinstance(x, Array | np.generic)]
+    numbers = [x for x in given if not isinstance(x, Array | np.generic)]
+    dtype = dtypes.promoted(typed, [0.0] if floating else numbers)
+    if dtype not in dtypes.SUPPORTED:
+        dtypes.checked(dtype)
+    return [x if isinstance(x, Array) and x.dtype == dtype else operand(x, dtype, device) for x in given]

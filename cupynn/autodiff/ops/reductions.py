@@ -1,0 +1,148 @@
+"""Reductions. Each takes one axis, several, or None for all of them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from cupynn.autodiff import dtypes, views
+from cupynn.autodiff.array import Array, ArrayLike
+from cupynn.autodiff.lazy import fusion
+from cupynn.autodiff.lazy.expressions import MAX, MIN, Reduction
+from cupynn.autodiff.ops import conversion, creation, elementwise, shapes, structure
+from cupynn.autodiff.tape import Arrays, Derivatives, Operation, bind, detach
+from cupynn.autodiff.views import Axes
+
+
+class _Extreme(Operation):
+    """The largest or smallest element. Ties share the gradient equally."""
+
+    def __init__(self, reduction: Reduction, axes: tuple[int, ...]) -> None:
+        self.reduction, self.axes = reduction, axes
+
+    def apply(self, *inputs: Array) -> tuple[Array, ...]:
+        return (fusion.reduce(self.reduction, inputs[0], self.axes, inputs[0].dtype),)
+
+    def _weighted(self, factor: Array, x: Array, extreme: Array) -> Array:
+        winners = _winners(x, shapes.expand_dims(extreme, self.axes))
+        count = sum(winners, self.axes, dtype=dtypes.widened(x.dtype), keepdims=True)
+        return elementwise.where(winners, (factor / count).astype(x.dtype), 0)
+
+    def reverse(self, inputs: Arrays, outputs: Arrays, cotangents: Any, wanted: Sequence[bool]) -> Derivatives:
+        return [self._weighted(shapes.expand_dims(cotangents[0], self.axes), inputs[0], outputs[0])]
+
+    def forward(self, inputs: Arrays, outputs: Arrays, tangents: Any) -> Derivatives:
+        return [sum(self._weighted(tangents[0], inputs[0], outputs[0]), self.axes)]
+
+
+def _winners(x: Array, extreme: Array) -> Array:
+    """Where `x` reaches its extreme. A NaN beats every number."""
+    return (x == extreme) | (x != x)
+
+
+def _prepared(x: ArrayLike, axis: Axes) -> tuple[Array, tuple[int, ...], int]:
+    """The array, its axes in order, and how many elements each result stands for."""
+    x = conversion.as_array(x)
+    axes = tuple(sorted(views.as_axes(axis, x.ndim)))
+    return x, axes, math.prod([x.shape[position] for position in axes])
+
+
+def _finished(result: Array, axes: tuple[int, ...], keepdims: bool) -> Array:
+    return shapes.expand_dims(result, axes) if keepdims else result
+
+
+def sum(x: ArrayLike, /, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False) -> Array:
+    """The sum. Integers and booleans add up in 64 bits."""
+    x, axes, _ = _prepared(x, axis)
+    total_type = dtypes.summed(x.dtype if dtype is None else dtypes.checked(dtype))
+    if dtype is not None and x.dtype != dtypes.BOOL:
+        x = x.astype(dtype)
+    total = bind(structure.Sum(axes, total_type), x)[0]
+    return _finished(total if dtype is None else total.astype(dtype), axes, keepdims)
+
+
+def mean(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
+    """The mean, which is NaN for no elements."""
+    x, axes, count = _prepared(x, axis)
+    return _finished(bind(structure.Sum(axes, dtypes.floating(x.dtype), count), x)[0], axes, keepdims)
+
+
+def var(x: ArrayLike, /, axis: Axes = None, *, correction: float = 0, keepdims: bool = False) -> Array:
+    """The sum of squared deviations from the mean, divided by their count less `correction`."""
+    x = conversion.as_array(x)
+    return _variance(x, axis, correction, keepdims).astype(dtypes.floating(x.dtype))
+
+
+def std(x: ArrayLike, /, axis: Axes = None, *, correction: float = 0, keepdims: bool = False) -> Array:
+    """The square root of `var`, with a zero gradient where it is zero."""
+    x = conversion.as_array(x)
+    return elementwise.root(_variance(x, axis, correction, keepdims)).astype(dtypes.floating(x.dtype))
+
+
+def _variance(x: Array, axis: Axes, correction: float, keepdims: bool) -> Array:
+    x, axes, count = _prepared(x.astype(dtypes.widened(x.dtype)), axis)
+    squares = sum(elementwise.square(x - mean(x, axes, keepdims=True)), axes, keepdims=keepdims)
+    return squares / (float(count - correction) if count > correction else 0)
+
+
+def prod(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
+    """The product. It multiplies halves together, so every derivative is right where elements are zero."""
+    x, axes, count = _prepared(x, axis)
+    x = shapes.moveaxis(x.astype(dtypes.summed(x.dtype)), axes, range(len(axes)))
+    factors = shapes.reshape(x, (count, *x.shape[len(axes) :]))
+    product = creation.ones(factors.shape[1:], dtype=x.dtype, device=x.device)
+    while len(factors):
+        half = len(factors) // 2
+        if len(factors) % 2:
+            product = product * factors[-1]
+        factors = factors[:half] * factors[half : 2 * half]
+    return _finished(product, axes, keepdims)
+
+
+def _extreme(reduction: Reduction, x: ArrayLike, axis: Axes, keepdims: bool) -> Array:
+    x, axes, count = _prepared(x, axis)
+    if count == 0:
+        raise ValueError(f"there is no {reduction.cuda.lower()} of no elements: got shape {x.shape} and axis {axis}")
+    if x.traced:
+        fusion.compute(detach(x))  # Its gradient compares with x again, and two fused kernels may round differently.
+    return _finished(bind(_Extreme(reduction, axes), x)[0], axes, keepdims)
+
+
+def max(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
+    """The largest element, or NaN if there is one. Ties share the gradient equally."""
+    return _extreme(MAX, x, axis, keepdims)
+
+
+def min(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
+    """The smallest element, or NaN if there is one. Ties share the gradient equally."""
+    return _extreme(MIN, x, axis, keepdims)
+
+
+def _position(reduction: Reduction, x: ArrayLike, axis: int | None, keepdims: bool) -> Array:
+    x, axes, count = _prepared(detach(conversion.as_array(x)), axis)
+    fusion.compute(x)  # Both passes must see the very same values.
+    winners = _winners(x, _extreme(reduction, x, axes, True))
+    shape = [size if position in axes else 1 for position, size in enumerate(x.shape)]
+    positions = shapes.reshape(creation.arange(count, device=x.device), shape)
+    return min(elementwise.where(winners, positions, count), axes, keepdims=keepdims)
+
+
+def argmax(x: ArrayLike, /, axis: int | None = None, *, keepdims: bool = False) -> Array:
+    """The position of the first largest element."""
+    return _position(MAX, x, axis, keepdims)
+
+
+def argmin(x: ArrayLike, /, axis: int | None = None, *, keepdims: bool = False) -> Array:
+    """The position of the first smallest element."""
+    return _position(MIN, x, axis, keepdims)
+
+
+def any(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
+    """Whether some element is non-zero."""
+    return sum(conversion.astype(x, dtypes.BOOL), axis, keepdims=keepdims) != 0
+
+
+def all(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
+    """Whether every element is non-zero."""
+    return sum(elementwise.logical_not(x), axis, keepdims=keepdims) == 0

@@ -1,0 +1,1 @@
+"""What every layer uses: trees, checked values, warnings and atomic files."""

@@ -1,0 +1,1 @@
+"""Launches an encoding's kernels."""

@@ -1,0 +1,41 @@
+"""Encodings simple enough for a network's own kernels to compute from x, which saves a trip through memory."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from cupynn.fields.cuda.encoding.headers import basis_type
+from cupynn.fields.cuda.signature import Signature, mask
+from cupynn.fields.cuda.source import Source
+from cupynn.fields.spec import model
+
+
+class DirectFeatures(NamedTuple):
+    encoding: model.PerInput
+    padding: float
+
+    @property
+    def is_x(self) -> bool:
+        """Whether they are x unchanged, and padding."""
+        return self.encoding == model.Identity(0, self.encoding.n_dims)
+
+    def declare(self, source: Source) -> str:
+        """Adds what the C++ type needs to `source`, which has N_INPUTS, and returns its name."""
+        source.define(X_PARTS=mask(source.signature.x), X_PAIRED=mask(source.signature.x_paired))
+        source.include("fields/mlp/direct_features.cuh")
+        return f"DirectFeatures<{basis_type(source, self.encoding)}, {source.number(self.padding)}>"
+
+
+def direct_features(signature: Signature) -> DirectFeatures | None:
+    n_inputs = signature.model.n_inputs
+    first, *rest = model.side_by_side(signature.model.encoding)
+    if not isinstance(first, model.PerInput) or first.n_dims != n_inputs or not first.width:
+        return None
+    if first.width > n_inputs and (signature.pass_.dx or signature.parts > 1):
+        return None
+    match rest:
+        case []:
+            return DirectFeatures(first, 0.0)
+        case [model.Constant(_, padding)]:
+            return DirectFeatures(first, padding)
+    return None

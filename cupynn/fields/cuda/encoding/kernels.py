@@ -1,0 +1,109 @@
+"""Launches an encoding's kernels."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from math import ceil
+
+from cupynn.fields.cuda.chunk import Arguments, Chunk, addresses, spread
+from cupynn.fields.cuda.encoding.headers import encoding_source, encoding_type
+from cupynn.fields.cuda.encoding.shared_tables import SharedTables
+from cupynn.fields.cuda.features import FeatureBuffers, feature_count, wants_table_gradient
+from cupynn.fields.cuda.signature import Signature, mask
+from cupynn.fields.cuda.source import Source
+from cupynn.fields.spec import views
+from cupynn.fields.spec.model import Constant, Encoding, Grid
+from cupynn.runtime.kernel import Kernel, ceil_div
+
+THREADS = 256
+L2_SHARE = 1 / 6  # For the tables of one slice. Hopper's L2 is two halves that each keep a copy.
+BLOCKS_TO_FILL = 8  # On each multiprocessor.
+MOST_TAPS = 4
+
+
+class EncodingKernels:
+    """With `buffers`, the encoding feeds a network. Without, it reads g and writes y."""
+
+    def __init__(self, signature: Signature, buffers: FeatureBuffers | None) -> None:
+        self.signature, self.buffers = signature, buffers
+        self.encoding: Encoding = signature.model.encoding
+        if buffers and not self.encoding.width:
+            self.encoding = Constant(feature_count(signature), 0.0)
+        self.grids = grids = views.grids(signature.model)
+        self.lanes = 2 if grids else 1
+        self.levels = max((len(grid.levels) for grid in grids), default=1)
+        table_values = sum(level.size * grid.n_features for grid in grids for level in grid.levels)
+        self.slices_for_l2 = ceil(table_values * signature.real_bytes / (L2_SHARE * signature.limits.l2_bytes))
+        self.shared = SharedTables(signature, has_network=bool(buffers))
+
+        pass_ = signature.pass_
+        self.forward = self.to_inputs = None
+        if buffers or pass_.y:
+            self.forward = self._kernel("encode", HAS_NETWORK=bool(buffers), WANTED_Y=0 if buffers else mask(pass_.y))
+        if pass_.dx:
+            self.to_inputs = self._kernel("pull_input", WANTED_DX=mask(pass_.dx))
+        targets = ("LargestShare", "FixedPointSums") if signature.deterministic else ("FloatSums",)
+        self.to_tables = [self._kernel("pull_tables", target) for target in targets if wants_table_gradient(signature)]
+
+    def _kernel(self, name: str, target: str | None = None, **values: int) -> Kernel:
+        source = encoding_source(self.signature, self.lanes, bool(self.buffers), name != "encode", bool(target))
+        source.define(**values)
+        source.alias(Encoding=encoding_type(source, self.encoding))
+        if target:
+            source.include("fields/encodings/table_gradients.cuh")
+            source.alias(Target=target)
+        return source.kernel(f"encodings/{name}.cu", name, THREADS)
+
+    @cached_property
+    def to_floats(self) -> Kernel:
+        source = Source(self.signature)
+        source.define(WANTED_DPARAMS=mask(self.signature.pass_.dparams))
+        return source.kernel("encodings/fixed_to_float.cu", "fixed_to_float", THREADS)
+
+    def encode(self, chunk: Chunk) -> None:
+        if self.forward is None:
+            return
+        if not self.buffers:  # Rows of y are contiguous, so one block writes all of a row while it is in the cache.
+            self._launch(self.forward, chunk, chunk.y(), sliced=False)
+            return
+        features = self.buffers.features(chunk)
+        first_level = self.shared.gather(chunk, features)
+        if first_level < self.levels or not isinstance(self.encoding, Grid):
+            self._launch(self.forward, chunk, features, first_level)
+
+    def pull(self, chunk: Chunk) -> None:
+        if not self.signature.backward:
+            return
+        g = self.buffers.gradients(chunk) if self.buffers else chunk.cotangents()
+        if self.to_inputs:
+            self._launch(self.to_inputs, chunk, g + chunk.dx(), sliced=False)
+        if self.to_tables and self.signature.deterministic:
+            self._pull_in_fixed_point(chunk, g)
+        elif self.to_tables:
+            first_level = self.shared.scatter(chunk, [*g, *chunk.dparams])
+            if first_level < self.levels:
+                self._launch(self.to_tables[0], chunk, [*g, *chunk.dparams], first_level)
+
+    def _pull_in_fixed_point(self, chunk: Chunk, g: Arguments) -> None:
+        queue, signature, wanted = chunk.queue, self.signature, self.signature.pass_.dparams
+        begin = min(grid.levels[0].offset for grid in self.grids)
+        end = max(grid.levels[-1].offset + grid.levels[-1].size * grid.n_features for grid in self.grids)
+        sums = spread(signature.parts, wanted, [queue.zeros((end,), "int64") for _ in wanted])
+        largest = queue.zeros((signature.parts,), "int32")
+        corners = max((MOST_TAPS if grid.interpolation == "Cubic" else 2) ** grid.n_dims for grid in self.grids)
+
+        def fixed_point() -> Arguments:
+            return [*addresses(queue, (*sums, largest)), (chunk.rows * corners).bit_length()]
+
+        for kernel in self.to_tables:
+            self._launch(kernel, chunk, g + fixed_point())
+        queue.launch(self.to_floats, ceil_div(end - begin, THREADS), *fixed_point(), *chunk.dparams, begin, end)
+
+    def _launch(
+        self, kernel: Kernel, chunk: Chunk, arguments: Arguments, first_level: int = 0, sliced: bool = True
+    ) -> None:
+        """There are enough slices for each to fit in L2, and more if a small batch needs them to fill the device."""
+        blocks = ceil_div(chunk.rows * self.lanes, THREADS)
+        to_fill = ceil_div(BLOCKS_TO_FILL * self.signature.limits.multiprocessors, blocks)
+        slices = max(1, min(self.levels - first_level, max(self.slices_for_l2, to_fill))) if sliced else 1
+        chunk.queue.launch(kernel, (blocks, slices), *chunk.encoding(first_level), *arguments)

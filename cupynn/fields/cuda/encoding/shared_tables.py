@@ -1,0 +1,82 @@
+"""Launches the kernels that hold a grid's first levels in shared memory, where the batch is large enough to pay."""
+
+from __future__ import annotations
+
+from itertools import takewhile
+
+from cupynn.fields.cuda.chunk import Arguments, Chunk
+from cupynn.fields.cuda.encoding.headers import encoding_source, grid_settings
+from cupynn.fields.cuda.features import wants_table_gradient
+from cupynn.fields.cuda.signature import Signature
+from cupynn.fields.spec import views
+from cupynn.fields.spec.model import Grid, Model, side_by_side
+from cupynn.runtime.kernel import Kernel
+
+THREADS = 1024
+MOST_VALUES = 16  # Of a thread's numbers, which have 64 registers between them.
+LEAST_ROWS = 2**15
+ROWS_FOR_AN_ENTRY = 1  # In each block, to repay moving the table in or out.
+
+
+def _only_grid(model: Model) -> tuple[Grid, int] | None:
+    """The grid and its first column, if there is just one and its values are not combined with others."""
+    children, grids = side_by_side(model.encoding), views.grids(model)
+    if len(grids) != 1 or grids[0] not in children:
+        return None
+    return grids[0], sum(child.width for child in children[: children.index(grids[0])])
+
+
+class SharedTables:
+    """`gather` and `scatter` return how many levels they have dealt with."""
+
+    def __init__(self, signature: Signature, has_network: bool) -> None:
+        self.signature, self.has_network = signature, has_network
+        self.gathers = self.scatters = None
+        found = _only_grid(signature.model)
+        if not found or signature.params != (0,) or signature.parts * found[0].n_dims > MOST_VALUES:
+            return
+        self.grid, self.column = found
+        room = signature.limits.shared_bytes // signature.real_bytes
+        self.sizes = list(takewhile(lambda size: size <= room, (level.size for level in self.grid.levels)))
+        if not self.sizes:
+            return
+        groups = [size for size in (1, 2, 4, 8) if size <= self.grid.n_features and size * max(self.sizes) <= room]
+        self.group = max(size for size in groups if size == 1 or size * signature.parts <= MOST_VALUES)
+        self.jobs_per_level = self.grid.n_features // self.group
+        if has_network and len(self.sizes) == len(self.grid.levels):  # The caches serve a few small levels well enough.
+            self.gathers = self._kernel(scatters=False)
+        if wants_table_gradient(signature) and signature.pass_.dparams == (signature.parts - 1,):
+            self.scatters = self._kernel(scatters=True)
+
+    def _kernel(self, scatters: bool) -> Kernel:
+        source, capacity = encoding_source(self.signature, 1, self.has_network, True, scatters), max(self.sizes)
+        source.define(COLUMN=self.column, GROUP=self.group, CAPACITY=capacity, SCATTERS=scatters)
+        source.alias(Settings=grid_settings(source, self.grid))
+        shared_bytes = self.group * capacity * self.signature.real_bytes
+        return source.kernel("encodings/shared_tables.cu", "shared_tables", THREADS, shared_bytes)
+
+    def gather(self, chunk: Chunk, arguments: Arguments) -> int:
+        if not self.gathers or self._worthwhile_levels(chunk.rows) < len(self.sizes):
+            return 0
+        return self._launch(self.gathers, chunk, len(self.sizes), arguments)
+
+    def scatter(self, chunk: Chunk, arguments: Arguments) -> int:
+        return (
+            self._launch(self.scatters, chunk, self._worthwhile_levels(chunk.rows), arguments) if self.scatters else 0
+        )
+
+    def _shares(self, levels: int) -> int:
+        return max(1, self.signature.limits.multiprocessors // (levels * self.jobs_per_level))
+
+    def _worthwhile_levels(self, rows: int) -> int:
+        for levels in range(len(self.sizes) if rows >= LEAST_ROWS else 0, 0, -1):
+            if rows >= ROWS_FOR_AN_ENTRY * self.sizes[levels - 1] * self._shares(levels):
+                return levels
+        return 0
+
+    def _launch(self, kernel: Kernel, chunk: Chunk, levels: int, arguments: Arguments) -> int:
+        if levels:
+            chunk.queue.launch(
+                kernel, (levels * self.jobs_per_level, self._shares(levels)), *chunk.encoding(), *arguments
+            )
+        return levels

@@ -1,0 +1,1 @@
+"""Launches a network's kernels, on one of three paths."""

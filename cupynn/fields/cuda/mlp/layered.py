@@ -1,0 +1,208 @@
+"""Launches a network one layer at a time: the path for any size, precision and order."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from typing import NamedTuple
+
+from cupynn.fields.cuda.chunk import Arguments, Chunk, Gradient, ScratchLayout
+from cupynn.fields.cuda.encoding.direct import direct_features
+from cupynn.fields.cuda.features import (
+    SCALE_BYTES,
+    FeatureBuffers,
+    feature_count,
+    term_scale_bytes,
+    wants_feature_gradient,
+)
+from cupynn.fields.cuda.mlp.layer_product import LayerProduct
+from cupynn.fields.cuda.mlp.packed_weights import PackedWeights
+from cupynn.fields.cuda.mlp.weight_gradient import Blocks, Job, WeightGradient
+from cupynn.fields.cuda.signature import BLOCK, Signature
+from cupynn.fields.cuda.source import Source
+from cupynn.fields.spec.model import Activation, Layer, Network
+from cupynn.runtime.device import Queue
+from cupynn.runtime.kernel import Kernel, ceil_div, round_up
+
+EDGE_THREADS = 64
+EDGE_ROWS = EDGE_THREADS // 32 * BLOCK
+NO_ROWS = Blocks(0, 0)
+
+
+class _Matrix(NamedTuple):
+    layer: Layer
+    skip: bool
+    forward: bool
+
+
+class _Parameters(NamedTuple):
+    """Addresses, for each part."""
+
+    values: list[int]
+    gradient: Gradient
+    blocks: list[int]
+
+
+class LayeredNetwork:
+    def __init__(self, signature: Signature, network: Network, layout: ScratchLayout) -> None:
+        self.signature, self.layers = signature, network.layers
+        self.direct = direct_features(signature)
+        self.buffers = FeatureBuffers(signature, layout, has_values=not self.direct)
+        self._reserve(network, layout)
+        self.packed = PackedWeights(signature)
+        self.places: dict[_Matrix, int] = {}
+        for layer, forward in itertools.product(self.layers, (True, False) if signature.backward else (True,)):
+            self.places[_Matrix(layer, False, forward)] = self.packed.add(
+                layer.weights, layer.n_out, layer.n_in, forward
+            )
+            if layer.skip is not None:
+                n_in = self.layers[0].n_in
+                self.places[_Matrix(layer, True, forward)] = self.packed.add(layer.skip, layer.n_out, n_in, forward)
+        self.packed.finish()
+        self.weight_gradients = [self._weight_gradient(i) for i in range(len(self.layers)) if signature.pass_.dparams]
+
+        def product(ending: str, width: int, activation: Activation = Activation("None")) -> LayerProduct:  # noqa: B008
+            return LayerProduct(signature, ending, width, activation)
+
+        hidden = self.values[-1].width
+        self.to_values = product("ToHiddenValues", hidden, network.activation)
+        self.to_sums = product("ToOutputSums", self.sums.width)
+        self.to_deltas = product("ToHiddenDeltas", hidden, network.activation)
+        self.to_features = (
+            product("ToFeatureGradients", self.values[0].width) if wants_feature_gradient(signature) else None
+        )
+        products = self.to_values, self.to_sums, self.to_deltas, self.to_features
+        self.row_multiple = max(EDGE_ROWS, *[each.block_rows for each in products if each])
+        self.load_inputs = self._edge_kernel("layer_inputs", network)
+        self.finish_outputs = self._edge_kernel("layer_outputs", network)
+
+    def _reserve(self, network: Network, layout: ScratchLayout) -> None:
+        signature = self.signature
+
+        def matrix(columns: int, item_bytes: int = signature.operand_bytes) -> Blocks:
+            return Blocks.reserve(layout, ceil_div(columns, BLOCK), signature.parts * item_bytes)
+
+        def hidden_layers(distinct: int) -> list[Blocks]:
+            """One matrix for each hidden layer, taking turns among `distinct` buffers."""
+            pool = [matrix(layer.n_out) for layer in self.layers[:-1][:distinct]]
+            return [pool[index % distinct] for index in range(len(self.layers) - 1)]
+
+        depth = len(self.layers)
+        keeps_output = network.activation.name == "ReLU"
+        needs_values = bool(signature.pass_.dparams) or (signature.backward and keeps_output)
+        self.values = [
+            matrix(feature_count(signature)),
+            *hidden_layers(depth if needs_values else 2),
+        ]  # Layers' inputs.
+        self.kept = hidden_layers(depth) if signature.backward and not keeps_output else self.values[1:]
+        self.sums = matrix(self.layers[-1].n_out, signature.real_bytes)
+        self.deltas = [*hidden_layers(2), matrix(self.layers[-1].n_out)] if signature.backward else [NO_ROWS]
+        self.forward_scales = layout.reserve(signature.parts * SCALE_BYTES)
+        self.term_scales = layout.reserve(term_scale_bytes(signature))
+        self.last_deltas, self.last_term_scales = self.deltas[-1], self.term_scales  # For the last layer's gradient.
+        if signature.parts_apart and signature.backward:
+            self.last_deltas = matrix(self.layers[-1].n_out)
+            self.last_term_scales = layout.reserve(term_scale_bytes(signature))
+
+    def _weight_gradient(self, index: int) -> WeightGradient:
+        layer, is_last = self.layers[index], index + 1 == len(self.layers)
+        deltas, scales = (
+            (self.last_deltas, self.last_term_scales) if is_last else (self.deltas[index], self.term_scales)
+        )
+        jobs = [Job.of_weights(layer, deltas, self.values[index], scales)]
+        if layer.skip is not None:
+            jobs.append(Job(deltas, self.values[0], scales, (layer.skip, -1, layer.n_out, self.layers[0].n_in)))
+        return WeightGradient(self.signature, jobs)
+
+    def _edge_kernel(self, name: str, network: Network) -> Kernel:
+        source = Source(self.signature)
+        source.scales(network.activation if self.signature.scaled else Activation("None"))
+        if name == "layer_outputs":
+            source.activation("OutputActivation", network.output_activation)
+            source.outputs()
+            return source.kernel("mlp/layer_outputs.cu", name, EDGE_THREADS)
+        layers = network.layers if self.signature.scales_biases else [Layer(0, 0, 0)]  # Other models share the kernel.
+        source.layers("LAYERS", layers)
+        source.define(DEPTH=len(layers) - 1)
+        if self.direct:
+            source.define(N_INPUTS=self.signature.model.n_inputs)
+            source.alias(Source=self.direct.declare(source))
+        else:
+            source.include("fields/buffers.cuh")
+            source.alias(Source="Features")
+        return source.kernel("mlp/layer_inputs.cu", name, EDGE_THREADS)
+
+    def adders(self, capacity: int) -> int:
+        """How many may add to one weight's gradient in a launch."""
+        return max(each.adders(capacity) for each in self.weight_gradients)
+
+    def extra_bytes(self, capacity: int) -> int:
+        """The scratch memory that does not grow with each row."""
+        return self.packed.bytes
+
+    def start(self, queue: Queue, params: list[int], gradient: Gradient, extra: int) -> Callable[[Chunk], None]:
+        """Returns what runs a chunk through the network. `extra` is the address of `extra_bytes`."""
+        parameters = _Parameters(params, gradient, self.packed.pack(queue, params, extra))
+
+        def run(chunk: Chunk) -> None:
+            self._forward(chunk, parameters)
+            if self.signature.backward:
+                self._backward(chunk, parameters)
+
+        return run
+
+    def _product(self, chunk: Chunk, parameters: _Parameters, rows: Blocks, matrix: _Matrix) -> Arguments:
+        """Product. A skip that the layer does not have is an empty one."""
+        place = self.places.get(matrix)
+        if place is None:
+            return [0] * (2 + self.signature.parts)
+        return [*rows.arguments(chunk), *[address + place for address in parameters.blocks]]
+
+    def _forward_ending(self, chunk: Chunk, parameters: _Parameters, index: int) -> Arguments:
+        """ForwardEnding."""
+        layer = self.layers[index]
+        bias = *parameters.values, layer.bias or 0, 0 if layer.bias is None else layer.n_out
+        reader = layer.skip if index else layer.weights
+        matrix = -1 if reader is None else reader, layer.n_out, self.layers[0].n_in
+        return [*bias, *chunk.real_x(), chunk.rows, *matrix, *chunk.row_values(self.forward_scales)]
+
+    def _forward(self, chunk: Chunk, parameters: _Parameters) -> None:
+        rows, scales = round_up(chunk.rows, self.row_multiple), chunk.row_values(self.forward_scales)
+        features = chunk.x() if self.direct else self.buffers.features(chunk)
+        inputs = features + [chunk.rows, parameters.values[0]] + scales + self.values[0].arguments(chunk)
+        chunk.queue.launch(self.load_inputs, rows // EDGE_ROWS, *inputs)
+        for index, layer in enumerate(self.layers):
+            products = self._product(chunk, parameters, self.values[index], _Matrix(layer, False, True))
+            products += self._product(chunk, parameters, self.values[0], _Matrix(layer, True, True))
+            ending = self._forward_ending(chunk, parameters, index)
+            if index + 1 == len(self.layers):
+                self.to_sums.launch(chunk, rows, products, [*ending, *self.sums.arguments(chunk)])
+            else:
+                values, kept = self.values[index + 1], self.kept[index]
+                kept_arguments: Arguments = [0, 0] if kept == values else kept.arguments(chunk)
+                self.to_values.launch(chunk, rows, products, [*ending, *values.arguments(chunk), *kept_arguments])
+        outputs = chunk.y() + chunk.cotangents() + [chunk.rows] + self.sums.arguments(chunk)
+        outputs += self.deltas[-1].arguments(chunk) + scales
+        outputs += chunk.row_values(self.buffers.backward_scales) + chunk.row_values(self.term_scales)
+        outputs += self.last_deltas.arguments(chunk) + chunk.row_values(self.last_term_scales)
+        chunk.queue.launch(self.finish_outputs, rows // EDGE_ROWS, *outputs)
+
+    def _backward(self, chunk: Chunk, parameters: _Parameters) -> None:
+        rows = round_up(chunk.rows, self.row_multiple)
+        scales = chunk.row_values(self.forward_scales) + chunk.row_values(self.buffers.backward_scales)
+        no_product: Arguments = [0] * (2 + self.signature.parts)
+        reached_features = False
+        for index, layer in reversed(list(enumerate(self.layers))):
+            main, skip = (
+                self._product(chunk, parameters, self.deltas[index], _Matrix(layer, each, False))
+                for each in (False, True)
+            )
+            if self.weight_gradients:
+                self.weight_gradients[index].add(chunk, parameters.gradient)
+            if index:
+                ending = scales + self.kept[index - 1].arguments(chunk) + self.deltas[index - 1].arguments(chunk)
+                self.to_deltas.launch(chunk, rows, main + no_product, ending)
+            if self.to_features and (index == 0 or layer.skip is not None):
+                products = skip + (no_product if index else main)
+                self.to_features.launch(chunk, rows, products, [*self.buffers.gradients(chunk), int(reached_features)])
+                reached_features = True

@@ -1,0 +1,120 @@
+"""Launches the product that turns stored deltas and inputs into matrices' gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from cupynn.fields.cuda.chunk import Arguments, Chunk, Gradient, ScratchLayout
+from cupynn.fields.cuda.features import SCALE_BYTES
+from cupynn.fields.cuda.signature import BLOCK, RESERVED_SHARED_BYTES, Signature
+from cupynn.fields.cuda.source import Source
+from cupynn.fields.spec.model import Activation, Layer
+from cupynn.runtime.kernel import ceil_div
+
+WARPS_ON_A_MULTIPROCESSOR = 8
+MOST_JOBS = 8  # In one launch.
+JOB_ARGUMENTS = 11
+LEAST_TILES = 16  # For a block; fewer would spend more on the closing atomics than on the product.
+
+
+class Blocks(NamedTuple):
+    """A matrix in scratch memory, `width` blocks wide."""
+
+    place: int
+    width: int
+
+    @classmethod
+    def reserve(cls, layout: ScratchLayout, width: int, number_bytes: int) -> Blocks:
+        """`number_bytes` is the size of all the parts of one value."""
+        return cls(layout.reserve(width * BLOCK * number_bytes), width)
+
+    def arguments(self, chunk: Chunk) -> Arguments:
+        """BlockMatrix."""
+        return [chunk.scratch(self.place), self.width]
+
+
+class Job(NamedTuple):
+    deltas: Blocks
+    inputs: Blocks
+    term_scales: int  # A place in scratch memory.
+    target: tuple[int, int, int, int]  # GradientTarget.
+
+    @classmethod
+    def of_weights(cls, layer: Layer, deltas: Blocks, inputs: Blocks, term_scales: int) -> Job:
+        target = layer.weights, -1 if layer.bias is None else layer.bias, layer.n_out, layer.n_in
+        return cls(deltas, inputs, term_scales, target)
+
+
+def pipeline_stages(signature: Signature, stage_bytes: int, blocks: int) -> int:
+    """Up to four, in the shared memory that each of `blocks` blocks has; but two matter more than a second block."""
+    available = signature.limits.shared_bytes - RESERVED_SHARED_BYTES * blocks
+    if stage_bytes > available:
+        raise RuntimeError(f"this pass needs {stage_bytes:,} bytes of shared memory, and the GPU has {available:,}")
+    return min(4, max(available // blocks // stage_bytes, min(2, available // stage_bytes)))
+
+
+class WeightGradient:
+    """With `x_padding`, there is one job, whose inputs are not in scratch but are x, then columns of that value."""
+
+    def __init__(self, signature: Signature, jobs: Sequence[Job], x_padding: float | None = None) -> None:
+        self.signature, self.x_padding = signature, x_padding
+        height, width = max(job.deltas.width for job in jobs), max(job.inputs.width for job in jobs)
+        warpgroups = signature.has_warpgroups and min(height, width) > 4
+        if warpgroups:
+            own_height, own_width, down, across = 2, 8, 4, 2 if width > 8 else 1
+        else:
+            sides = (2, 4) if signature.operand == "float64" else (4, 4)  # They fill 128 registers.
+            own_height, own_width = (
+                side if size > side else 2 if size > 2 else 1 for size, side in zip((height, width), sides, strict=True)
+            )
+            wide = width > 2 * own_width and signature.scaled  # A wider region reads the deltas less often.
+            down, across = 2, 4 if wide else 2
+        self.region = down * own_height, across * own_width
+        blocks = WARPS_ON_A_MULTIPROCESSOR // (down * across)
+        self.most_blocks = blocks * signature.limits.multiprocessors
+        self.batches = [jobs[first : first + MOST_JOBS] for first in range(0, len(jobs), MOST_JOBS)]
+
+        roomy = signature.scaled and signature.has_room
+        terms = max(1, (96 // blocks if roomy else 0) // sum(self.region))
+        scale_bytes = SCALE_BYTES * (1 + signature.scales_biases)
+        stage_bytes = terms * BLOCK * (sum(self.region) * BLOCK * signature.operand_bytes + scale_bytes)
+        stages = pipeline_stages(signature, stage_bytes, blocks)
+        source = Source(signature)
+        source.scales(Activation("None"))
+        source.define(HEIGHT=own_height, WIDTH=own_width, WARPS_ACROSS=across, TERMS_PER_STEP=terms)
+        source.define(STAGES=stages, MIN_BLOCKS=blocks, MOST_JOBS=MOST_JOBS, WARPGROUPS=warpgroups)
+        source.define(READS_X=x_padding is not None)
+        shared_bytes = stages * stage_bytes + 32 * signature.parts
+        self.kernel = source.kernel(
+            "mlp/weight_gradient.cu", "weight_gradient", 32 * down * across, shared_bytes, warpgroups
+        )
+
+    def _regions(self, job: Job) -> int:
+        return ceil_div(job.deltas.width, self.region[0]) * ceil_div(job.inputs.width, self.region[1])
+
+    def _most_shares(self, jobs: Sequence[Job], rows: int) -> int:
+        return max(1, min(self.most_blocks // sum(map(self._regions, jobs)), ceil_div(rows, LEAST_TILES * BLOCK)))
+
+    def adders(self, capacity: int) -> int:
+        return max(self._most_shares(jobs, capacity) for jobs in self.batches)
+
+    def add(self, chunk: Chunk, gradient: Gradient) -> None:
+        tiles = ceil_div(chunk.rows, BLOCK)
+        for jobs in self.batches:
+            tiles_per_share = ceil_div(tiles, self._most_shares(jobs, chunk.rows))
+            arguments: Arguments = [tiles, tiles_per_share]
+            for job in jobs:
+                arguments += (
+                    *job.deltas.arguments(chunk),
+                    *job.inputs.arguments(chunk),
+                    *chunk.row_values(job.term_scales),
+                    *job.target,
+                    self._regions(job),
+                )
+            arguments += [0] * (JOB_ARGUMENTS * (MOST_JOBS - len(jobs)))
+            arguments += (*chunk.real_x(), chunk.rows, self.signature.model.n_inputs, float(self.x_padding or 0))
+            blocks = sum(map(self._regions, jobs)), ceil_div(tiles, tiles_per_share)
+            for part, address in enumerate(gradient.parts):
+                if address:
+                    chunk.queue.launch(self.kernel, blocks, address, gradient.stride, part, *arguments)

@@ -1,0 +1,1 @@
+"""What a field is: from its configs to a `Model`, and its initial parameters."""

@@ -1,0 +1,197 @@
+"""Works out which inputs each encoding reads, and which columns it and its padding fill."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from cupynn.common import checks
+from cupynn.fields.levels import grid_levels, to_float32
+from cupynn.fields.spec import config, model
+from cupynn.fields.spec.config import Composite, EncodingConfig, GridConfig
+from cupynn.runtime.kernel import round_up
+
+
+@dataclass(frozen=True)
+class Part:
+    """An encoding with its inputs. `width` includes the padding that the Composite around it has asked for."""
+
+    config: EncodingConfig
+    begin: int
+    n_dims: int
+    width: int
+    alignment: int = 1
+    children: tuple[Part, ...] = ()
+
+    def padded_to(self, width: int) -> Part:
+        children = self.children
+        if isinstance(self.config, Composite) and self.config.reduction != "Concatenation":
+            children = tuple(child.padded_to(width) for child in children)
+        elif children:
+            children = (*children[:-1], children[-1].padded_to(children[-1].width + width - self.width))
+        return dataclasses.replace(self, width=width, children=children)
+
+    def aligned(self, alignment: int) -> Part:
+        return self.padded_to(round_up(self.width, alignment))
+
+
+def plan(encoding: EncodingConfig, begin: int, n_dims: int) -> Part:
+    """Lays out `encoding` over the `n_dims` inputs from `begin` on."""
+    name = type(encoding).__name__
+    match encoding:
+        case Composite():
+            return _plan_composite(encoding, begin, n_dims)
+        case config.NRC():
+            if n_dims < 8:
+                raise ValueError(f"NRC takes at least 8 inputs, got {n_dims}")
+            waves = config.TriangleWave(encoding.n_frequencies, n_dims_to_encode=3)
+            blobs = config.OneBlob(encoding.n_bins, n_dims_to_encode=5, formulas=encoding.formulas)
+            return _plan_composite(Composite([waves, blobs, config.Identity()]), begin, n_dims)
+        case GridConfig():
+            if n_dims > checks.MAX_GRID_INPUTS:
+                raise ValueError(f"{name} takes 1 to {checks.MAX_GRID_INPUTS} inputs, got {n_dims}")
+            width = encoding.n_levels * encoding.n_features_per_level + n_dims * encoding.include_input
+            return Part(encoding, begin, n_dims, width, encoding.n_features_per_level)
+        case config.SphericalHarmonics() if n_dims != 3:
+            raise ValueError(f"{name} takes 3 inputs, got {n_dims}")
+    return Part(encoding, begin, n_dims, _parameter_free(encoding, begin, n_dims).width)
+
+
+def _plan_composite(composite: Composite, begin: int, n_dims: int) -> Part:
+    parts = [plan(child, begin + first, count) for child, first, count in _input_ranges(composite, n_dims) if count]
+    parts = [part.aligned(part.alignment) for part in parts]
+    alignment = math.lcm(*(part.alignment for part in parts))
+    if composite.reduction == "Concatenation":
+        width = 0
+        for index, part in enumerate(parts):
+            end = round_up(width + part.width, parts[index + 1].alignment if index + 1 < len(parts) else 1)
+            parts[index], width = part.padded_to(end - width), end
+    else:
+        parts = [part.aligned(alignment) for part in parts]
+        widths = [part.width for part in parts]
+        if len(set(widths)) > 1:
+            raise ValueError(f"the reduction {composite.reduction} needs nested encodings of one width, got {widths}")
+        width = max(widths, default=0)
+    return Part(composite, begin, n_dims, width, alignment, tuple(parts))
+
+
+def _input_ranges(composite: Composite, n_dims: int) -> list[tuple[EncodingConfig, int, int]]:
+    """Each child with its first input and its number of inputs."""
+    children: Any = composite.nested  # Parsing has left no dict in it.
+    counts = [child.n_dims_to_encode for child in children]
+    if None in counts and any(child.dims_to_encode_begin is not None for child in children):
+        raise ValueError("in a Composite that uses dims_to_encode_begin, every nested encoding needs n_dims_to_encode")
+    if counts.count(None) > 1:
+        raise ValueError(f"only one nested encoding may omit n_dims_to_encode, but {counts.count(None)} do")
+    rest = max(n_dims - sum(filter(None, counts)), 0)
+    ranges, first = [], 0
+    for child, count in zip(children, counts, strict=True):
+        first = first if child.dims_to_encode_begin is None else child.dims_to_encode_begin
+        count = rest if count is None else count
+        if first + count > n_dims:
+            raise ValueError(
+                f"n_dims_to_encode and dims_to_encode_begin must stay within the Composite's {n_dims} inputs, but its "
+                f"{type(child).__name__} would read {count} from input {first} on"
+            )
+        ranges.append((child, first, count))
+        first += count
+    return ranges
+
+
+class Emitter:
+    """Turns parts into the model's nodes, handing out parameters from `offset` on."""
+
+    def __init__(self, offset: int) -> None:
+        self.offset = offset
+
+    def emit(self, part: Part, row_major: bool) -> model.Encoding:
+        """`row_major` is how tiny-cuda-nn would store the features, on which its OneBlob's values depend."""
+        encoding = part.config
+        if isinstance(encoding, Composite):
+            if encoding.reduction == "Concatenation" or not part.children:
+                return _concatenate([self.emit(child, row_major) for child in part.children])
+            children = [self.emit(child, prefers_rows(part)) for child in part.children]
+            operation: Any = encoding.reduction
+            return model.Reduction(operation, tuple(children)) if part.width and children[1:] else children[0]
+        if isinstance(encoding, GridConfig):
+            return self._emit_grid(encoding, part)
+        formulas = encoding.formulas if isinstance(encoding, config.QuirkyConfig) else "clean"
+        values = _parameter_free(encoding, part.begin, part.n_dims, wrap=row_major and formulas == "tcnn")
+        zeros = isinstance(encoding, config.Empty) and formulas == "tcnn_jit"
+        padding = model.Constant(part.width - values.width, 0.0 if zeros else 1.0)
+        padding_first = isinstance(encoding, config.SphericalHarmonics) and formulas == "tcnn"
+        return _concatenate([padding, values] if padding_first else [values, padding])
+
+    def _emit_grid(self, grid: GridConfig, part: Part) -> model.Encoding:
+        levels = grid_levels(grid, part.n_dims, self.offset)
+        self.offset += grid.n_features_per_level * sum(level.size for level in levels)
+        interpolation: Any = grid.interpolation
+        hash_: Any = grid.hash if isinstance(grid, config.HashGrid) else "CoherentPrime"
+        n_features, stochastic = grid.n_features_per_level, grid.stochastic_interpolation
+        values = model.Grid(part.begin, part.n_dims, n_features, levels, interpolation, hash_, stochastic)
+        inputs = model.Identity(part.begin, part.n_dims * grid.include_input)
+        padding = model.Constant(part.width - values.width - inputs.width, float(grid.include_input))
+        return _concatenate([values, inputs, padding])
+
+
+def prefers_rows(part: Part) -> bool:
+    """Whether tiny-cuda-nn stores this part sample by sample on its way into a network or a reduction."""
+    while part.children:
+        part = part.children[0]
+    return not isinstance(part.config, GridConfig | config.SphericalHarmonics)
+
+
+def find_coordinates(encoding: model.Encoding) -> list[tuple[int, model.Identity]]:
+    """For each input that reaches the network as it is, one column that holds it, and that column's encoding."""
+    found, column = {}, 0
+    for child in encoding.children if isinstance(encoding, model.Concatenation) else (encoding,):
+        if isinstance(child, model.Identity) and child.scale:
+            found.update({child.begin + axis: (column + axis, child) for axis in range(child.n_dims)})
+        column += child.width
+    return list(found.values())
+
+
+def padding(encoding: model.Encoding) -> np.ndarray:
+    """Which columns are constant."""
+    if isinstance(encoding, model.Concatenation):
+        return np.concatenate([padding(child) for child in encoding.children])
+    if isinstance(encoding, model.Reduction):
+        return np.logical_and.reduce([padding(child) for child in encoding.children])
+    return np.full(encoding.width, isinstance(encoding, model.Constant))
+
+
+def columns_of_ones(encoding: model.Encoding) -> tuple[int, ...]:
+    """The constant columns, unless all the padding is zeros."""
+    has_ones = any(isinstance(leaf, model.Constant) and leaf.value for leaf in model.leaves(encoding))
+    return tuple(np.flatnonzero(padding(encoding)).tolist()) if has_ones else ()
+
+
+def _parameter_free(encoding: EncodingConfig, begin: int, n_dims: int, wrap: bool = False) -> model.Leaf:
+    match encoding:
+        case config.Identity():
+            return model.Identity(begin, n_dims, to_float32(encoding.scale), to_float32(encoding.offset))
+        case config.Frequency():
+            return model.Frequency(begin, n_dims, encoding.n_frequencies)
+        case config.TriangleWave():
+            return model.TriangleWave(begin, n_dims, encoding.n_frequencies)
+        case config.OneBlob():
+            return model.OneBlob(begin, n_dims, encoding.n_bins, min(encoding.n_bins, 32) if wrap else 0)
+        case config.SphericalHarmonics():
+            return model.SphericalHarmonics(begin, encoding.degree)
+        case config.Empty():
+            return model.Constant(0, 1.0)
+    raise ValueError(f"{type(encoding).__name__} is not an encoding that cupynn can compute")
+
+
+def _concatenate(children: list[model.Encoding]) -> model.Encoding:
+    flat: list[model.Encoding] = []
+    for child in children:
+        if child.width:
+            flat += child.children if isinstance(child, model.Concatenation) else [child]
+    if len(flat) > 1:
+        return model.Concatenation(tuple(flat))
+    return flat[0] if flat else model.Constant(0, 1.0)

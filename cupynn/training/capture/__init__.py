@@ -1,0 +1,1 @@
+"""Records steps as CUDA graphs, and keeps them true to the loss."""

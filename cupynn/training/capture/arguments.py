@@ -1,0 +1,106 @@
+"""Splits a step's arguments into arrays and numbers, which a replay can change, and the rest, which it cannot."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterator, Sequence
+from enum import Enum
+from typing import Any
+
+import numpy as np
+
+import cupynn.autodiff as ad
+from cupynn.autodiff import Array
+from cupynn.autodiff.ops.random import Generator
+from cupynn.fields.field import Field
+from cupynn.runtime.device import Device
+from cupynn.training.kernels import write_words
+
+# These never change, or change only in memory on the device, which a replay reads afresh.
+_CONSTANT_TYPES = (type(None), bool, np.bool_, str, bytes, Enum, np.dtype, Field, Generator)
+_ARRAY, _FLOAT, _INTEGER, _CONSTANT, _MAPPING, _SEQUENCE = range(6)
+
+
+class Arguments:
+    """Calls with equal `signature`s launch the same kernels."""
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.arrays: list[Array] = []  # Wherever the caller had them.
+        self.owners: list[Any] = []  # For each, an object that keeps its memory from being reused.
+        self.numbers: list[int | float] = []
+        self.opaque: type | None = None  # Of an argument that might change unseen.
+        self.signature = tuple(map(self._describe, args)), self._describe(kwargs) if kwargs else (_MAPPING, (), ())
+
+    def _describe(self, value: Any) -> tuple[Any, ...]:
+        if isinstance(value, Array):
+            return self._describe_array(value, value.memory)
+        if isinstance(value, _CONSTANT_TYPES):
+            return _CONSTANT, value
+        if isinstance(value, float | np.floating):
+            self.numbers.append(float(value))
+            return (_FLOAT,)
+        if isinstance(value, int | np.integer):
+            self.numbers.append(int(value))
+            return (_INTEGER,)
+        if type(value) is dict:
+            return _MAPPING, tuple(value), tuple(map(self._describe, value.values()))
+        if type(value) in (list, tuple) or (isinstance(value, tuple) and hasattr(value, "_make")):
+            return _SEQUENCE, type(value), tuple(map(self._describe, value))
+        if hasattr(value, "__dlpack_device__"):
+            return self._describe_array(ad.from_dlpack(value), value)
+        self.opaque = type(value)
+        return _CONSTANT, value
+
+    def _describe_array(self, array: Array, owner: Any) -> tuple[Any, ...]:
+        self.arrays.append(array)
+        self.owners.append(owner)
+        return _ARRAY, array.shape, array.dtype
+
+    def lasting(self, index: int) -> Array:
+        """An array to keep. Another library's is borrowed again, since its stream waits when the first loan ends."""
+        array, owner = self.arrays[index], self.owners[index]
+        return array if owner is array.memory else ad.from_dlpack(owner)
+
+    def rebuilt(self, arrays: Sequence[Array], numbers: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
+        """The same arguments, with these in place of the arrays and numbers."""
+        supplies = iter(arrays), iter(numbers)
+        args, kwargs = self.signature
+        return [_rebuild(node, *supplies) for node in args], _rebuild(kwargs, *supplies)
+
+
+def _rebuild(node: Any, arrays: Iterator[Array], numbers: Iterator[Array]) -> Any:
+    kind = node[0]
+    if kind == _CONSTANT:
+        return node[1]
+    if kind not in (_MAPPING, _SEQUENCE):
+        return next(arrays if kind == _ARRAY else numbers)
+    items = [_rebuild(child, arrays, numbers) for child in node[2]]
+    return dict(zip(node[1], items, strict=True)) if kind == _MAPPING else getattr(node[1], "_make", node[1])(items)
+
+
+class Numbers:
+    """Python numbers as arrays without axes, in one piece of memory that a single launch refills."""
+
+    def __init__(self, values: Sequence[int | float], device: Device, float_type: np.dtype) -> None:
+        self.device = device
+        self.arrays: list[Array] = []
+        self._bytes = b""
+        if not values:
+            return
+        types = [float_type if isinstance(value, float) else np.dtype(np.int64) for value in values]
+        self._layout = struct.Struct("<" + "".join({"f": "f4x", "d": "d"}.get(dtype.char, "q") for dtype in types))
+        self._words = device.empty((len(values),), np.int64)
+        self.arrays = [Array(self._words[i : i + 1].view(dtype)[0, ...], device) for i, dtype in enumerate(types)]
+        self.set(values)
+
+    def set(self, values: Sequence[int | float]) -> None:
+        if not values:
+            return
+        try:
+            packed = self._layout.pack(*values)
+        except (OverflowError, struct.error):
+            raise ValueError(f"a number among step's arguments is too large for the device: {values}") from None
+        if packed != self._bytes:
+            self._bytes = b""
+            write_words(self.device, self._words, memoryview(packed).cast("q").tolist())
+            self._bytes = packed

@@ -1,0 +1,1 @@
+"""What a trainer reads and writes: checkpoints, and tiny-cuda-nn's configs and snapshots."""

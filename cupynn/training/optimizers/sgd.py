@@ -1,0 +1,31 @@
+"""Plain gradient descent."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from cupynn.common.config import setting
+from cupynn.runtime.device import Gpu
+from cupynn.training.optimizers.base import Descent, register
+from cupynn.training.optimizers.clock import StepState
+from cupynn.training.optimizers.update import Update
+from cupynn.training.settings import non_negative
+
+
+@dataclass(frozen=True, repr=False)
+class SGD(Descent):
+    """Plain gradient descent."""
+
+    l2_reg: float = setting(non_negative, 1e-8)
+
+
+class SgdUpdate(Update[SGD]):
+    def launch(self, gpu: Gpu) -> None:
+        self.launch_elementwise(gpu, "sgd", self.span, self.settings.l2_reg)
+
+    def compute(self, state: StepState) -> None:
+        weights = self.span.weights
+        weights -= state.rate * (self.span.gradient + self.settings.l2_reg * weights)
+
+
+register(SGD, SgdUpdate)

@@ -1,1 +1,0 @@
-"""What each optimizer does to a span of parameters: a launch of its kernels, and the NumPy twin."""
