@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,11 +13,12 @@ from cupynn.autodiff.array import Array, ArrayLike
 from cupynn.autodiff.ops import conversion, inplace
 from cupynn.common import checks
 from cupynn.common.files import PathLike
-from cupynn.fields import explanation, files, widening
-from cupynn.fields.operation import ArrayQueries, MaxLevel
+from cupynn.fields import explanation, files, queries, widening
+from cupynn.fields.arrays import ARRAYS, MaxLevel
+from cupynn.fields.request import Request
 from cupynn.fields.spec import initial
 from cupynn.fields.spec.config import EncodingLike, NetworkLike
-from cupynn.fields.spec.dicts import FIELD_KEYS, field_dict, parse_encoding, parse_network
+from cupynn.fields.spec.dicts import FIELD_KEYS, parse_encoding, parse_network
 from cupynn.fields.spec.layout import build_model
 from cupynn.fields.spec.model import Model
 from cupynn.fields.spec.views import blocks, grids
@@ -67,16 +69,17 @@ class Field:
     def _place(self, device: Device, deterministic: bool, max_level: int | None = None) -> None:
         self._device, self._deterministic = device, deterministic
         self._levels = MaxLevel(self._checked_max_level(max_level), device) if grids(self._model) else None
+        self._request = Request(self._model, y=(0,), has_max_level=bool(self._levels), deterministic=deterministic)
 
     def __call__(self, x: ArrayLike, params: ArrayLike | None = None) -> Array:
         """The values, of shape (..., n_output_dims)."""
-        return self._at(x, params).value()
+        return queries.value(ARRAYS, self._request, *self._inputs(x, params))
 
     def value_and_grad(
         self, x: ArrayLike, params: ArrayLike | None = None, *, output: int | None = 0
     ) -> tuple[Array, Array]:
         """The values (..., O), and the gradient in x of one output (..., D). `output=None` gives all: (..., O, D)."""
-        return self._at(x, params).value_and_grad(output)
+        return queries.value_and_grad(ARRAYS, self._request, *self._inputs(x, params), output=output)
 
     def value_grad_laplacian(
         self,
@@ -87,7 +90,7 @@ class Field:
         axes: Iterable[int] | None = None,
     ) -> tuple[Array, Array, Array]:
         """As `value_and_grad`, and the Laplacian (...), or (..., O). It sums over `axes`, by default every input."""
-        return self._at(x, params).value_grad_laplacian(output, axes)
+        return queries.value_grad_laplacian(ARRAYS, self._request, *self._inputs(x, params), output=output, axes=axes)
 
     def views(self, params: ArrayLike | None = None) -> dict[str, Array]:
         """Each matrix, bias and grid level by name, such as "layer0.weight" and "grid0.level3". They share memory."""
@@ -98,19 +101,15 @@ class Field:
         """A table of the precision and the kernels that each kind of pass uses on this device, with the reasons."""
         return explanation.table(self._model, self._device.limits if isinstance(self._device, Gpu) else None)
 
-    def _at(self, x: ArrayLike, params: ArrayLike | None) -> ArrayQueries:
-        levels = self._levels.setting if self._levels else None
-        return ArrayQueries(self._model, self._converted(x), self._checked_params(params), levels, self._deterministic)
-
-    def _converted(self, values: ArrayLike) -> Array:
-        if isinstance(values, Array) and values.device is self._device and values.dtype == self._dtype:
-            return values
-        return conversion.asarray(values, self._dtype, self._device)
+    def _inputs(self, x: ArrayLike, params: ArrayLike | None) -> tuple[Array, ...]:
+        """Those of `_request`. This is the only place where a caller's values are converted."""
+        x, params = conversion.as_operand(x, self._dtype, self._device), self._checked_params(params)
+        return (x, params) if self._levels is None else (x, params, self._levels.array)
 
     def _checked_params(self, params: ArrayLike | None) -> Array:
         if params is None:
             return self._params
-        array = self._converted(params)
+        array = conversion.as_operand(params, self._dtype, self._device)
         if array.shape != (self.n_params,):
             found = f"{array.size:,} of shape {array.shape}"
             raise ValueError(f"expected {self.n_params:,} parameters in one axis, got {found}")
@@ -147,7 +146,7 @@ class Field:
 
     @property
     def _max_level(self) -> Array | None:
-        return self._levels.setting.array if self._levels else None
+        return self._levels.array if self._levels else None
 
     @property
     def n_input_dims(self) -> int:
@@ -199,10 +198,11 @@ class Field:
         """Changes a 16-bit field's precision to float32, or back. Its parameters are float32 either way."""
         widens = widened and widening.rounds(self._given_model)
         self._model = widening.in_float32(self._given_model) if widens else self._given_model
+        self._request = replace(self._request, model=self._model)
 
     def _config(self) -> dict[str, Any]:
         """All that decides the function of the parameters, apart from `max_level`, as JSON."""
-        return field_dict(self._model, self._encoding, self._network)
+        return copy.deepcopy(self._model.config)
 
     @classmethod
     def _from_config(

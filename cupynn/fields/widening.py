@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import lru_cache
 
-from cupynn.fields.rule import Call
+from cupynn.fields.request import Request
 from cupynn.fields.spec.model import Model
 
 
@@ -16,8 +16,8 @@ def rounds(model: Model) -> bool:
 
 @lru_cache(maxsize=1024)  # Plans are found by a model's identity.
 def in_float32(model: Model) -> Model:
-    return replace(model, precision="float32")
+    return replace(model, precision="float32", config=model.config | {"precision": "float32"})
 
 
-def call_in_float32(call: Call) -> Call:
-    return call._replace(pass_=replace(call.pass_, model=in_float32(call.pass_.model), output_dtype=None))
+def request_in_float32(request: Request) -> Request:
+    return replace(request, model=in_float32(request.model), output_dtype=None)

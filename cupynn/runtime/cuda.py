@@ -23,6 +23,7 @@ from cupynn.runtime.transcript import Transcript
 OLDEST_CAPABILITY = 75
 _DEFAULT_SHARED_BYTES = 48 * 1024  # A kernel must ask for more than this.
 _ALREADY_CURRENT = nullcontext()
+_current_index = cupy.cuda.runtime.getDevice
 _launch_kernel = cupy.cuda.driver.launchKernel
 _capture_lock = threading.RLock()  # Freeing memory waits for the whole device, which could spoil a capture.
 
@@ -96,17 +97,19 @@ class Cuda(Gpu):
 
     def current(self) -> AbstractContextManager[Any]:
         """Makes this CuPy's current device for a `with` block."""
-        return _ALREADY_CURRENT if cupy.cuda.runtime.getDevice() == self.index else cupy.cuda.Device(self.index)
+        return _ALREADY_CURRENT if _current_index() == self.index else cupy.cuda.Device(self.index)
 
     def empty(self, shape: Shape, dtype: Any) -> Memory:
-        with self.current():
-            try:
-                return cupy.ndarray(shape, dtype)
-            except MemoryError:
-                if self.capturing:
-                    raise
-            self.release_unused()  # CuPy has tried its own cache, but knows nothing of dropped graphs.
+        if _current_index() != self.index:  # Every call comes here, and a `with` block costs as much as this test.
+            with cupy.cuda.Device(self.index):
+                return self.empty(shape, dtype)
+        try:
             return cupy.ndarray(shape, dtype)
+        except MemoryError:
+            if self.capturing:
+                raise
+        self.release_unused()  # CuPy has tried its own cache, but knows nothing of dropped graphs.
+        return cupy.ndarray(shape, dtype)
 
     def zeros(self, shape: Shape, dtype: Any) -> Memory:
         memory = self.empty(shape, dtype)
@@ -140,6 +143,9 @@ class Cuda(Gpu):
             values = memory.get()
         self._keeper.collect()
         return values
+
+    def owns(self, values: Any) -> bool:
+        return type(values) is cupy.ndarray and values.data.device_id == self.index
 
     def synchronize(self) -> None:
         with self.current():
@@ -175,7 +181,7 @@ class Cuda(Gpu):
         return loan.view()
 
     def launch_all(self, launches: Sequence[Launch], stream: int | None = None) -> None:
-        if cupy.cuda.runtime.getDevice() != self.index:
+        if _current_index() != self.index:
             with cupy.cuda.Device(self.index):
                 return self.launch_all(launches, stream)
         thread, functions = self._thread, self._functions

@@ -114,6 +114,10 @@ class Device(ABC):
     def download(self, memory: Memory) -> np.ndarray:
         """The values on the host, once computed. On a GPU, `memory` must be contiguous."""
 
+    def owns(self, values: object) -> bool:
+        """Whether `values` is an array of this device's own library, on this device."""
+        return False
+
     def synchronize(self) -> None:  # noqa: B027 (the CPU has nothing to wait for)
         """Waits for the work on the current stream."""
 
@@ -132,6 +136,9 @@ class Cpu(Device):
 
     def download(self, memory: np.ndarray) -> np.ndarray:
         return memory
+
+    def owns(self, values: object) -> bool:
+        return type(values) is np.ndarray
 
 
 class Gpu(Device, Launcher):

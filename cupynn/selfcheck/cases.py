@@ -9,10 +9,9 @@ import numpy as np
 
 import cupynn as cn
 from cupynn.autodiff.lazy.fusion import deferred
-from cupynn.fields import cuda, reference
 from cupynn.fields.calculus.numbers import REAL, Algebra
-from cupynn.fields.call import Pass
 from cupynn.fields.cuda.mlp.paths import Path
+from cupynn.fields.request import Request
 from cupynn.fields.spec.config import EncodingLike
 from cupynn.fields.spec.layout import build_model
 from cupynn.runtime.device import Device, Gpu
@@ -58,12 +57,11 @@ def _field(
 ) -> Case:
     def compute(device: Device) -> Named:
         model = build_model(inputs, 3, encoding, network, precision)
-        pass_ = passes.training_pass(model, algebra) if trains else Pass(model, algebra, y=(0,))
+        request = passes.training_pass(model, algebra) if trains else Request(model, algebra, y=(0,))
         operands = passes.upload(device, passes.random_operands(model, algebra, np.random.default_rng(0), batch))
         operands = replace(operands, deterministic=deterministic)
-        if isinstance(device, Gpu):
-            return passes.by_name(device, model, cuda.run(device, pass_, operands, fastest))
-        return passes.by_name(device, model, reference.run(pass_, operands))
+        queue = device if isinstance(device, Gpu) else None
+        return passes.by_name(device, model, passes.run(queue, request, operands, fastest))
 
     has_kinks = network.activation == "ReLU" and trains and precision == "float16"
     return Case(f"{name}, {precision}", compute, FLIPPED_RELUS if has_kinks else TOLERANCES[precision])

@@ -4,19 +4,60 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
+from cupynn.fields import cuda, reference
 from cupynn.fields.calculus.numbers import Algebra, Number
-from cupynn.fields.call import Operands, Pass, Results
+from cupynn.fields.cuda.mlp.paths import Path
+from cupynn.fields.request import Request
 from cupynn.fields.spec import views
 from cupynn.fields.spec.model import Model
-from cupynn.runtime.device import Device, Memory
+from cupynn.runtime.device import Device, Memory, Queue
 
 Named = dict[str, np.ndarray]
 
 TOLERANCES = {"float16": 1e-2, "bfloat16": 8e-2, "float32": 1e-4, "float64": 1e-10}
+
+
+@dataclass
+class Operands:
+    """Each number has an entry for every part of its type. None is a zero."""
+
+    x: Number[Memory]
+    params: Number[Memory]
+    g: Number[Memory] = ()
+    max_level: Memory | None = None
+    sink: Memory | None = None
+    residual: Any = None
+    keep_residual: bool = False
+    deterministic: bool = False
+
+
+@dataclass
+class Results:
+    y: list[Memory]
+    dx: list[Memory]
+    dparams: list[Memory]
+    residual: Any
+
+
+def run(queue: Queue | None, request: Request, operands: Operands, fastest: Path = "resident") -> Results:
+    """Without a tape, on the kernels or else on NumPy. The operands decide which inputs the request has."""
+    numbers = operands.x, operands.params, operands.g if request.is_backward else ()
+    x, params, g = (tuple(i for i, part in enumerate(number) if part is not None) for number in numbers)
+    request = replace(request, x=x, params=params, g=g, has_max_level=operands.max_level is not None)
+    inputs = [part for number in (*numbers, [operands.max_level]) for part in number if part is not None]
+    options = operands.residual, operands.keep_residual, operands.sink
+    if queue is None:
+        outputs, residual = reference.run(request, inputs, *options)
+    else:
+        plan = cuda.plan(request, queue, inputs, operands.deterministic, fastest)
+        outputs, residual = plan.run(queue, list(map(queue.address, inputs)), *options)
+    n_y, n_by_rows = len(request.y), len(request.y) + len(request.dx)
+    return Results(outputs[:n_y], outputs[n_y:n_by_rows], outputs[n_by_rows:], residual)
 
 
 def random_params(model: Model, rng: np.random.Generator) -> np.ndarray:
@@ -67,10 +108,10 @@ def random_operands(
     return Operands(number(random_points(model, rng, batch)), params, g)
 
 
-def training_pass(model: Model, algebra: Algebra) -> Pass:
+def training_pass(model: Model, algebra: Algebra) -> Request:
     """All that a derivative with real parameters can ask for."""
     everything = tuple(range(algebra.size))
-    return Pass(model, algebra, everything, everything, everything[-1:])
+    return Request(model, algebra, everything, everything, everything[-1:])
 
 
 def upload(device: Device, operands: Operands) -> Operands:

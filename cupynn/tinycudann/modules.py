@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from cupynn.common import checks
+from cupynn.fields.spec.model import Model
 from cupynn.tinycudann import bindings as _C
 from cupynn.tinycudann.bindings import free_temporary_memory, rtc_set_cache_dir
 from cupynn.tinycudann.native import Config, NativeModule, Precision, describe_both, evaluate, wants_float32_outputs
 from cupynn.torch.queries import explain
-from cupynn.torch.queue import default_device
-from cupynn.torch.spec import DTYPES, Spec, read
+from cupynn.torch.queue import DTYPES, default_device
+from cupynn.torch.spec import initial_params, read
 
 __all__ = ["Encoding", "Module", "Network", "NetworkWithInputEncoding", "null_tensor_like", "null_tensor_to_none"]
 __all__ += ["free_temporary_memory", "rtc_set_cache_dir", "supports_jit_fusion"]
@@ -39,10 +40,10 @@ class Module(torch.nn.Module):
         vars(self).update(arguments)
         self.seed, self.dtype = seed, dtype or torch.float16
         self.loss_scale = _C.default_loss_scale(_PRECISIONS[self.dtype])
-        spec = self._configure(float32_outputs=dtype is None and wants_float32_outputs())
-        self.params = torch.nn.Parameter(spec.initial_params(seed, default_device()))
+        model = self._configure(float32_outputs=dtype is None and wants_float32_outputs())
+        self.params = torch.nn.Parameter(initial_params(model, seed, default_device()))
 
-    def _configure(self, float32_outputs: bool) -> Spec:
+    def _configure(self, float32_outputs: bool) -> Model:
         try:
             encoding, network = self._config("encoding_config"), self._config("network_config")
         except ValueError as error:
@@ -53,8 +54,8 @@ class Module(torch.nn.Module):
         )
         self._jit_fusion, plain = False, read(self._specs[0])
         self.n_input_dims, self.n_output_dims = plain.model.n_inputs, plain.model.n_outputs
-        self.dtype = plain.output_dtype
-        return plain
+        self.dtype = DTYPES[plain.output_dtype or plain.model.dtype]
+        return plain.model
 
     def _config(self, key: str) -> Config | None:
         if key in vars(self) and not isinstance(vars(self)[key], Mapping):

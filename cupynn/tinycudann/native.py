@@ -12,12 +12,13 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from cupynn.fields.request import Request
 from cupynn.fields.spec.dicts import EXTENSIONS, parse_encoding, parse_network
 from cupynn.fields.spec.layout import TILE
 from cupynn.runtime.kernel import round_up
 from cupynn.torch import internals, queue
 from cupynn.torch.queries import module_query, query
-from cupynn.torch.spec import Spec, describe, read
+from cupynn.torch.spec import describe, initial_params, read
 
 Config = Mapping[str, Any]
 Gradients = tuple[Tensor | None, ...]
@@ -63,7 +64,7 @@ def describe_both(
 
     def text(encoding: Config | None) -> str:
         parts = parse_encoding(encoding, lenient=True), parse_network(network, lenient=True)
-        return describe(n_input_dims, n_output_dims, *parts, precision.value, narrow_output=narrow_output).text
+        return describe(n_input_dims, n_output_dims, *parts, precision.value, narrow_output=narrow_output)
 
     try:
         plain = text(encoding)
@@ -112,31 +113,31 @@ class NativeModule:
         self._owner._jit_fusion = bool(value)
 
     @property
-    def _spec(self) -> Spec:
+    def _request(self) -> Request:
         return read(self._owner._specs[self.jit_fusion])
 
     def n_input_dims(self) -> int:
-        return self._spec.model.n_inputs
+        return self._request.model.n_inputs
 
     def n_output_dims(self) -> int:
-        model = self._spec.model
+        model = self._request.model
         return round_up(model.n_outputs, TILE) if model.network else model.n_outputs
 
     def n_params(self) -> int:
-        return self._spec.model.n_params
+        return self._request.model.n_params
 
     def output_precision(self) -> Precision:
-        return Precision(self._spec.narrow_output or self._spec.model.dtype)
+        return Precision(self._request.output_dtype or self._request.model.dtype)
 
     def param_precision(self) -> Precision:
-        return Precision(self._spec.model.precision)
+        return Precision(self._request.model.precision)
 
     def initial_params(self, seed: int) -> Tensor:
-        return self._spec.initial_params(seed, self._device or queue.default_device())
+        return initial_params(self._request.model, seed, self._device or queue.default_device())
 
     def hyperparams(self) -> dict[str, Any]:
         """The config, with every default spelled out."""
-        encoding, network = copy.deepcopy([self._spec.config[key] for key in ("encoding", "network")])
+        encoding, network = copy.deepcopy([self._request.model.config[key] for key in ("encoding", "network")])
         if network is None:
             return encoding
         return {"otype": "NetworkWithInputEncoding", "encoding": encoding, "network": network}
@@ -146,7 +147,7 @@ class NativeModule:
 
     def _values(self, x: Tensor, params: Tensor) -> Tensor:
         """Recorded by autograd. The padding is zeros."""
-        y = evaluate(self._spec.text, x, params)
+        y = evaluate(self._owner._specs[self.jit_fusion], x, params)
         padding = self.n_output_dims() - y.shape[-1]
         return torch.nn.functional.pad(y, (0, padding)) if padding else y
 

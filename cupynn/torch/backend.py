@@ -1,27 +1,20 @@
-"""Runs one call of a field on tensors. Nothing here is recorded by autograd."""
+"""Runs one request of a primitive on tensors. Nothing here is recorded by autograd."""
 
 from __future__ import annotations
 
-import json
 import operator
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from functools import lru_cache
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from cupynn.fields import cuda, reference
-from cupynn.fields.calculus.numbers import Algebra
-from cupynn.fields.call import VECTOR_BYTES, Pass
-from cupynn.fields.rule import Call
+from cupynn.runtime.device import Shape
+from cupynn.runtime.primitive import PRIMITIVES, VECTOR_BYTES, Primitive
 from cupynn.torch import internals, queue
-from cupynn.torch.calls import BoundCall, bind
-from cupynn.torch.spec import Spec, read
+from cupynn.torch.queue import DTYPES
 
-Layout = tuple[tuple[int, ...], torch.dtype]
-
-KEPT_JOBS = 64  # For each call.
 _PLAIN = frozenset((Tensor, torch.nn.Parameter))
 
 
@@ -34,66 +27,6 @@ def are_plain(tensors: Sequence[Tensor]) -> bool:
     return not tensors[0].is_meta and _PLAIN.issuperset(map(type, tensors))
 
 
-def run(
-    bound: BoundCall,
-    inputs: Sequence[Tensor],
-    max_level: Tensor | None,
-    residual: Tensor | None = None,
-    keep_residual: bool = False,
-) -> tuple[list[Tensor], Tensor | None]:
-    """The call's outputs, and if it was asked for one and has one, a residual that speeds up its first derivative."""
-    if is_intercepted(inputs):
-        return _operator(list(inputs), max_level, bound.spec.text, _to_text(bound.call)), None
-    return _run(bound, inputs, max_level, residual, keep_residual)
-
-
-@torch.compiler.disable  # Under compiled autograd, Dynamo would free a tensor once only its address is in use.
-def _run(
-    bound: BoundCall, inputs: Sequence[Tensor], max_level: Tensor | None, residual: Tensor | None, keep_residual: bool
-) -> tuple[list[Tensor], Tensor | None]:
-    """Inputs of a form that the kernels have taken as they were need no second look. That spares most host time."""
-    spec, call, target = bound.spec, bound.call, queue.current(inputs[0])
-    if target is None:
-        return _run_numpy(spec, call, _readable(spec, call, inputs), max_level), None
-    deterministic = spec.deterministic or torch.are_deterministic_algorithms_enabled()
-    addresses = list(map(Tensor.data_ptr, inputs))
-    forms = [
-        (t.shape, t.stride(), t.dtype, t.get_device(), t.is_neg(), address % VECTOR_BYTES if address else None)
-        for t, address in zip(inputs, addresses, strict=False)
-    ]
-    job = bound.jobs.get(key := (deterministic, *forms))
-    if job is None:
-        readable = _readable(spec, call, inputs)
-        operands = call.operands(readable)
-        operands.deterministic = deterministic
-        job, addresses = cuda.prepare(target, call.pass_, operands), list(map(Tensor.data_ptr, readable))
-        if all(map(operator.is_, readable, inputs)):
-            if len(bound.jobs) >= KEPT_JOBS:
-                bound.jobs.clear()
-            bound.jobs[key] = job
-    return job.run(target, addresses, max_level, residual, keep_residual)
-
-
-def _readable(spec: Spec, call: Call, inputs: Sequence[Tensor]) -> list[Tensor]:
-    """The inputs as plain memory of the right type and size. An assignment to `.data` may have changed either."""
-    model, device, batch = spec.model, inputs[0].device, inputs[0].shape[0]
-    layouts: list[Layout] = [((batch, model.n_inputs), spec.dtype)] * len(call.x)
-    layouts += [((model.n_params,), spec.dtype)] * len(call.params)
-    layouts += [((batch, model.n_outputs), spec.output_dtype)] * len(call.g)
-    readable = []
-    for tensor, (shape, dtype) in zip(inputs, layouts, strict=True):
-        if tensor.shape != shape or tensor.device != device:
-            raise RuntimeError(
-                f"expected a tensor of shape {shape} on {device}, got {tuple(tensor.shape)} on {tensor.device}; "
-                "was the module changed between its forward and backward passes?"
-            )
-        tensor = with_memory(tensor if tensor.dtype is dtype else tensor.to(dtype))
-        if len(shape) == 1 and (tensor.data_ptr() % VECTOR_BYTES or not tensor.is_contiguous()):
-            tensor = tensor.clone(memory_format=torch.contiguous_format)
-        readable.append(tensor)
-    return readable
-
-
 def with_memory(tensor: Tensor) -> Tensor:
     """A tensor whose memory holds its values. PyTorch has lazy negations, and zeros that own no memory."""
     if not tensor.data_ptr() and tensor.numel():
@@ -101,52 +34,109 @@ def with_memory(tensor: Tensor) -> Tensor:
     return tensor.resolve_neg() if tensor.is_neg() else tensor
 
 
-def _run_numpy(spec: Spec, call: Call, inputs: Sequence[Tensor], max_level: Tensor | None) -> list[Tensor]:
-    operands = call.operands([tensor.detach().to(spec.dtype).numpy() for tensor in inputs])
-    operands.max_level = None if max_level is None else max_level.numpy()
-    results = reference.run(replace(call.pass_, output_dtype=None), operands)
-    y = [torch.from_numpy(part).to(spec.output_dtype) for part in results.y]
-    return y + [torch.from_numpy(part) for part in results.dx + results.dparams]
+def run(
+    primitive: Primitive,
+    request: Any,
+    inputs: Sequence[Tensor],
+    residual: Tensor | None = None,
+    keep_residual: bool = False,
+) -> tuple[list[Tensor], Tensor | None]:
+    """The outputs, and if it was asked for one and has one, a residual that speeds up their first derivative."""
+    if is_intercepted(inputs):
+        return _operator(list(inputs), primitive.name, _to_text(primitive, request)), None
+    return run_now(primitive, request, inputs, residual, keep_residual)
 
 
-def new_outputs(bound: BoundCall, like: Tensor, batch: int, leading: tuple[int, ...] = ()) -> list[Tensor]:
-    """Uninitialised tensors with the shapes of the call's outputs, after the `leading` axes."""
-    spec, model, pass_ = bound.spec, bound.spec.model, bound.call.pass_
-    layouts: list[Layout] = [((batch, model.n_outputs), spec.output_dtype)] * len(pass_.y)
-    layouts += [((batch, model.n_inputs), spec.dtype)] * len(pass_.dx)
-    layouts += [((model.n_params,), spec.dtype)] * len(pass_.dparams)
-    return [like.new_empty((*leading, *shape), dtype=dtype) for shape, dtype in layouts]
+@torch.compiler.disable  # Under compiled autograd, Dynamo would free a tensor once only its address is in use.
+def run_now(
+    primitive: Primitive, request: Any, inputs: Sequence[Tensor], residual: Tensor | None, keep_residual: bool
+) -> tuple[list[Tensor], Tensor | None]:
+    """Inputs of a form that the kernels have taken as they were need no second look. That spares most host time."""
+    target = queue.current(inputs[0])
+    if target is None:
+        return _run_twin(primitive, request, _readable(primitive, request, inputs)), None
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    addresses = list(map(Tensor.data_ptr, inputs))
+    forms = [
+        (t.shape, t.stride(), t.dtype, t.get_device(), t.is_neg(), address % VECTOR_BYTES if address else None)
+        for t, address in zip(inputs, addresses, strict=False)
+    ]
+    plan = primitive.plans.get(key := (request, deterministic, *forms))
+    if plan is None:
+        readable = _readable(primitive, request, inputs)
+        plan, addresses = primitive.plan(request, target, readable, deterministic), list(map(Tensor.data_ptr, readable))
+        if all(map(operator.is_, readable, inputs)):
+            primitive.keep_plan(key, plan)
+    return plan.run(target, addresses, residual, keep_residual)
+
+
+def _readable(primitive: Primitive, request: Any, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """The inputs as plain memory of the right type and size. An assignment to `.data` may have changed either."""
+    signature, device, readable = primitive.signature(request), inputs[0].device, []
+    shapes = signature.shapes(signature.inputs, [tensor.shape for tensor in inputs])
+    for tensor, kind, shape in zip(inputs, signature.inputs, shapes, strict=True):
+        if tensor.shape != shape or tensor.device != device:
+            raise RuntimeError(
+                f"expected a tensor of shape {shape} on {device}, got {tuple(tensor.shape)} on {tensor.device}; "
+                "was the module changed between its forward and backward passes?"
+            )
+        dtype = DTYPES[kind.dtype]
+        tensor = with_memory(tensor if tensor.dtype is dtype else tensor.to(dtype))
+        if kind.aligned and (tensor.data_ptr() % VECTOR_BYTES or not tensor.is_contiguous()):
+            tensor = tensor.clone(memory_format=torch.contiguous_format)
+        readable.append(tensor)
+    return readable
+
+
+def _run_twin(primitive: Primitive, request: Any, inputs: Sequence[Tensor]) -> list[Tensor]:
+    arrays = [(t.float() if t.dtype in (torch.float16, torch.bfloat16) else t).detach().numpy() for t in inputs]
+    outputs = zip(primitive.twin(request, arrays)[0], primitive.signature(request).outputs, strict=True)
+    return [torch.from_numpy(output).to(DTYPES[kind.dtype]) for output, kind in outputs]
+
+
+def new_outputs(
+    primitive: Primitive, request: Any, like: Tensor, input_shapes: Sequence[Shape], leading: Shape = ()
+) -> list[Tensor]:
+    """Uninitialised tensors with the shapes of the outputs, after the `leading` axes."""
+    signature = primitive.signature(request)
+    outputs = zip(signature.shapes(signature.outputs, input_shapes), signature.outputs, strict=True)
+    return [like.new_empty((*leading, *shape), dtype=DTYPES[kind.dtype]) for shape, kind in outputs]
+
+
+def define_operator(name: str, arguments: str, decode: Callable[..., tuple[Primitive, Any, Sequence[Tensor]]]) -> Any:
+    """A node for traced graphs. It needs no derivative: tracers see through the autograd function.
+
+    `decode` takes the node's arguments to a primitive, a request and its inputs.
+    """
+
+    def compute(*values: Any) -> list[Tensor]:
+        return run_now(*decode(*values), None, False)[0]
+
+    def shapes(*values: Any) -> list[Tensor]:
+        primitive, request, inputs = decode(*values)
+        return new_outputs(primitive, request, inputs[0], [tensor.shape for tensor in inputs])
+
+    schema = f"({arguments}) -> Tensor[]"
+    if hasattr(torch.library, "custom_op"):  # From PyTorch 2.4 on.
+        torch.library.custom_op(f"cupynn::{name}", compute, mutates_args=(), schema=schema).register_fake(shapes)
+    else:
+        _library.define(name + schema)
+        _library.impl(name, compute, "CompositeExplicitAutograd")
+        _library.impl(name, shapes, "Meta")
+    return getattr(torch.ops.cupynn, name).default
 
 
 @lru_cache(maxsize=1024)
-def _to_text(call: Call) -> str:
-    pass_ = call.pass_
-    algebra = pass_.algebra.slopes, pass_.algebra.duals
-    return json.dumps([algebra, pass_.y, pass_.dx, pass_.dparams, call.x, call.params, call.g])
+def _to_text(primitive: Primitive, request: Any) -> str:
+    return primitive.to_text(request)
 
 
 @lru_cache(maxsize=1024)
-def _from_text(spec_text: str, call_text: str) -> BoundCall:
-    spec = read(spec_text)
-    algebra, y, dx, dparams, x, params, g = map(tuple, json.loads(call_text))
-    return bind(spec, Call(Pass(spec.model, Algebra(*algebra), y, dx, dparams), x, params, g))
+def _from_text(name: str, text: str) -> tuple[Primitive, Any]:
+    return PRIMITIVES[name], PRIMITIVES[name].from_text(text)
 
 
-def _run_traced(inputs: list[Tensor], max_level: Tensor | None, spec: str, call: str) -> list[Tensor]:
-    return _run(_from_text(spec, call), inputs, max_level, None, False)[0]
-
-
-def _shapes(inputs: list[Tensor], max_level: Tensor | None, spec: str, call: str) -> list[Tensor]:
-    return new_outputs(_from_text(spec, call), inputs[0], inputs[0].shape[0])
-
-
-# A call as a node of a traced graph. It needs no derivative: tracers see through the autograd function.
-_SCHEMA = "(Tensor[] inputs, Tensor? max_level, str spec, str call) -> Tensor[]"
-if hasattr(torch.library, "custom_op"):  # From PyTorch 2.4 on.
-    torch.library.custom_op("cupynn::call", _run_traced, mutates_args=(), schema=_SCHEMA).register_fake(_shapes)
-else:
-    _library = torch.library.Library("cupynn", "DEF")
-    _library.define(f"call{_SCHEMA}")
-    _library.impl("call", _run_traced, "CompositeExplicitAutograd")
-    _library.impl("call", _shapes, "Meta")
-_operator = torch.ops.cupynn.call.default
+_library = torch.library.Library("cupynn", "FRAGMENT")
+_operator = define_operator(
+    "primitive", "Tensor[] inputs, str name, str request", lambda inputs, name, text: (*_from_text(name, text), inputs)
+)

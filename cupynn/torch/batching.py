@@ -1,33 +1,35 @@
-"""What `torch.vmap` does with a call."""
+"""What `torch.vmap` does with a primitive."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from cupynn.runtime.primitive import ROWS, Primitive
 from cupynn.torch import backend, internals
-from cupynn.torch.calls import BoundCall
 
 Tensors = tuple[Tensor, ...]  # Never a list: under `grad`, PyTorch would silently take one for a constant.
 Run = Callable[..., Tensors]
 Axes = Sequence[int | None]  # Of each input, the axis that is mapped over.
 
 
-def map_call(run: Run, bound: BoundCall, inputs: Sequence[Tensor], axes: Axes, size: int) -> Tensors:
-    """Rows are independent, so the mapped axis joins them, unless each slice has parameters or a sum of its own."""
-    call = bound.call
-    params = range(len(call.x), len(call.x) + len(call.params))
-    batch = _leading(inputs[0], axes[0], size).shape[1]
+def map_request(
+    run: Run, primitive: Primitive, request: Any, inputs: Sequence[Tensor], axes: Axes, size: int
+) -> Tensors:
+    """The mapped axis joins the rows if they are independent, and every input that all rows share stays one."""
+    signature = primitive.signature(request)
+    mapped = [_leading(tensor, axis, size) for tensor, axis in zip(inputs, axes, strict=True)]
     if not size:
-        return tuple(backend.new_outputs(bound, inputs[0], batch, (0,)))
-    if call.pass_.dparams or any(axes[position] is not None for position in params):
+        return tuple(backend.new_outputs(primitive, request, inputs[0], [each.shape[1:] for each in mapped], (0,)))
+    by_rows = [kind.shape[:1] == (ROWS,) for kind in signature.inputs]
+    maps_shared = any(axis is not None and not has_rows for axis, has_rows in zip(axes, by_rows, strict=True))
+    if maps_shared or not signature.rows_are_independent:
         return map_slices(run, inputs, axes, size)
-    joined = [
-        tensor if position in params else _leading(tensor, axis, size).flatten(0, 1)
-        for position, (tensor, axis) in enumerate(zip(inputs, axes, strict=True))
-    ]
+    joined = [mapped[i].flatten(0, 1) if has_rows else inputs[i] for i, has_rows in enumerate(by_rows)]
+    batch = mapped[by_rows.index(True)].shape[1]
     return tuple([output.unflatten(0, (size, batch)) for output in run(*joined)])
 
 

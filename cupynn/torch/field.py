@@ -15,8 +15,8 @@ from cupynn.fields.spec import views
 from cupynn.fields.spec.config import EncodingLike, NetworkLike
 from cupynn.fields.spec.dicts import parse_encoding, parse_network
 from cupynn.torch.queries import check_params, explain, module_query
-from cupynn.torch.queue import default_device
-from cupynn.torch.spec import Spec, describe, read
+from cupynn.torch.queue import DTYPES, default_device
+from cupynn.torch.spec import describe, initial_params, read
 
 DeviceLike = torch.device | str | int | None
 
@@ -41,16 +41,16 @@ class Field(torch.nn.Module):
         device: DeviceLike = None,
     ) -> None:
         spec = describe(n_input_dims, n_output_dims, encoding, network, precision, deterministic=deterministic)
-        self._adopt(spec, spec.initial_params(seed, _resolve(device)))
+        self._adopt(spec, initial_params(read(spec).model, seed, _resolve(device)))
 
-    def _adopt(self, spec: Spec, params: Tensor) -> None:
+    def _adopt(self, spec: str, params: Tensor) -> None:
         super().__init__()
-        self._spec = spec.text
-        self.n_input_dims, self.n_output_dims = spec.model.n_inputs, spec.model.n_outputs
-        self.n_params = spec.model.n_params
+        self._spec, model = spec, read(spec).model
+        self.n_input_dims, self.n_output_dims = model.n_inputs, model.n_outputs
+        self.n_params = model.n_params
         self.metadata: dict[str, Any] = {}
         self.params = torch.nn.Parameter(params)
-        self._n_levels = self._max_level = max((len(grid.levels) for grid in views.grids(spec.model)), default=None)
+        self._n_levels = self._max_level = max((len(grid.levels) for grid in views.grids(model)), default=None)
         # Not a buffer: DistributedDataParallel would rewrite that before every forward pass, and spoil earlier ones.
         self._device_max_level = self._max_level_on(params.device)
 
@@ -65,21 +65,21 @@ class Field(torch.nn.Module):
 
         This is one pass, and so is its backward. `x` need not require a gradient.
         """
-        return self._query("value_and_grad", x, params, output)
+        return self._query("value_and_grad", x, params, output=output)
 
     def value_grad_laplacian(
         self, x: Tensor, params: Tensor | None = None, *, output: int | None = 0, axes: Iterable[int] | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
         """As `value_and_grad`, and the Laplacian (...), or (..., O). It sums over `axes`, by default every input."""
         return self._query(
-            "value_grad_laplacian", x, params, output, tuple(axes) if isinstance(axes, Iterable) else axes
+            "value_grad_laplacian", x, params, output=output, axes=tuple(axes) if isinstance(axes, Iterable) else axes
         )
 
-    def _query(self, name: str, x: Tensor, params: Tensor | None, *options: Any) -> Any:
+    def _query(self, name: str, x: Tensor, params: Tensor | None, **options: Any) -> Any:
         params, max_level = self.params if params is None else params, self._device_max_level
         if max_level is not None and isinstance(params, Tensor) and max_level.device != params.device:
             max_level = self._max_level_on(params.device)
-        return module_query(self, name, self._spec, x, params, max_level, *options)
+        return module_query(self, name, self._spec, x, params, max_level, **options)
 
     def explain(self) -> str:
         """A table of the precision and the kernels that each kind of pass uses on this device, with the reasons."""
@@ -132,11 +132,11 @@ class Field(torch.nn.Module):
         return self.params.device
 
     def _config(self) -> dict[str, Any]:
-        return read(self._spec).config
+        return read(self._spec).model.config
 
     def save(self, path: PathLike, metadata: Mapping[str, Any] | None = None) -> None:
         """Writes a file for `cupynn.torch.load` or `cupynn.load`. `metadata` is by default `self.metadata`."""
-        values = self.params.detach().to("cpu", read(self._spec).dtype).numpy()
+        values = self.params.detach().to("cpu", DTYPES[read(self._spec).model.dtype]).numpy()
         field = array_field.Field._from_config(self._config(), "cpu", values, self.deterministic)
         field.max_level = self._max_level
         field.save(path, self.metadata if metadata is None else metadata)

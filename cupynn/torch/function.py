@@ -1,123 +1,119 @@
-"""Puts calls of a field on PyTorch's tape. Their derivatives are calls too, so every order is recorded alike."""
+"""Puts any `Primitive` on PyTorch's tape. Its derivatives are primitives too, so every order is recorded alike."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from cupynn.fields import rule
+from cupynn.runtime.primitive import Primitive, not_zero
 from cupynn.torch import backend, batching, internals
 from cupynn.torch.batching import Tensors
-from cupynn.torch.calls import BoundCall, bind
-from cupynn.torch.rounding import Watch
 
 Derivatives = Sequence[Tensor | None]
+Observer = Callable[[Any, Sequence[Tensor], Tensors], None]  # Takes a request, its inputs and its outputs.
 
 
 @dataclass(eq=False, slots=True)
-class _Job:
-    """The part of a function's arguments that autograd does not look into."""
+class _Static:
+    """The argument of the autograd function that autograd does not look into."""
 
-    bound: BoundCall
+    primitive: Primitive
+    request: Any
     residual: Tensor | None
     grad_enabled: bool = field(repr=False)  # `torch.jit.trace` checks that a run without gradients prints the same.
-    watch: Watch | None = field(default=None, repr=False)
+    observer: Observer | None = field(default=None, repr=False)
 
 
 def apply(
-    bound: BoundCall,
+    primitive: Primitive,
+    request: Any,
     inputs: Sequence[Tensor],
-    max_level: Tensor | None,
     residual: Tensor | None = None,
-    watch: Watch | None = None,
+    observer: Observer | None = None,
 ) -> Tensors:
-    """A `watch` inspects this pass and those of its derivatives."""
+    """Runs a request and records it. An `observer` sees this run, and those of its derivatives."""
     grad_enabled = torch.is_grad_enabled()
     if internals.may_be_transformed():
-        return TransformedCall.apply(_Job(bound, residual, grad_enabled), max_level, *inputs)
+        return TransformedCall.apply(_Static(primitive, request, residual, grad_enabled), *inputs)
     inputs = tuple(map(internals.outside_transforms, inputs))
-    if max_level is not None:
-        max_level = internals.outside_transforms(max_level)
     if grad_enabled or internals.may_carry_tangents() or torch.jit.is_tracing():
-        outputs = _record(_Job(bound, residual, grad_enabled, watch), max_level, *inputs)
+        outputs = _record(_Static(primitive, request, residual, grad_enabled, observer), *inputs)
     else:  # Nothing would be recorded, as in an ordinary backward pass, so the autograd function's host time is spared.
-        outputs = tuple(backend.run(bound, inputs, max_level, residual)[0])
-    if watch is not None:
-        watch.inspect(bound, inputs, max_level, outputs)
+        outputs = tuple(backend.run(primitive, request, inputs, residual)[0])
+    if observer is not None:
+        observer(request, inputs, outputs)
     return outputs
 
 
-def _save(ctx: Any, job: _Job, max_level: Tensor | None, residual: Tensor | None, inputs: Sequence[Tensor]) -> None:
-    ctx.bound, ctx.watch = job.bound, job.watch
+def _save(ctx: Any, static: _Static, residual: Tensor | None, inputs: Sequence[Tensor]) -> None:
+    ctx.primitive, ctx.request, ctx.observer = static.primitive, static.request, static.observer
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(max_level, residual, *inputs)
-    ctx.save_for_forward(max_level, None, *inputs)
+    ctx.save_for_backward(residual, *inputs)
+    ctx.save_for_forward(None, *inputs)
 
 
-class FieldCall(torch.autograd.Function):
-    """Its arguments are a job, `max_level`, and the call's inputs."""
-
+class PrimitiveCall(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, job: _Job, max_level: Tensor | None, *inputs: Tensor) -> Tensors:
-        keep_residual = job.grad_enabled and any(ctx.needs_input_grad)
-        outputs, residual = backend.run(job.bound, inputs, max_level, job.residual, keep_residual)
-        _save(ctx, job, max_level, residual, inputs)
+    def forward(ctx: Any, static: _Static, *inputs: Tensor) -> Tensors:
+        keep_residual = static.grad_enabled and any(ctx.needs_input_grad)
+        outputs, residual = backend.run(static.primitive, static.request, inputs, static.residual, keep_residual)
+        _save(ctx, static, residual, inputs)
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> Derivatives:
         batching.refuse_batched_gradients(cotangents)
-        wanted = internals.wanted_gradients(ctx, ctx.needs_input_grad[2:])
-        found = ctx.bound.reverse(rule.not_zero(cotangents), wanted)
-        if found is None:
-            return (None,) * (2 + len(wanted))
-        (derived, derivative), (max_level, residual, *inputs) = found, ctx.saved_tensors
-        outputs = apply(derived, derivative.gather(inputs, cotangents), max_level, residual, ctx.watch)
-        return None, None, *derivative.scatter(outputs)
+        wanted = internals.wanted_gradients(ctx, ctx.needs_input_grad[1:])
+        derivative = ctx.primitive.reverse(ctx.request, not_zero(cotangents), wanted)
+        if derivative is None:
+            return (None,) * (1 + len(wanted))
+        residual, *inputs = ctx.saved_tensors
+        operands = derivative.gather(inputs, cotangents)
+        outputs = apply(derivative.primitive, derivative.request, operands, residual, ctx.observer)
+        return None, *derivative.scatter(outputs)
 
     @staticmethod
-    def jvp(ctx: Any, _job: None, _max_level: None, *tangents: Tensor | None) -> Derivatives:
+    def jvp(ctx: Any, _static: None, *tangents: Tensor | None) -> Derivatives:
         """PyTorch hides this method's own arithmetic from an enclosing `jvp`, so all of it must be in the one call."""
-        max_level, _, *inputs = ctx.saved_tensors
+        _, *inputs = ctx.saved_tensors
         batching.refuse_batched_gradients(tangents)
-        derivative = rule.forward(ctx.bound.call, rule.not_zero(tangents))
+        derivative = ctx.primitive.forward(ctx.request, not_zero(tangents))
         if derivative is None:
-            return _zeros(ctx, inputs[0])
-        outputs = apply(bind(ctx.bound.spec, derivative.call), derivative.gather(inputs, tangents), max_level)
+            return _zeros(ctx, inputs)
+        outputs = apply(derivative.primitive, derivative.request, derivative.gather(inputs, tangents))
         results = tuple(derivative.scatter(outputs))
         if None not in derivative.results:
             return results
-        return tuple([zero if t is None else t for t, zero in zip(results, _zeros(ctx, inputs[0]), strict=True)])
+        return tuple([zero if t is None else t for t, zero in zip(results, _zeros(ctx, inputs), strict=True)])
 
 
-_record = internals.plain_apply(FieldCall)
+_record = internals.plain_apply(PrimitiveCall)
 
 
-def _zeros(ctx: Any, x: Tensor) -> Tensors:
+def _zeros(ctx: Any, inputs: Sequence[Tensor]) -> Tensors:
     """Unlike a gradient, a tangent may not be None."""
-    return tuple([output.zero_() for output in backend.new_outputs(ctx.bound, x, x.shape[0])])
+    outputs = backend.new_outputs(ctx.primitive, ctx.request, inputs[0], [tensor.shape for tensor in inputs])
+    return tuple([output.zero_() for output in outputs])
 
 
-class TransformedCall(FieldCall):
+class TransformedCall(PrimitiveCall):
     """The form that `torch.func` needs. It takes twice the host time, and has nowhere to leave a residual."""
 
     @staticmethod
-    def forward(job: _Job, max_level: Tensor | None, *inputs: Tensor) -> Tensors:  # type: ignore[override]
-        return tuple(backend.run(job.bound, inputs, max_level)[0])
+    def forward(static: _Static, *inputs: Tensor) -> Tensors:  # type: ignore[override]
+        return tuple(backend.run(static.primitive, static.request, inputs)[0])
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:
-        _save(ctx, inputs[0], inputs[1], None, inputs[2:])
+        _save(ctx, inputs[0], None, inputs[1:])
 
     @staticmethod
-    def vmap(
-        info: Any, in_dims: tuple[int | None, ...], job: _Job, max_level: Tensor | None, *inputs: Tensor
-    ) -> tuple[Tensors, int]:
+    def vmap(info: Any, in_dims: tuple[int | None, ...], static: _Static, *inputs: Tensor) -> tuple[Tensors, int]:
         def run(*operands: Tensor) -> Tensors:
-            return apply(job.bound, operands, max_level)
+            return apply(static.primitive, static.request, operands)
 
-        return batching.map_call(run, job.bound, inputs, in_dims[2:], info.batch_size), 0
+        return batching.map_request(run, static.primitive, static.request, inputs, in_dims[1:], info.batch_size), 0

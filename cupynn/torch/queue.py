@@ -11,7 +11,10 @@ import torch
 from cupynn.runtime import discovery
 from cupynn.runtime.device import Gpu, Launch, Launcher, Shape
 from cupynn.torch import internals
-from cupynn.torch.spec import DTYPES
+
+DTYPES = {
+    name: getattr(torch, name) for name in ("uint8", "int32", "int64", "float16", "bfloat16", "float32", "float64")
+}
 
 
 class TorchQueue(Launcher):

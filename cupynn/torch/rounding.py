@@ -10,8 +10,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -21,12 +20,13 @@ from torch import Tensor
 from cupynn.common.notices import Notices
 from cupynn.fields import widening
 from cupynn.fields.cuda import half_range
-from cupynn.fields.cuda.signature import Signature
+from cupynn.fields.cuda.variant import Variant
+from cupynn.fields.primitive import FIELD
+from cupynn.fields.request import Request
 from cupynn.fields.spec import views
 from cupynn.fields.spec.model import Model
 from cupynn.torch import backend, internals, queue
-from cupynn.torch.calls import BoundCall, bind
-from cupynn.torch.spec import DTYPES, Spec, describe
+from cupynn.torch.queue import DTYPES
 
 MOST_ROWS = 2**16
 RESULT_ERROR = 0.25
@@ -50,24 +50,22 @@ class Watch:
         count = self.calls[key] = self.calls[key] + 1
         return None if count & (count - 1) else self
 
-    def inspect(self, bound: BoundCall, inputs: Sequence[Tensor], max_level: Tensor | None, outputs: Any) -> None:
+    def inspect(self, request: Request, inputs: Sequence[Tensor], outputs: Any) -> None:
         """A pass of a call that is due, or of one of its derivatives."""
         if not _is_ordinary(inputs):
             return
-        for output in outputs[: len(bound.call.pass_.y)]:
+        for output in outputs[: len(request.y)]:
             if output.dtype is torch.float16 and output.requires_grad and "underflow" not in self.notices.given:
                 output.register_hook(self._check_underflow)
-        if "rounding" not in self.notices.given and _rounds(bound, inputs[0]):
+        if "rounding" not in self.notices.given and _rounds(request, inputs[0]):
             with torch.no_grad(), suppress(torch.cuda.OutOfMemoryError):
-                self._compare(bound, inputs, max_level, outputs)
+                self._compare(request, inputs, outputs)
 
-    def _compare(self, bound: BoundCall, inputs: Sequence[Tensor], max_level: Tensor | None, outputs: Any) -> None:
-        call, model = bound.call, bound.spec.model
-        spec = _in_float32(bound.spec)
-        wide = bind(spec, call._replace(pass_=replace(call.pass_, model=spec.model)))
+    def _compare(self, request: Request, inputs: Sequence[Tensor], outputs: Any) -> None:
+        model, wide = request.model, widening.request_in_float32(request)
         few = [tensor[:MOST_ROWS] if tensor.ndim == 2 else tensor for tensor in inputs]
-        narrow = outputs if len(inputs[0]) <= MOST_ROWS else backend.run(bound, few, max_level)[0]
-        for ours, exact in zip(narrow, backend.run(wide, few, max_level)[0], strict=True):
+        narrow = outputs if len(inputs[0]) <= MOST_ROWS else backend.run(FIELD, request, few)[0]
+        for ours, exact in zip(narrow, backend.run(FIELD, wide, few)[0], strict=True):
             error = _relative_error(ours, exact.to(ours.dtype))
             # The terms of a parameter gradient cancel at a minimum, and then its relative error is large but harmless.
             if error == math.inf:
@@ -75,8 +73,8 @@ class Watch:
             elif error > RESULT_ERROR and ours.ndim == 2:
                 self._warn(model, f"is {error:.0%} off")
         if any(output.requires_grad and output.ndim == 2 for output in outputs):
-            few[len(call.x)] = _as_multiplied(model, few[len(call.x)])
-            for output, exact in zip(outputs, backend.run(wide, few, max_level)[0], strict=True):
+            few[len(request.x)] = _as_multiplied(model, few[len(request.x)])
+            for output, exact in zip(outputs, backend.run(FIELD, wide, few)[0], strict=True):
                 if output.requires_grad and output.ndim == 2 and exact.numel() >= FEWEST_VALUES:
                     output.register_hook(partial(self._check_correlation, model, output[:MOST_ROWS] - exact))
 
@@ -126,17 +124,9 @@ def _is_ordinary(tensors: Sequence[Tensor]) -> bool:
     return not internals.is_profiling()
 
 
-def _rounds(bound: BoundCall, x: Tensor) -> bool:
-    target, call = queue.current(x), bound.call
-    if target is None or not (widening.rounds(bound.spec.model) and len(x)):
-        return False
-    return Signature(call.pass_, target.limits, params=call.params).scaled
-
-
-@lru_cache(maxsize=1024)
-def _in_float32(spec: Spec) -> Spec:
-    config: dict[str, Any] = spec.config | {"precision": "float32"}
-    return describe(**config, deterministic=spec.deterministic)
+def _rounds(request: Request, x: Tensor) -> bool:
+    target = queue.current(x)
+    return bool(target and widening.rounds(request.model) and len(x) and Variant(request, target.limits).scaled)
 
 
 def _relative_error(ours: Tensor, exact: Tensor) -> float:

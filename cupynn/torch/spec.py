@@ -1,44 +1,27 @@
-"""All that a module computes, as one string: pickles and compiled graphs can hold that, in any process."""
+"""All that a module computes, as one string, its spec: pickles and compiled graphs can hold that, in any process."""
 
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
 import torch
 
 from cupynn.common import checks
+from cupynn.fields.calculus.numbers import Algebra
+from cupynn.fields.primitive import FIELD
+from cupynn.fields.request import Request
 from cupynn.fields.spec import initial
 from cupynn.fields.spec.config import EncodingLike, NetworkLike
-from cupynn.fields.spec.dicts import field_dict, parse_encoding, parse_network
+from cupynn.fields.spec.dicts import parse_network
 from cupynn.fields.spec.layout import build_model
 from cupynn.fields.spec.model import Model
+from cupynn.torch import backend
+from cupynn.torch.queue import DTYPES
 
 _VERSION = 1
-
-DTYPES = {
-    name: getattr(torch, name) for name in ("uint8", "int32", "int64", "float16", "bfloat16", "float32", "float64")
-}
-
-
-@dataclass(frozen=True, eq=False)
-class Spec:
-    text: str
-    config: dict[str, Any]  # As in a field's file.
-    model: Model
-    narrow_output: str | None  # "float16" or "bfloat16", if the outputs do not have the model's dtype.
-    deterministic: bool
-    dtype: torch.dtype  # Of inputs and parameters.
-    output_dtype: torch.dtype
-
-    def initial_params(self, seed: int, device: torch.device) -> torch.Tensor:
-        seed, network = checks.seed("seed", seed), parse_network(self.config["network"])
-        params = torch.empty(self.model.n_params, dtype=self.dtype, device=device)
-        for offset, values in initial.initial_pieces(self.model, seed, network.init if network else "xavier"):
-            params[offset : offset + len(values)] = torch.from_numpy(values)
-        return params
 
 
 def describe(
@@ -50,27 +33,50 @@ def describe(
     *,
     narrow_output: bool = False,
     deterministic: bool = False,
-) -> Spec:
+) -> str:
     """Checks a field's arguments. With `narrow_output`, a half precision is the type of the outputs too."""
-    encoding, network = parse_encoding(encoding), parse_network(network)
     model = build_model(n_input_dims, n_output_dims, encoding, network, precision)
     entries = {
         "version": _VERSION,
-        "config": field_dict(model, encoding, network),
+        "config": model.config,
         "narrow_output": model.precision if narrow_output and model.precision != model.dtype else None,
         "deterministic": checks.boolean("deterministic", deterministic),
     }
-    return read(json.dumps(entries))
+    return json.dumps(entries)
 
 
 @lru_cache(maxsize=1024)  # So equal modules share one model, and with it their plans and kernels.
-def read(text: str) -> Spec:
-    entries = json.loads(text)
+def read(spec: str) -> Request:
+    """The request for the module's values."""
+    entries = json.loads(spec)
     if entries["version"] > _VERSION:
         raise ValueError(
             f"this module was saved in format version {entries['version']}, and this cupynn reads up to {_VERSION}; "
             "upgrade cupynn"
         )
-    model, narrow = build_model(**entries["config"]), entries["narrow_output"]
-    dtypes = DTYPES[model.dtype], DTYPES[narrow or model.dtype]
-    return Spec(text, entries["config"], model, narrow, entries["deterministic"], *dtypes)
+    model = build_model(**entries["config"])
+    return Request(model, y=(0,), output_dtype=entries["narrow_output"], deterministic=entries["deterministic"])
+
+
+@lru_cache(maxsize=1024)
+def read_with_max_level(spec: str) -> Request:
+    return replace(read(spec), has_max_level=True)
+
+
+def initial_params(model: Model, seed: int, device: torch.device) -> torch.Tensor:
+    seed, network = checks.seed("seed", seed), parse_network(model.config["network"])
+    params = torch.empty(model.n_params, dtype=DTYPES[model.dtype], device=device)
+    for offset, values in initial.initial_pieces(model, seed, network.init if network else "xavier"):
+        params[offset : offset + len(values)] = torch.from_numpy(values)
+    return params
+
+
+def _decode_call(inputs: list[torch.Tensor], max_level: torch.Tensor | None, spec: str, call: str) -> Any:
+    algebra, y, dx, dparams, x, params, g = map(tuple, json.loads(call))
+    request = read(spec) if max_level is None else read_with_max_level(spec)
+    request = replace(request, algebra=Algebra(*algebra), y=y, dx=dx, dparams=dparams, x=x, params=params, g=g)
+    return FIELD, request, inputs if max_level is None else [*inputs, max_level]
+
+
+# Programs that `torch.export` saved with the first release name this operator.
+backend.define_operator("call", "Tensor[] inputs, Tensor? max_level, str spec, str call", _decode_call)

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import cupynn.autodiff as ad
-from cupynn.autodiff import Array, determinism
+from cupynn.autodiff import Array, determinism, primitives
 from cupynn.autodiff.lazy import fusion
+from cupynn.autodiff.primitives import PrimitiveCall
 from cupynn.autodiff.shadows import Shadows
 from cupynn.autodiff.tape import Operation
 from cupynn.autodiff.transforms import accumulate_gradients
-from cupynn.fields import dispatch
-from cupynn.fields.calculus.numbers import REAL
-from cupynn.fields.call import FusedLoss, Operands, Pass
 from cupynn.fields.field import Field
-from cupynn.fields.operation import FieldOperation
+from cupynn.fields.primitive import FIELD
+from cupynn.fields.request import Request
 from cupynn.fields.spec.model import Model
-from cupynn.fields.widening import in_float32
+from cupynn.fields.widening import in_float32, request_in_float32
 from cupynn.runtime.device import Gpu, Memory
 from cupynn.training.losses import Loss
 from cupynn.training.optimizers.nest import Nest
@@ -48,9 +48,11 @@ class FunctionObjective:
         orders = {0}
 
         def replace(operation: Operation) -> Operation:
-            if isinstance(operation, FieldOperation) and operation.call.pass_.model in models:
-                orders.add(operation.call.pass_.algebra.order)
-                return operation.in_float32()
+            if isinstance(operation, PrimitiveCall) and operation.primitive is FIELD:
+                request = operation.request
+                if request.model in models:
+                    orders.add(request.algebra.order)
+                    return PrimitiveCall(FIELD, request_in_float32(request))
             return operation
 
         try:
@@ -114,19 +116,17 @@ class FusedObjective:
     def _run(
         self, model: Model, total: Memory, sink: Memory | None, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Memory:
-        field = self.field
-        x, target, pdf = (
-            None if values is None else ad.reshape(values, (-1, values.shape[-1])).memory
-            for values in _batch(self.loss, field, *args, **kwargs)
-        )
-        operands = Operands(
-            [x],
-            [field.params.memory],
-            max_level=None if field._max_level is None else field._max_level.memory,
-            loss=FusedLoss(type(self.loss).__name__, target, pdf, total),
-            sink=sink,
-        )
-        return dispatch.run(self.gpu, Pass(model, REAL, dparams=(0,)), operands).dparams[0]
+        field, batch = self.field, _batch(self.loss, self.field, *args, **kwargs)
+        x, *given = (ad.reshape(values, (-1, values.shape[-1])) for values in batch if values is not None)
+        x, params, *max_level = field._inputs(x, None)
+        request = _loss_request(model, type(self.loss).__name__, has_pdf=len(given) > 1, has_max_level=bool(max_level))
+        inputs = x, params, *given, Array(total, self.gpu), *max_level
+        return primitives.run(FIELD, request, inputs, sink=sink)[0][0].memory
+
+
+@lru_cache(maxsize=1024)
+def _loss_request(model: Model, loss: str, has_pdf: bool, has_max_level: bool) -> Request:
+    return Request(model, dparams=(0,), has_max_level=has_max_level, loss=loss, has_pdf=has_pdf)
 
 
 def _batch(

@@ -6,15 +6,15 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from cupynn.fields import dispatch
 from cupynn.fields.calculus import pcg
 from cupynn.fields.calculus.numbers import REAL
-from cupynn.fields.call import Operands, Pass
+from cupynn.fields.request import Request
 from cupynn.fields.spec import initial
 from cupynn.fields.spec.config import MLP, Composite, Frequency, HashGrid, Identity, Sine, Softplus
 from cupynn.fields.spec.dicts import parse_network
 from cupynn.fields.spec.layout import build_model
 from cupynn.fields.spec.views import blocks
+from cupynn.selfcheck.passes import Operands, run
 from tests.fields.random_models import random_config
 
 GRID = HashGrid(n_levels=4, log2_hashmap_size=10, base_resolution=4, include_input=True)
@@ -29,7 +29,7 @@ def initialise(n_inputs, n_outputs, encoding, network, seed=1337):
 def value_and_slope(model, params, x):
     g = np.zeros((len(x), model.n_outputs))
     g[:, 0] = 1
-    results = dispatch.run(None, Pass(model, REAL, y=(0,), dx=(0,)), Operands([x], [params], [g]))
+    results = run(None, Request(model, REAL, y=(0,), dx=(0,)), Operands([x], [params], [g]))
     return results.y[0][:, 0], results.dx[0]
 
 

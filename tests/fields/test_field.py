@@ -1,12 +1,14 @@
 """`Field`: its derivatives against the float64 oracle, and what it takes as input."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
 
 import cupynn as cn
+from cupynn.autodiff import primitives
 from cupynn.autodiff.transforms import accumulate_gradients
-from cupynn.fields import dispatch
 from cupynn.runtime.device import CPU
 from cupynn.runtime.discovery import gpu_problem
 from cupynn.selfcheck.passes import random_params
@@ -51,14 +53,16 @@ class Expected:
 
 @pytest.fixture
 def passes(monkeypatch):
-    """Every pass that runs, with its operands and results."""
-    seen, run = [], dispatch.run
+    """Every pass that runs: its request, its options, and the residual that it left."""
+    seen, run = [], primitives.run
 
-    def recording(queue, pass_, operands):
-        seen.append((pass_, operands, run(queue, pass_, operands)))
-        return seen[-1][2]
+    def recording(primitive, request, inputs, residual=None, keep_residual=False, sink=None):
+        outputs, left = run(primitive, request, inputs, residual, keep_residual, sink)
+        options = SimpleNamespace(residual=residual, keep_residual=keep_residual, sink=sink)
+        seen.append((request, options, SimpleNamespace(residual=left)))
+        return outputs, left
 
-    monkeypatch.setattr(dispatch, "run", recording)
+    monkeypatch.setattr(primitives, "run", recording)
     return seen
 
 
@@ -180,7 +184,7 @@ def test_an_order_past_the_limit_is_refused_before_any_pass_of_that_order(passes
     assert np.isfinite(float(function(x)))
     with pytest.raises(ValueError, match="up to order 4"):
         cn.grad(function)(x)
-    assert max(pass_.algebra.order for pass_, _, _ in passes) == 4
+    assert max(request.algebra.order for request, _, _ in passes) == 4
 
 
 def test_a_network_with_every_extension_equals_the_same_layers_in_torch(device):

@@ -8,17 +8,16 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
-from cupynn.fields import reference
 from cupynn.fields.calculus.numbers import REAL, Algebra
-from cupynn.fields.call import Operands, Pass
 from cupynn.fields.reference import passes
 from cupynn.fields.reference.activations import ACTIVATIONS
 from cupynn.fields.reference.addressing import random_words
 from cupynn.fields.reference.positions import locate
+from cupynn.fields.request import Request
 from cupynn.fields.spec import config
 from cupynn.fields.spec import model as m
 from cupynn.fields.spec.layout import build_model
-from cupynn.selfcheck.passes import random_params, random_points
+from cupynn.selfcheck.passes import Operands, random_params, random_points, run
 from tests.fields.random_models import HASHES, INTERPOLATIONS, KINKED, SMOOTH, random_model
 
 torch = pytest.importorskip("torch")
@@ -50,7 +49,7 @@ def random_operands(model, algebra, rng, batch, density=0.7):
 
 
 def everything(model, algebra):
-    return Pass(model, algebra, *[tuple(range(algebra.size))] * 3)
+    return Request(model, algebra, *[tuple(range(algebra.size))] * 3)
 
 
 class Curve:
@@ -90,7 +89,7 @@ def test_components_match_autograd(seed):
         operands.g[0] = None
     max_level = [None, None, None, 2, 1, 0, 99][seed % 7]
     operands.max_level = None if max_level is None else np.array([max_level], np.int32)
-    results = reference.run(everything(model, algebra), operands)
+    results = run(None, everything(model, algebra), operands)
 
     curve = Curve(algebra)
     x, params, g = map(curve.of, (operands.x, operands.params, operands.g))
@@ -156,7 +155,7 @@ def test_random_models_cover_every_feature():
 def test_half_precisions_compute_in_float32(seed):
     model = random_model(seed, ["float16", "bfloat16", "float32"][seed % 3], kinks=False)
     operands = random_operands(model, REAL, np.random.default_rng(seed), batch=257)
-    results = flatten(reference.run(everything(model, REAL), operands))
+    results = flatten(run(None, everything(model, REAL), operands))
     assert all(array.dtype == np.float32 for array in results)
     assert_close(results, first_order(model, operands), 2e-5)
 
@@ -165,15 +164,15 @@ def test_half_precisions_compute_in_float32(seed):
 def test_chunks_residuals_and_unwanted_components_change_nothing(seed, monkeypatch):
     rng, model, algebra = np.random.default_rng(seed), random_model(seed), ALGEBRAS[seed % 4]
     operands = random_operands(model, algebra, rng, batch=23)
-    whole = reference.run(everything(model, algebra), operands)
+    whole = run(None, everything(model, algebra), operands)
 
     monkeypatch.setattr(passes, "_chunk_rows", lambda model: 7)
     monkeypatch.setattr(passes, "RESIDUAL_BYTES", [1, 2**26][seed % 5 > 0])
     earlier = Operands(operands.x[:1], operands.params[:1], operands.g[:1], keep_residual=True)
-    residual = reference.run(Pass(model, REAL, y=(0,), dx=(0,) * (algebra != REAL)), earlier).residual
+    residual = run(None, Request(model, REAL, y=(0,), dx=(0,) * (algebra != REAL)), earlier).residual
     for _ in range(3):
         wanted = [tuple(rng.permutation(algebra.size)[: rng.integers(3)].tolist()) for _ in range(3)]
-        results = reference.run(Pass(model, algebra, *wanted), replace(operands, residual=residual, keep_residual=True))
+        results = run(None, Request(model, algebra, *wanted), replace(operands, residual=residual, keep_residual=True))
         expected = [parts[k] for parts, ks in zip((whole.y, whole.dx, whole.dparams), wanted, strict=True) for k in ks]
         assert_close(flatten(results), expected, 1e-12)
         residual = results.residual
@@ -182,10 +181,10 @@ def test_chunks_residuals_and_unwanted_components_change_nothing(seed, monkeypat
 def test_a_residual_saves_the_second_look_up():
     model = grid_model(3)
     operands = random_operands(model, REAL, np.random.default_rng(0), batch=9)
-    first = reference.run(Pass(model, REAL, y=(0,)), replace(operands, keep_residual=True))
+    first = run(None, Request(model, REAL, y=(0,)), replace(operands, keep_residual=True))
     operands.params[0][:] = np.nan
     assert np.array_equal(
-        reference.run(Pass(model, REAL, y=(0,)), replace(operands, residual=first.residual)).y, first.y
+        run(None, Request(model, REAL, y=(0,)), replace(operands, residual=first.residual)).y, first.y
     )
 
 
@@ -193,10 +192,10 @@ def test_a_residual_saves_the_second_look_up():
 def test_bad_rows_spoil_no_others(seed):
     model, algebra = random_model(seed, ["float32", "float64"][seed % 2]), ALGEBRAS[seed // 2 % 4]
     operands = random_operands(model, algebra, np.random.default_rng(seed), batch=16)
-    clean = reference.run(everything(model, algebra), operands)
+    clean = run(None, everything(model, algebra), operands)
     operands.x[0][:6] = np.array([np.nan, np.inf, -np.inf, 1e30, -1e30, 3e38])[:, None]
     operands.g[0][6] = np.inf
-    spoilt = reference.run(everything(model, algebra), operands)
+    spoilt = run(None, everything(model, algebra), operands)
     for before, after in zip(clean.y + clean.dx, spoilt.y + spoilt.dx, strict=True):
         assert np.array_equal(before[7:], after[7:])
     assert not model.n_params or not np.isfinite(spoilt.dparams[0]).all()
@@ -206,7 +205,7 @@ def test_bad_rows_spoil_no_others(seed):
 def test_an_empty_batch_has_a_zero_parameter_gradient(seed):
     model = random_model(seed)
     y, dx, dparams = flatten(
-        reference.run(everything(model, REAL), random_operands(model, REAL, np.random.default_rng(0), 0))
+        run(None, everything(model, REAL), random_operands(model, REAL, np.random.default_rng(0), 0))
     )
     assert (y.shape, dx.shape) == ((0, model.n_outputs), (0, model.n_inputs))
     assert np.array_equal(dparams, np.zeros(model.n_params))
@@ -218,7 +217,7 @@ def test_encodings_that_ignore_their_inputs(encoding, network):
     model = build_model(3, network and 2, encoding, network, "float64")
     rng = np.random.default_rng(0)
     operands = Operands([rng.random((4, 3))], [rng.random(model.n_params)], [rng.random((4, model.n_outputs))])
-    assert_close(flatten(reference.run(everything(model, REAL), operands)), first_order(model, operands), 1e-12)
+    assert_close(flatten(run(None, everything(model, REAL), operands)), first_order(model, operands), 1e-12)
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -227,8 +226,8 @@ def test_strided_and_broadcast_operands(seed):
     operands = random_operands(model, algebra, np.random.default_rng(seed), batch=11, density=1)
     x = [np.asfortranarray(operands.x[0])[::-1], np.broadcast_to(operands.x[1][0], operands.x[1].shape)]
     g = [np.broadcast_to(1.0, operands.g[0].shape), operands.g[1]]
-    strided = reference.run(everything(model, algebra), replace(operands, x=x, g=g))
-    copied = reference.run(everything(model, algebra), replace(operands, x=[*map(np.copy, x)], g=[*map(np.copy, g)]))
+    strided = run(None, everything(model, algebra), replace(operands, x=x, g=g))
+    copied = run(None, everything(model, algebra), replace(operands, x=[*map(np.copy, x)], g=[*map(np.copy, g)]))
     assert_close(flatten(strided), flatten(copied), 0)
 
 
@@ -240,7 +239,7 @@ def test_grids_wrap_and_saturate_far_outside_the_unit_cube(n_dims, interpolation
     rng, model = np.random.default_rng(0), grid_model(n_dims, interpolation, hash)
     operands = random_operands(model, REAL, rng, batch=60)
     operands.x[0] *= rng.choice(np.float32([1, -1, 10, -1e4, 1e7, 1e30, -1e30]), operands.x[0].shape)
-    assert_close(flatten(reference.run(everything(model, REAL), operands)), first_order(model, operands), 1e-5)
+    assert_close(flatten(run(None, everything(model, REAL), operands)), first_order(model, operands), 1e-5)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -283,7 +282,7 @@ def test_stochastic_interpolation_sends_each_gradient_to_one_corner(interpolatio
     monkeypatch.setattr(passes, "_chunk_rows", lambda model: 128)
     plain, model = (grid_model(3, interpolation, precision="float64", stochastic=flag) for flag in (False, True))
     operands = random_operands(model, REAL, np.random.default_rng(0), batch=300)
-    y, dx, dparams = flatten(reference.run(everything(model, REAL), operands))
+    y, dx, dparams = flatten(run(None, everything(model, REAL), operands))
     assert_close([y, dx], first_order(plain, operands)[:2], 1e-12)
 
     expected = 0
@@ -297,7 +296,7 @@ def test_stochastic_interpolation_sends_each_gradient_to_one_corner(interpolatio
     assert_close([dparams], [expected], 1e-12)
 
     dual = random_operands(model, Algebra(0, 1), np.random.default_rng(1), batch=300, density=1)
-    assert_close(*(flatten(reference.run(everything(each, Algebra(0, 1)), dual)) for each in (model, plain)), 0)
+    assert_close(*(flatten(run(None, everything(each, Algebra(0, 1)), dual)) for each in (model, plain)), 0)
 
 
 @pytest.mark.parametrize("batch", [5, 2**18])
@@ -306,7 +305,7 @@ def test_gradients_add_to_a_sink_and_long_sums_keep_their_digits(batch):
     one = random_operands(model, REAL, np.random.default_rng(0), batch=1)
     x, g = ([np.broadcast_to(number[0], (batch, number[0].shape[1]))] for number in (one.x, one.g))
     sink = np.ones(model.n_params, np.float32)
-    (total,) = reference.run(Pass(model, REAL, dparams=(0,)), Operands(x, one.params, g, sink=sink)).dparams
+    (total,) = run(None, Request(model, REAL, dparams=(0,)), Operands(x, one.params, g, sink=sink)).dparams
     assert total is sink
     assert_close([total], [1 + batch * first_order(model, one)[2]], 1e-6)
 
@@ -316,7 +315,7 @@ def test_scratch_and_residual_are_bounded(monkeypatch):
     model = grid_model(3)
     operands = replace(random_operands(model, REAL, np.random.default_rng(0), batch=200_000), keep_residual=True)
     tracemalloc.start()
-    results = reference.run(everything(model, REAL), operands)
+    results = run(None, everything(model, REAL), operands)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak - sum(array.nbytes for array in flatten(results)) < 2**25  # The indices alone would take 51 MB.
@@ -355,6 +354,6 @@ def test_activations_are_finite_for_any_finite_input(name, dtype):
 def test_high_octaves_of_a_triangle_wave_keep_their_phase_in_float32():
     x = np.random.default_rng(0).uniform(-2, 2, (200, 1)).astype(np.float32)
     model = build_model(1, None, config.TriangleWave(26), None, "float32")
-    (y,) = reference.run(Pass(model, REAL, y=(0,)), Operands([x], [np.zeros(0, np.float32)])).y
+    (y,) = run(None, Request(model, REAL, y=(0,)), Operands([x], [np.zeros(0, np.float32)])).y
     expected = oracle.evaluate(model, torch.tensor(x).double(), torch.zeros(0).double())
     np.testing.assert_allclose(y, expected, atol=1e-6)

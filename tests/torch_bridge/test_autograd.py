@@ -16,11 +16,10 @@ def passes(monkeypatch):
     """For each pass that runs: its number of ε's, the names of what it computes, and whether it had a residual."""
     seen, run = [], backend.run
 
-    def watched(bound, inputs, max_level, residual=None, keep_residual=False):
-        call = bound.call
-        names = " ".join(name for name in ("y", "dx", "dparams") if getattr(call.pass_, name))
-        seen.append((call.pass_.algebra.duals, names, residual is not None))
-        return run(bound, inputs, max_level, residual, keep_residual)
+    def watched(primitive, request, inputs, residual=None, keep_residual=False):
+        names = " ".join(name for name in ("y", "dx", "dparams") if getattr(request, name))
+        seen.append((request.algebra.duals, names, residual is not None))
+        return run(primitive, request, inputs, residual, keep_residual)
 
     monkeypatch.setattr(backend, "run", watched)
     monkeypatch.setattr("cupynn.torch.rounding.Watch.if_due", lambda *_: None)  # The comparisons with float32.
@@ -145,7 +144,7 @@ def test_an_unused_output_costs_no_order(field, x, passes):
 def test_a_node_called_by_hand_inside_another_backward_gives_every_gradient(field, x):
     y, other, results = field(x), torch.ones(1, requires_grad=True), []
     doubled = other * 2
-    doubled.register_hook(lambda _: results.extend(y.grad_fn.apply(torch.ones_like(y))[2:]))
+    doubled.register_hook(lambda _: results.extend(y.grad_fn.apply(torch.ones_like(y))[1:3]))
     doubled.sum().backward()
     assert_close(results, grad(y.sum(), (x, field.params)))
 

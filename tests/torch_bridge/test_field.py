@@ -204,7 +204,7 @@ def test_inference_mode_leaves_nothing_that_training_trips_on(field, x):
 def test_anomaly_mode(field, x):
     with torch.autograd.detect_anomaly():
         eikonal(slope(field(x)[:, 0], x)).backward()
-        with pytest.raises(RuntimeError, match="FieldCallBackward.*nan"):
+        with pytest.raises(RuntimeError, match="PrimitiveCallBackward.*nan"):
             y = field(x)
             y.backward(torch.full_like(y, torch.nan))
 

@@ -31,9 +31,9 @@ def test_calls_1_2_4_and_8_are_compared(kernels, monkeypatch):
     with torch.no_grad():
         for call in range(1, 11):
 
-            def noting(bound, *rest, call=call):
-                compared.extend([call] * (bound.spec.model.precision == "float32"))
-                return run(bound, *rest)
+            def noting(primitive, request, *rest, call=call):
+                compared.extend([call] * (request.model.precision == "float32"))
+                return run(primitive, request, *rest)
 
             monkeypatch.setattr(backend, "run", noting)
             field(x)

@@ -10,7 +10,7 @@ from torch import func
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import cupynn.tinycudann as tcnn
-from cupynn.fields.cuda.plan import Plan
+from cupynn.fields.cuda.kernels import Kernels
 from tests.older import has, require
 from tests.torch_bridge.support import Twin, assert_close, assert_matches_twin, eikonal, points, slope, smooth_field
 
@@ -149,7 +149,7 @@ def test_a_traced_gradient_takes_another_batch_size(field, x):
 def test_scratch_memory_outlives_its_launches_under_compiled_autograd(kernels, monkeypatch):
     """No other test has this batch size, so no launch is remembered."""
     require("torch", "2.6")
-    field, x, run = smooth_field(kernels), points(83, device=kernels, dtype=torch.float64), Plan.run
+    field, x, run = smooth_field(kernels), points(83, device=kernels, dtype=torch.float64), Kernels.run
     loss, twin, launched = field(x).sin().sum(), Twin(field), []
 
     @torch.compiler.disable
@@ -159,7 +159,7 @@ def test_scratch_memory_outlives_its_launches_under_compiled_autograd(kernels, m
         launched.append(plan)
         run(plan, chunk, features_are_known)
 
-    monkeypatch.setattr(Plan, "run", run_if_alive)
+    monkeypatch.setattr(Kernels, "run", run_if_alive)
     with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
         loss.backward()
     assert launched

@@ -201,12 +201,12 @@ def test_a_rank_follows_the_others(gpu, early_check):
 
 @pytest.mark.parametrize("loss", ["L2", squared_error], ids=["named", "function"])
 def test_a_check_that_runs_out_of_memory_is_left_out(gpu, early_check, no_warnings, loss, monkeypatch):
-    def run(queue, pass_, operands, run=objectives.dispatch.run):
-        if pass_.model.precision == "float32":
+    def run(primitive, request, *rest, run=objectives.primitives.run, **options):
+        if request.model.precision == "float32":
             raise MemoryError
-        return run(queue, pass_, operands)
+        return run(primitive, request, *rest, **options)
 
     target, trainer = nearly_fitted(gpu), cn.Trainer(small_field(gpu), loss, cn.optimizers.SGD(0.0))
-    monkeypatch.setattr(objectives.dispatch, "run", run)
+    monkeypatch.setattr(objectives.primitives, "run", run)
     losses = trainer.fit(18, (X, target), progress=False)
     assert losses[16] == pytest.approx(losses[15], rel=1e-5) and trainer.model.precision == "float16"

@@ -117,6 +117,16 @@ def asarray(obj: ArrayLike, /, dtype: Any = None, device: DeviceLike = None, *, 
     return copied(result) if copy and result is original else result
 
 
+def as_operand(values: ArrayLike, dtype: np.dtype, device: Device) -> Array:
+    """`asarray`, in one step for values that are already what a kernel needs."""
+    if isinstance(values, Array):
+        if values.device is device and values.dtype == dtype:
+            return values
+    elif device.owns(values) and values.dtype == dtype:
+        return Array(values, device)
+    return asarray(values, dtype, device)
+
+
 def _first_array(nested: Any) -> Array | None:
     for item in nested:
         found = _first_array(item) if isinstance(item, list | tuple) else item

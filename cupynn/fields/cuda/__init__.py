@@ -1,6 +1,5 @@
-"""The kernel back end: plans a pass for a device, and launches the kernels of `kernels_cu/fields`."""
+"""The kernel back end: plans a request for a device, with the kernels of `kernels_cu/fields`."""
 
-from cupynn.fields.cuda.job import Job
-from cupynn.fields.cuda.passes import prepare, run
+from cupynn.fields.cuda.plans import plan
 
-__all__ = ["Job", "prepare", "run"]
+__all__ = ["plan"]

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from cupynn.fields.calculus.numbers import Number
-from cupynn.fields.cuda.signature import ITEM_BYTES, Signature
+from cupynn.fields.cuda.variant import ITEM_BYTES, Variant
 from cupynn.runtime.device import Memory, Queue
 
 Arguments = list[int | float]
@@ -25,10 +25,6 @@ class Gradient(NamedTuple):
 
     parts: list[int]
     stride: int = 0
-
-
-def strided(queue: Queue, memory: Memory | None) -> Strided:
-    return ABSENT if memory is None else (queue.address(memory), *queue.strides(memory))
 
 
 def addresses(queue: Queue, number: Number[Memory]) -> list[int]:
@@ -58,7 +54,7 @@ class ScratchLayout:
 @dataclass
 class Chunk:
     queue: Queue
-    signature: Signature
+    variant: Variant
     whole_batch: int
     capacity: int  # The rows that scratch has room for.
     scratch_address: int
@@ -83,11 +79,11 @@ class Chunk:
 
     def x(self) -> Arguments:
         """InputMatrix."""
-        return self._inputs(self.x_parts, self.signature.real_bytes)
+        return self._inputs(self.x_parts, self.variant.real_bytes)
 
     def real_x(self) -> Arguments:
         """Matrix."""
-        return self._inputs(self.x_parts[:1], self.signature.real_bytes)
+        return self._inputs(self.x_parts[:1], self.variant.real_bytes)
 
     def encoding(self, first_level: int = 0) -> Arguments:
         """EncodingArguments."""
@@ -96,19 +92,19 @@ class Chunk:
 
     def y(self) -> Arguments:
         """OutputMatrix."""
-        return self._outputs(self.y_parts, self.signature.model.n_outputs * ITEM_BYTES[self.signature.output])
+        return self._outputs(self.y_parts, self.variant.model.n_outputs * ITEM_BYTES[self.variant.output])
 
     def dx(self) -> Arguments:
         """OutputMatrix."""
-        return self._outputs(self.dx_parts, self.signature.model.n_inputs * self.signature.real_bytes)
+        return self._outputs(self.dx_parts, self.variant.model.n_inputs * self.variant.real_bytes)
 
     def cotangents(self) -> Arguments:
         """Cotangents."""
-        signature = self.signature
-        if signature.loss is None:
-            return self._inputs(self.g_parts, ITEM_BYTES[signature.output])
-        share = 1 / (self.whole_batch * signature.model.n_outputs)
-        return [*self._inputs(self.g_parts, signature.real_bytes), self.loss_total, share]
+        variant = self.variant
+        if variant.request.loss is None:
+            return self._inputs(self.g_parts, ITEM_BYTES[variant.output])
+        share = 1 / (self.whole_batch * variant.model.n_outputs)
+        return [*self._inputs(self.g_parts, variant.real_bytes), self.loss_total, share]
 
     def _inputs(self, parts: Sequence[Strided], item_bytes: int) -> Arguments:
         arguments: Arguments = []

@@ -11,7 +11,7 @@ CLEARED_BY_A_BLOCK = 4096
 
 
 def clear(chunk: Chunk, address: int, count: int) -> None:
-    chunk.queue.launch(_kernel(chunk.signature.model.dtype), ceil_div(count, CLEARED_BY_A_BLOCK), address, count)
+    chunk.queue.launch(_kernel(chunk.variant.model.dtype), ceil_div(count, CLEARED_BY_A_BLOCK), address, count)
 
 
 @cache

@@ -3,42 +3,42 @@
 from __future__ import annotations
 
 from cupynn.fields.cuda.chunk import Arguments, Chunk, ScratchLayout
-from cupynn.fields.cuda.signature import BLOCK, ITEM_BYTES, Signature
+from cupynn.fields.cuda.variant import BLOCK, ITEM_BYTES, Variant
 from cupynn.fields.spec.views import grids
 
 SCALE_BYTES = 4
 
 
-def feature_count(signature: Signature) -> int:
+def feature_count(variant: Variant) -> int:
     """A network whose encoding is empty still reads one block, of zeros."""
-    return max(signature.model.encoding.width, BLOCK)
+    return max(variant.model.encoding.width, BLOCK)
 
 
-def term_scale_bytes(signature: Signature) -> int:
+def term_scale_bytes(variant: Variant) -> int:
     """Of one row, in what `save_terms` writes."""
-    return (signature.parts + signature.scales_biases) * SCALE_BYTES
+    return (variant.parts + variant.scales_biases) * SCALE_BYTES
 
 
-def wants_table_gradient(signature: Signature) -> bool:
-    return bool(signature.pass_.dparams) and bool(grids(signature.model))
+def wants_table_gradient(variant: Variant) -> bool:
+    return bool(variant.request.dparams) and bool(grids(variant.model))
 
 
-def wants_feature_gradient(signature: Signature) -> bool:
-    return bool(signature.pass_.dx) or wants_table_gradient(signature)
+def wants_feature_gradient(variant: Variant) -> bool:
+    return bool(variant.request.dx) or wants_table_gradient(variant)
 
 
 class FeatureBuffers:
     """Without `has_values` there is room only for the features' gradients."""
 
-    def __init__(self, signature: Signature, layout: ScratchLayout, has_values: bool = True) -> None:
-        width, parts = feature_count(signature), signature.parts
-        self.pair_bytes = 2 * ITEM_BYTES[signature.feature]
-        self.real_bytes_per_row = width * ITEM_BYTES[signature.feature]
+    def __init__(self, variant: Variant, layout: ScratchLayout, has_values: bool = True) -> None:
+        width, parts = feature_count(variant), variant.parts
+        self.pair_bytes = 2 * ITEM_BYTES[variant.feature]
+        self.real_bytes_per_row = width * ITEM_BYTES[variant.feature]
         self.real = layout.reserve(self.real_bytes_per_row * has_values)
-        self.rest = [layout.reserve(width * signature.real_bytes * has_values) for _ in range(1, parts)]
-        gradient_bytes = width * signature.operand_bytes * wants_feature_gradient(signature)
+        self.rest = [layout.reserve(width * variant.real_bytes * has_values) for _ in range(1, parts)]
+        gradient_bytes = width * variant.operand_bytes * wants_feature_gradient(variant)
         self.gradient_parts = [layout.reserve(gradient_bytes) for _ in range(parts)]
-        self.backward_scales = layout.reserve(parts * SCALE_BYTES * signature.backward)
+        self.backward_scales = layout.reserve(parts * SCALE_BYTES * variant.backward)
 
     def features(self, chunk: Chunk) -> Arguments:
         """Features."""

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from functools import cache
 
 from cupynn.fields.cuda import half_range
-from cupynn.fields.cuda.signature import Signature, mask
+from cupynn.fields.cuda.variant import Variant, mask
 from cupynn.fields.spec.model import Activation, Layer
 from cupynn.runtime.kernel import Kernel, c_type, constants, literal
 
@@ -26,14 +26,14 @@ def known(name: str, names: Iterable[str]) -> str:
 class Source:
     """The text of `generated.cuh`. It starts with the number type, which every field kernel needs."""
 
-    def __init__(self, signature: Signature) -> None:
-        self.signature = signature
+    def __init__(self, variant: Variant) -> None:
+        self.variant = variant
         self.lines: list[str] = []
         self.include("scalars.cuh")
-        self.alias(Real=c_type(signature.model.dtype), Operand=c_type(signature.operand))
-        self.alias(Feature=c_type(signature.feature))
-        self.define(FEATURE_GAIN=signature.feature_gain)
-        self.define(SLOPES=signature.pass_.algebra.slopes, DUALS=signature.pass_.algebra.duals)
+        self.alias(Real=c_type(variant.model.dtype), Operand=c_type(variant.operand))
+        self.alias(Feature=c_type(variant.feature))
+        self.define(FEATURE_GAIN=variant.feature_gain)
+        self.define(SLOPES=variant.request.algebra.slopes, DUALS=variant.request.algebra.duals)
 
     def kernel(self, file: str, entry: str, threads: int, shared_bytes: int = 0, warpgroups: bool = False) -> Kernel:
         return _kernel(f"fields/{file}", entry, "\n".join(self.lines), threads, shared_bytes, warpgroups)
@@ -73,22 +73,22 @@ class Source:
 
     def scales(self, activation: Activation) -> None:
         """What mlp/scales.cuh needs. `activation` is the hidden layers', or any one if the kernel applies none."""
-        signature = self.signature
+        variant = self.variant
         self.activation("Activation", activation)
-        growth = half_range.growth_bits(signature.model, signature.pass_.algebra.order) * signature.scaled
-        self.define(GROWTH_BITS=growth, SMALL_ROW_SIZE=signature.small_row_size, HAS_BIAS=signature.has_bias)
+        growth = half_range.growth_bits(variant.model, variant.request.algebra.order) * variant.scaled
+        self.define(GROWTH_BITS=growth, SMALL_ROW_SIZE=variant.small_row_size, HAS_BIAS=variant.has_bias)
 
     def coordinates(self) -> None:
         """What mlp/coordinates.cuh needs. C++ has no empty arrays."""
         self.include("fields/mlp/layer_shape.cuh")
-        self.define(N_COORDINATES=len(self.signature.coordinates))
-        self.table("Coordinate", "COORDINATES", self.signature.coordinates or [(0, 0, 0.0, 0.0)])
+        self.define(N_COORDINATES=len(self.variant.coordinates))
+        self.table("Coordinate", "COORDINATES", self.variant.coordinates or [(0, 0, 0.0, 0.0)])
 
     def outputs(self) -> None:
         """What fields/cotangents.cuh and the writing of y need."""
-        signature = self.signature
+        variant = self.variant
         self.include("fields/losses.cuh")
-        loss = f"losses::{known(signature.loss, _LOSSES)}" if signature.loss else "void"
-        self.alias(Output=c_type(signature.output), Loss=loss)
-        self.define(N_OUTPUTS=signature.model.n_outputs, WANTED_Y=mask(signature.pass_.y))
-        self.define(G_PARTS=mask(signature.g), G_PAIRED=mask(signature.g_paired), HAS_PDF=signature.has_pdf)
+        loss = f"losses::{known(variant.request.loss, _LOSSES)}" if variant.request.loss else "void"
+        self.alias(Output=c_type(variant.output), Loss=loss)
+        self.define(N_OUTPUTS=variant.model.n_outputs, WANTED_Y=mask(variant.request.y))
+        self.define(G_PARTS=mask(variant.request.g), G_PAIRED=mask(variant.g_paired), HAS_PDF=variant.request.has_pdf)

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import numpy as np
 
 from cupynn.fields.calculus.jets import Jet, ring_for
 from cupynn.fields.calculus.numbers import REAL
-from cupynn.fields.call import Operands, Pass, Results
 from cupynn.fields.reference.chunk import Chunk, Memo
 from cupynn.fields.reference.encodings import encode
 from cupynn.fields.reference.grid import n_corners
 from cupynn.fields.reference.network import Mlp
+from cupynn.fields.request import Inputs, Request
 from cupynn.fields.spec.model import Model
 from cupynn.fields.spec.views import grids
 
@@ -29,12 +31,17 @@ class Residual:
     memos: dict[int, Memo]
 
 
-def run(pass_: Pass, operands: Operands) -> Results:
-    if pass_.output_dtype is not None or operands.loss is not None:
-        raise ValueError("half outputs and fused losses exist only in the kernels, not in the NumPy back end")
+def run(
+    request: Request, inputs: Sequence[np.ndarray], residual: Any, keep_residual: bool, sink: np.ndarray | None
+) -> tuple[list[np.ndarray], Residual | None]:
+    """As `Primitive.twin`."""
+    if request.loss:
+        raise ValueError("a fused loss exists only in the kernels, not in the NumPy back end")
     _keep_freed_memory()
+    earlier = residual.memos if isinstance(residual, Residual) else {}
     with np.errstate(all="ignore"):  # As on a GPU, a row that overflows shows it in its results.
-        return _run(pass_, operands)
+        outputs, memos = _run(request, request.name_inputs(inputs), earlier, RESIDUAL_BYTES * keep_residual, sink)
+    return outputs, Residual(memos) if keep_residual else None
 
 
 @cache
@@ -47,19 +54,21 @@ def _keep_freed_memory() -> None:
     np.empty(31 * 2**20, np.uint8)
 
 
-def _run(pass_: Pass, operands: Operands) -> Results:
-    model = pass_.model
-    ring = ring_for(pass_.algebra, frozenset((0, *pass_.y, *pass_.dx, *pass_.dparams)))
-    x, params = Jet.of(ring, operands.x), Jet.of(ring, operands.params)
-    g = Jet.of(ring, operands.g).only(ring_for(pass_.algebra, frozenset(pass_.dx + pass_.dparams)).components)
+def _run(
+    request: Request, inputs: Inputs, earlier: dict[int, Memo], room: int, sink: np.ndarray | None
+) -> tuple[list[np.ndarray], dict[int, Memo]]:
+    """`room` is the bytes of memos that it may keep."""
+    model = request.model
+    ring = ring_for(request.algebra, frozenset((0, *request.y, *request.dx, *request.dparams)))
+    x, params = Jet.of(ring, inputs.x), Jet.of(ring, inputs.params)
+    g = Jet.of(ring, inputs.g).only(ring_for(request.algebra, frozenset(request.dx + request.dparams)).components)
     batch = len(x.real)
 
-    y = {k: np.zeros((batch, model.n_outputs), model.dtype) for k in pass_.y}
-    dx = {k: np.zeros((batch, model.n_inputs), model.dtype) for k in pass_.dx}
-    dparams = {k: _accumulator(model, batch, operands.sink) for k in pass_.dparams}
-    mlp = Mlp(model.network, params, pass_.dparams) if model.network else None
-    earlier = operands.residual.memos if isinstance(operands.residual, Residual) else {}
-    kept, room = {}, RESIDUAL_BYTES if operands.keep_residual else 0
+    y = {k: np.zeros((batch, model.n_outputs), model.dtype) for k in request.y}
+    dx = {k: np.zeros((batch, model.n_inputs), model.dtype) for k in request.dx}
+    dparams = {k: _accumulator(model, batch, sink) for k in request.dparams}
+    mlp = Mlp(model.network, params, request.dparams) if model.network else None
+    kept = {}
 
     step = _chunk_rows(model)
     for first in range(0, batch, step):
@@ -67,16 +76,16 @@ def _run(pass_: Pass, operands: Operands) -> Results:
         chunk = Chunk(
             x=_columns(x[rows], model),
             params=params,
-            max_level=None if operands.max_level is None else operands.max_level.item(),
+            max_level=None if inputs.max_level is None else inputs.max_level.item(),
             first_row=first,
             batch=batch,
-            over_reals=pass_.algebra == REAL,
+            over_reals=request.algebra == REAL,
             dx={k: part[rows].T for k, part in dx.items()},
             dparams=dparams,
             memo=dict(earlier.get(first, {})),
             keeps_memo=room > 0,
         )
-        for k, part in _run_chunk(pass_, mlp, chunk, _columns(g[rows], model)).parts.items():
+        for k, part in _run_chunk(request, mlp, chunk, _columns(g[rows], model)).parts.items():
             y[k][rows] = part.T
         if chunk.keeps_memo:
             kept[first] = chunk.memo
@@ -84,23 +93,18 @@ def _run(pass_: Pass, operands: Operands) -> Results:
 
     if mlp:
         mlp.add_gradients(dparams)
-    return Results(
-        [y[k] for k in pass_.y],
-        [dx[k] for k in pass_.dx],
-        [_deliver(dparams[k], model, operands.sink) for k in pass_.dparams],
-        Residual(kept) if operands.keep_residual else None,
-    )
+    return [*y.values(), *dx.values(), *[_deliver(total, model, sink) for total in dparams.values()]], kept
 
 
-def _run_chunk(pass_: Pass, mlp: Mlp | None, chunk: Chunk, g: Jet) -> Jet:
+def _run_chunk(request: Request, mlp: Mlp | None, chunk: Chunk, g: Jet) -> Jet:
     """Adds to the chunk's gradients, and returns the wanted components of y."""
-    y, pull_encoding = encode(pass_.model.encoding, chunk)
-    needs_encoding = bool(pass_.dx) or (bool(pass_.dparams) and bool(grids(pass_.model)))
+    y, pull_encoding = encode(request.model.encoding, chunk)
+    needs_encoding = bool(request.dx) or (bool(request.dparams) and bool(grids(request.model)))
     if mlp:
-        y, g = mlp.run(y, g, chunk, wants_y=bool(pass_.y), wants_input_gradient=needs_encoding)
+        y, g = mlp.run(y, g, chunk, wants_y=bool(request.y), wants_input_gradient=needs_encoding)
     if g.parts and needs_encoding:
         pull_encoding(g)
-    return y.only(pass_.y)
+    return y.only(request.y)
 
 
 def _columns(number: Jet, model: Model) -> Jet:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from cupynn.common import checks
 from cupynn.fields.spec import columns, config
 from cupynn.fields.spec.config import MLP, EncodingConfig, EncodingLike, NetworkLike
-from cupynn.fields.spec.dicts import parse_encoding, parse_network
+from cupynn.fields.spec.dicts import field_dict, parse_encoding, parse_network
 from cupynn.fields.spec.model import Activation, Layer, Model, Network, Precision
 from cupynn.runtime.kernel import round_up
 
@@ -32,17 +33,23 @@ def build_model(
     mlp = parse_network(network, lenient=lenient)
     if encoding is None and mlp is None:
         raise ValueError("a field needs an encoding, a network or both")
-    part = _plan(parse_encoding(encoding, lenient=lenient) or config.Identity(), n_inputs)
-
-    if mlp is not None:
+    parsed = parse_encoding(encoding, lenient=lenient)
+    part = _plan(parsed or config.Identity(), n_inputs)
+    if mlp is None:
+        model = _without_network(part, n_output_dims, checked_precision)
+    else:
         n_outputs = _check_columns("with a network, n_output_dims", n_output_dims)
-        return _within_limit(_with_network(part, mlp, n_outputs, checked_precision))
+        model = _with_network(part, mlp, n_outputs, checked_precision)
+    return replace(_within_limit(model), config=field_dict(model, parsed, mlp))
+
+
+def _without_network(part: columns.Part, n_output_dims: int | None, precision: Precision) -> Model:
     if n_output_dims is not None and checks.plain(n_output_dims) != part.width:
         allowed = f"None or the encoding's width, {part.width}"
         raise checks.refusal("without a network, n_output_dims", allowed, n_output_dims)
     emitter = columns.Emitter(0)
     features = emitter.emit(part, row_major=True)
-    return _within_limit(Model(n_inputs, part.width, emitter.offset, features, None, checked_precision))
+    return Model(part.n_dims, part.width, emitter.offset, features, None, precision)
 
 
 def _with_network(part: columns.Part, mlp: MLP, n_outputs: int, precision: Precision) -> Model:

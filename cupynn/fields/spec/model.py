@@ -6,8 +6,8 @@ Offsets count from the start of the flat parameter vector. `begin` is the first 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 Precision = Literal["float16", "bfloat16", "float32", "float64"]
 
@@ -187,6 +187,7 @@ class Model:
     encoding: Encoding
     network: Network | None
     precision: Precision
+    config: dict[str, Any] = field(default_factory=dict, repr=False)  # `build_model`'s arguments, as files hold them.
 
     @property
     def dtype(self) -> str:

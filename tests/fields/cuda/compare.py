@@ -5,11 +5,10 @@ from dataclasses import replace
 import numpy as np
 
 import cupynn as cn
-from cupynn.fields import cuda, reference
 from cupynn.fields.calculus.numbers import Algebra
 from cupynn.fields.spec.layout import build_model
 from cupynn.runtime.device import CPU, Launcher
-from cupynn.selfcheck.passes import TOLERANCES, by_name, errors, random_operands, upload
+from cupynn.selfcheck.passes import TOLERANCES, by_name, errors, random_operands, run, upload
 
 DUAL = Algebra(0, 1)
 GRID = cn.HashGrid(n_levels=6, log2_hashmap_size=9, base_resolution=3, per_level_scale=1.7)
@@ -17,13 +16,13 @@ SMOOTH = build_model(3, 3, GRID, cn.MLP(32, 2, "Softplus", bias=True), "float16"
 RELU = build_model(3, 3, GRID, cn.MLP(48, 2, "ReLU", bias=True), "float16")
 
 
-def on_numpy(pass_, operands):
+def on_numpy(request, operands):
     """Each matrix, bias and level of a parameter gradient has an entry of its own."""
-    return by_name(CPU, pass_.model, reference.run(pass_, operands))
+    return by_name(CPU, request.model, run(None, request, operands))
 
 
-def on_kernels(gpu, pass_, operands, path="resident"):
-    return by_name(gpu, pass_.model, cuda.run(gpu, pass_, upload(gpu, operands), path))
+def on_kernels(gpu, request, operands, path="resident"):
+    return by_name(gpu, request.model, run(gpu, request, upload(gpu, operands), path))
 
 
 def assert_close(actual, expected, tolerance):
@@ -31,8 +30,10 @@ def assert_close(actual, expected, tolerance):
     assert not wrong, wrong
 
 
-def assert_matches_numpy(gpu, pass_, operands, path="resident"):
-    assert_close(on_kernels(gpu, pass_, operands, path), on_numpy(pass_, operands), TOLERANCES[pass_.model.precision])
+def assert_matches_numpy(gpu, request, operands, path="resident"):
+    assert_close(
+        on_kernels(gpu, request, operands, path), on_numpy(request, operands), TOLERANCES[request.model.precision]
+    )
 
 
 class Limited(Launcher):

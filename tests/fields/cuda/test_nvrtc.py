@@ -6,13 +6,12 @@ import numpy as np
 import pytest
 
 import cupynn as cn
-from cupynn.fields import cuda
 from cupynn.fields.calculus.numbers import REAL, Algebra
 from cupynn.fields.cuda.mlp.paths import PATHS
 from cupynn.fields.spec.layout import build_model
 from cupynn.runtime.dry_run import DryRun, typical_limits
 from cupynn.selfcheck.cases import EVERY_ENCODING
-from cupynn.selfcheck.passes import random_operands, training_pass, upload
+from cupynn.selfcheck.passes import random_operands, run, training_pass, upload
 from tests.host.nvrtc import compile_for, limits_for
 
 MOST_SPILLED_BYTES = 512
@@ -30,7 +29,7 @@ SPREAD = {
 def kernels_of(model, algebra, path, limits):
     queue = DryRun(limits)
     operands = random_operands(model, algebra, np.random.default_rng(0), 5)
-    cuda.run(queue, training_pass(model, algebra), upload(queue, operands), path)
+    run(queue, training_pass(model, algebra), upload(queue, operands), path)
     return dict.fromkeys(queue.launched)
 
 

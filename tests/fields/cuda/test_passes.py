@@ -6,15 +6,16 @@ import numpy as np
 import pytest
 
 import cupynn as cn
+from cupynn.autodiff import primitives
 from cupynn.autodiff.ops import inplace
-from cupynn.fields import cuda, reference
 from cupynn.fields.calculus.numbers import REAL
-from cupynn.fields.call import FusedLoss, Operands, Pass
-from cupynn.fields.cuda import plan
+from cupynn.fields.cuda import kernels as field_kernels
 from cupynn.fields.cuda.mlp.paths import PATHS
+from cupynn.fields.primitive import FIELD
+from cupynn.fields.request import Request
 from cupynn.fields.spec.layout import build_model
 from cupynn.fields.spec.views import blocks
-from cupynn.selfcheck.passes import by_name, relative_error, training_pass, upload
+from cupynn.selfcheck.passes import Operands, by_name, relative_error, run, training_pass, upload
 from tests.fields.cuda.compare import (
     DUAL,
     GRID,
@@ -30,27 +31,27 @@ from tests.fields.cuda.compare import (
 
 @pytest.mark.parametrize("path", PATHS)
 def test_a_batch_in_several_chunks(gpu, path, monkeypatch):
-    monkeypatch.setattr(plan, "SCRATCH_BYTES", 50_000)
+    monkeypatch.setattr(field_kernels, "SCRATCH_BYTES", 50_000)
     queue = Limited(gpu, multiprocessors=5)  # Limits of its own, so that no remembered launches apply.
     assert_matches_numpy(queue, training_pass(SMOOTH, DUAL), operands_for(SMOOTH, DUAL, 601), path)
     assert [kernel.entry for kernel in queue.launched].count("encode") > 2
 
 
-def test_strided_inputs_a_sink_a_residual_and_odd_addresses(gpu):
-    operands, pass_ = operands_for(SMOOTH, REAL, 50), training_pass(SMOOTH, REAL)
+def test_strided_inputs_a_sink_and_a_residual(gpu):
+    operands, request = operands_for(SMOOTH, REAL, 50), training_pass(SMOOTH, REAL)
     operands.g[0][:] = operands.g[0][0]
-    expected = on_numpy(pass_, operands)
+    expected = on_numpy(request, operands)
     x = gpu.upload(np.repeat(operands.x[0].T, 2, axis=1))[:, ::2].T
-    params = gpu.upload(np.concatenate([[0], operands.params[0]], dtype=np.float32))[1:]
+    params = gpu.upload(operands.params[0])
     g = cn.broadcast_to(cn.asarray(operands.g[0][0], device=gpu), (50, 3)).memory
     queue, sink = Limited(gpu), gpu.upload(np.ones(SMOOTH.n_params, np.float32))
 
-    forward = cuda.run(queue, Pass(SMOOTH, REAL, y=(0,)), Operands([x], [params], keep_residual=True))
-    results = cuda.run(queue, pass_, Operands([x], [params], [g], sink=sink, residual=forward.residual))
+    forward = run(queue, Request(SMOOTH, REAL, y=(0,)), Operands([x], [params], keep_residual=True))
+    results = run(queue, request, Operands([x], [params], [g], sink=sink, residual=forward.residual))
 
     assert results.dparams[0] is sink
     assert [kernel.entry for kernel in queue.launched].count("encode") == 1
-    actual = by_name(gpu, pass_.model, results)
+    actual = by_name(gpu, request.model, results)
     assert_close({name: part - ("dparams" in name) for name, part in actual.items()}, expected, 1e-2)
 
 
@@ -59,16 +60,17 @@ def test_a_named_loss_is_its_cotangent(gpu, network):
     model = build_model(3, network and 12, GRID, network, "float16")
     operands, rng = operands_for(model, REAL, 70), np.random.default_rng(3)
     target, pdf = rng.uniform(0.5, 2, (2, 70, 12)).astype(np.float32)
-    (y,) = reference.run(Pass(model, REAL, y=(0,)), operands).y
+    (y,) = run(None, Request(model, REAL, y=(0,)), operands).y
     weight = 1 / (((y[:, :3] + y[:, 3:6]) @ [0.299, 0.587, 0.114])[:, None] ** 2 + 0.01) / pdf / y.size
-    pass_ = Pass(model, REAL, dparams=(0,))
-    (expected,) = reference.run(pass_, replace(operands, g=[(2 * (y - target) * weight).astype(np.float32)])).dparams
+    request = Request(model, REAL, dparams=(0,))
+    (expected,) = run(None, request, replace(operands, g=[(2 * (y - target) * weight).astype(np.float32)])).dparams
 
-    loss = FusedLoss("RelativeL2Luminance", gpu.upload(target), gpu.upload(pdf), gpu.zeros((1,), np.float32))
-    (actual,) = cuda.run(gpu, pass_, replace(upload(gpu, operands), g=(), loss=loss)).dparams
+    fused, total = replace(request, loss="RelativeL2Luminance", has_pdf=True), cn.zeros(1, device=gpu)
+    inputs = [cn.asarray(values, device=gpu) for values in (operands.x[0], operands.params[0], target, pdf)]
+    (actual,) = primitives.apply(FIELD, fused, [*inputs, total])
 
-    assert relative_error(gpu.download(actual), expected) < 1e-2
-    assert gpu.download(loss.total)[0] == pytest.approx(((y - target) ** 2 * weight).sum(), rel=1e-2)
+    assert relative_error(actual.numpy(), expected) < 1e-2
+    assert total.item() == pytest.approx(((y - target) ** 2 * weight).sum(), rel=1e-2)
 
 
 def test_remembered_launches_see_new_values(gpu):
@@ -78,14 +80,26 @@ def test_remembered_launches_see_new_values(gpu):
         def empty(self, shape, dtype):
             return pool.setdefault((shape, dtype), gpu.empty(shape, dtype))
 
-    pool, pass_ = {}, Pass(SMOOTH, REAL, y=(0,))
+    pool, request = {}, Request(SMOOTH, REAL, y=(0,))
     queue, operands = Reusing(gpu), upload(gpu, operands_for(SMOOTH, REAL, 50))
+    inputs = operands.x[0], operands.params[0]
+    plan = FIELD.plan(request, queue, inputs, False)
     for seed in range(3):
         fresh = operands_for(SMOOTH, REAL, 50, seed)
         for target, values in (operands.x[0], fresh.x[0]), (operands.params[0], fresh.params[0]):
             inplace.assign(cn.Array(target, gpu), cn.asarray(values, device=gpu))
-        actual = gpu.download(cuda.run(queue, pass_, operands).y[0])
-        assert relative_error(actual, reference.run(pass_, fresh).y[0]) < 1e-2
+        actual = gpu.download(plan.run(queue, list(map(gpu.address, inputs)))[0][0])
+        assert relative_error(actual, run(None, request, fresh).y[0]) < 1e-2
+
+
+@pytest.mark.parametrize("layout", [slice(1, SMOOTH.n_params + 1), slice(None, None, 2)], ids=["odd address", "gaps"])
+def test_parameters_that_vector_loads_cannot_read(gpu, layout):
+    operands, request = operands_for(SMOOTH, REAL, 50), Request(SMOOTH, y=(0,))
+    params = cn.zeros(2 * SMOOTH.n_params, device=gpu)[layout]
+    params[:] = operands.params[0]
+    for _ in range(2):
+        (y,) = primitives.apply(FIELD, request, [cn.asarray(operands.x[0], device=gpu), params])
+        assert relative_error(y.numpy(), run(None, request, operands).y[0]) < 1e-2
 
 
 def test_a_new_batch_size_compiles_nothing(gpu):
@@ -104,8 +118,8 @@ def test_the_gradient_of_many_overlapping_inputs(gpu):
 
 
 def test_the_comparison_notices_any_one_broken_block(gpu):
-    operands, pass_ = operands_for(SMOOTH, DUAL, 40), training_pass(SMOOTH, DUAL)
-    expected, results = on_numpy(pass_, operands), cuda.run(gpu, pass_, upload(gpu, operands))
+    operands, request = operands_for(SMOOTH, DUAL, 40), training_pass(SMOOTH, DUAL)
+    expected, results = on_numpy(request, operands), run(gpu, request, upload(gpu, operands))
     gradient, hidden_by_one_norm = gpu.download(results.dparams[0]), 0
     assert_close(by_name(gpu, SMOOTH, results), expected, 1e-2)
     for name, block in blocks(SMOOTH).items():

@@ -6,13 +6,12 @@ import numpy as np
 import pytest
 
 import cupynn as cn
-from cupynn.fields import cuda
 from cupynn.fields.calculus.numbers import REAL, Algebra
-from cupynn.fields.call import Operands, Pass
-from cupynn.fields.cuda import plan
+from cupynn.fields.cuda import kernels as field_kernels
 from cupynn.fields.cuda.mlp.paths import PATHS
+from cupynn.fields.request import Request
 from cupynn.fields.spec.layout import build_model
-from cupynn.selfcheck.passes import TOLERANCES, by_name, random_operands, training_pass, upload
+from cupynn.selfcheck.passes import TOLERANCES, Operands, by_name, random_operands, run, training_pass, upload
 from tests.fields.cuda.compare import (
     DUAL,
     GRID,
@@ -61,8 +60,8 @@ def test_small_cards_get_a_path_that_fits(gpu, shared_kib):
 def test_padding_and_absent_parts_beside_warpgroup_products(gpu, algebra, width, inputs, outputs):
     model = build_model(inputs, outputs, None, cn.MLP(width, 3, "SiLU"), "float16")
     operands = random_operands(model, algebra, np.random.default_rng(0), 515, density=0)
-    for pass_ in Pass(model, algebra, y=(0,)), Pass(model, algebra, (0,), (0,)), training_pass(model, algebra):
-        assert_matches_numpy(gpu, pass_, operands)
+    for request in Request(model, algebra, y=(0,)), Request(model, algebra, (0,), (0,)), training_pass(model, algebra):
+        assert_matches_numpy(gpu, request, operands)
 
 
 @pytest.mark.parametrize("algebra", [REAL, DUAL], ids=str)
@@ -70,10 +69,10 @@ def test_padding_and_absent_parts_beside_warpgroup_products(gpu, algebra, width,
 def test_weights_too_large_to_hold_pass_through_shared_memory(gpu, width, activation, algebra):
     model = build_model(3, 3, GRID, cn.MLP(width, 4, activation, bias=True), "float16")
     operands, queue = operands_for(model, algebra, 300), Limited(gpu, multiprocessors=1)
-    pass_ = training_pass(model, algebra)
-    fused, layered = (on_kernels(queue, pass_, operands, path) for path in ("streamed", "layered"))
+    request = training_pass(model, algebra)
+    fused, layered = (on_kernels(queue, request, operands, path) for path in ("streamed", "layered"))
     assert_close(fused, layered, 3e-2 if activation == "ReLU" else 2e-3)
-    assert_close(fused, on_numpy(pass_, operands), 0.1 if activation == "ReLU" else 1e-2)
+    assert_close(fused, on_numpy(request, operands), 0.1 if activation == "ReLU" else 1e-2)
     assert gpu.limits.shared_bytes < 200_000 or any("PassingWeights<" in kernel.generated for kernel in queue.launched)
 
 
@@ -111,8 +110,8 @@ def test_shapes_at_the_edge_of_the_fused_kernel(
         (fused,) = [kernel for kernel in queue.launched if kernel.entry == "fused_network"]
         assert [mark for mark in marks if mark in fused.generated] == marks
     if RING in marks:  # Each kind of pass packs its own sequence of matrices.
-        for pass_ in Pass(model, algebra, y=(0,)), Pass(model, algebra, dparams=(algebra.size - 1,)):
-            assert_matches_numpy(queue, pass_, operands)
+        for request in Request(model, algebra, y=(0,)), Request(model, algebra, dparams=(algebra.size - 1,)):
+            assert_matches_numpy(queue, request, operands)
 
 
 @pytest.mark.parametrize(
@@ -126,13 +125,13 @@ def test_shapes_at_the_edge_of_the_fused_kernel(
     ],
 )
 def test_the_weight_gradient_reads_wide_inputs_in_place(gpu, monkeypatch, inputs, encoding, width, precision, in_place):
-    monkeypatch.setattr(plan, "SCRATCH_BYTES", 400_000)
+    monkeypatch.setattr(field_kernels, "SCRATCH_BYTES", 400_000)
     model = build_model(inputs, 3, encoding, cn.MLP(width, 2, "Tanh", bias=True), precision)
     operands, queue = operands_for(model, REAL, 709), Limited(gpu, multiprocessors=1)
-    pass_, rows_with_gaps = training_pass(model, REAL), gpu.upload(np.tile(operands.x[0], 2))[:, inputs:]
-    results = cuda.run(queue, pass_, replace(upload(gpu, operands), x=[rows_with_gaps]), "streamed")
-    actual = by_name(gpu, pass_.model, results)
-    assert_close(actual, on_numpy(pass_, operands), TOLERANCES[precision])
+    request, rows_with_gaps = training_pass(model, REAL), gpu.upload(np.tile(operands.x[0], 2))[:, inputs:]
+    results = run(queue, request, replace(upload(gpu, operands), x=[rows_with_gaps]), "streamed")
+    actual = by_name(gpu, request.model, results)
+    assert_close(actual, on_numpy(request, operands), TOLERANCES[precision])
     if gpu.limits.capability == 90:
         fused = [kernel for kernel in queue.launched if kernel.entry == "fused_network"]
         assert len(fused) > 1 and ("READS_X = true" in fused[0].generated) == in_place
@@ -149,7 +148,7 @@ def test_a_laplacian_too_large_for_its_sums_to_stay_in_registers(gpu):
 def test_an_input_gradient_alone_is_the_same(gpu, activation):
     model = build_model(3, 3, GRID, cn.MLP(48, 2, activation, bias=True), "float16")
     operands = operands_for(model, REAL, 99)
-    alone = on_kernels(gpu, Pass(model, REAL, dx=(0,)), operands)
+    alone = on_kernels(gpu, Request(model, REAL, dx=(0,)), operands)
     assert_close(on_kernels(gpu, training_pass(model, REAL), operands), alone, 1e-6)
 
 
@@ -160,7 +159,7 @@ def test_encodings_computed_inside_the_network(gpu, encoding):
     model, queue = build_model(2, 2, encoding, cn.MLP(16, 1, "Tanh"), "float16"), Limited(gpu)
     operands = operands_for(model, REAL, 301)
     operands.x[0][:] = np.random.default_rng(4).uniform(-1.5, 2.5, (301, 2))
-    assert_matches_numpy(queue, Pass(model, REAL, y=(0,), dparams=(0,)), operands)
+    assert_matches_numpy(queue, Request(model, REAL, y=(0,), dparams=(0,)), operands)
     assert [kernel.entry for kernel in queue.launched] == ["clear", "fused_network"]
 
 
@@ -203,7 +202,7 @@ def test_the_instructions_of_older_cards(gpu, capability, path):
 @pytest.mark.parametrize("width, depth, inputs, outputs", [(64, 4, 3, 1), (128, 5, 100, 3), (300, 2, 39, 257)])
 def test_large_networks_on_every_path(gpu, width, depth, inputs, outputs, algebra):
     model = build_model(inputs, outputs, None, cn.MLP(width, depth, "Tanh", bias=True), "float16")
-    operands, pass_ = operands_for(model, algebra, 2003), training_pass(model, algebra)
-    expected = on_numpy(pass_, operands)
+    operands, request = operands_for(model, algebra, 2003), training_pass(model, algebra)
+    expected = on_numpy(request, operands)
     for path in PATHS:
-        assert_close(on_kernels(Limited(gpu, multiprocessors=3), pass_, operands, path), expected, 1e-2)
+        assert_close(on_kernels(Limited(gpu, multiprocessors=3), request, operands, path), expected, 1e-2)

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from cupynn.fields.calculus.numbers import REAL, Algebra
-from cupynn.fields.call import Pass
 from cupynn.fields.cuda.mlp.paths import PATHS
+from cupynn.fields.request import Request
 from cupynn.selfcheck.passes import random_operands, training_pass
 from tests.fields.cuda.compare import assert_matches_numpy
 from tests.fields.random_models import random_model
@@ -33,4 +33,4 @@ def test_any_parts_in_full_precision(gpu, seed):
     model = random_model(100 + seed, "float32" if seed % 3 == 2 else "float64")
     operands = random_operands(model, algebra, rng, batch=19, real_params=False, density=0.7)
     wanted = [tuple(sorted({algebra.size - 1, *rng.integers(algebra.size, size=2).tolist()})) for _ in range(3)]
-    assert_matches_numpy(gpu, Pass(model, algebra, *wanted), operands)
+    assert_matches_numpy(gpu, Request(model, algebra, *wanted), operands)

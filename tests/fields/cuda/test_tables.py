@@ -7,9 +7,9 @@ import pytest
 
 import cupynn as cn
 from cupynn.fields.calculus.numbers import REAL, Algebra
-from cupynn.fields.call import Pass
 from cupynn.fields.cuda.encoding import shared_tables
 from cupynn.fields.cuda.mlp.paths import PATHS
+from cupynn.fields.request import Request
 from cupynn.fields.spec.layout import build_model
 from cupynn.selfcheck.passes import random_operands, training_pass
 from tests.fields.cuda.compare import (
@@ -41,11 +41,11 @@ def test_tables_in_shared_memory(gpu, monkeypatch, shared_kib, launches, algebra
 @pytest.mark.parametrize("path", PATHS)
 @pytest.mark.parametrize("batch", [1201, pytest.param(100_003, marks=pytest.mark.gpu)])
 def test_a_deterministic_gradient_has_the_same_bits_every_time(gpu, batch, path):
-    operands, pass_ = replace(operands_for(SMOOTH, DUAL, batch), deterministic=True), training_pass(SMOOTH, DUAL)
-    first = on_kernels(gpu, pass_, operands, path)
-    assert_close(first, on_numpy(pass_, operands), 1e-2)
+    operands, request = replace(operands_for(SMOOTH, DUAL, batch), deterministic=True), training_pass(SMOOTH, DUAL)
+    first = on_kernels(gpu, request, operands, path)
+    assert_close(first, on_numpy(request, operands), 1e-2)
     for _ in range(2):
-        assert_close(on_kernels(gpu, pass_, operands, path), first, 0)
+        assert_close(on_kernels(gpu, request, operands, path), first, 0)
         cn.ones(1, device=gpu) + 1  # On the host, one more launch reverses the order of all that follow.
 
 
@@ -53,9 +53,9 @@ def test_a_deterministic_gradient_has_the_same_bits_every_time(gpu, batch, path)
 def test_fixed_point_sums_at_any_scale_and_order(gpu, factor):
     model, algebra = build_model(3, 2, GRID, cn.MLP(5, 1, "Tanh", weight_norm=True), "float64"), Algebra(0, 2)
     operands = random_operands(model, algebra, np.random.default_rng(5), 70, real_params=False)
-    pass_ = Pass(model, algebra, dparams=(1, 3))
-    expected = on_numpy(pass_, operands)
-    actual = on_kernels(gpu, pass_, replace(operands, g=[part * factor for part in operands.g], deterministic=True))
+    request = Request(model, algebra, dparams=(1, 3))
+    expected = on_numpy(request, operands)
+    actual = on_kernels(gpu, request, replace(operands, g=[part * factor for part in operands.g], deterministic=True))
     if factor == 0:
         assert not any(part.any() for part in actual.values())
     elif np.isfinite(factor):

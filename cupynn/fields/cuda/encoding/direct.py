@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from cupynn.fields.cuda.encoding.headers import basis_type
-from cupynn.fields.cuda.signature import Signature, mask
 from cupynn.fields.cuda.source import Source
+from cupynn.fields.cuda.variant import Variant, mask
 from cupynn.fields.spec import model
 
 
@@ -21,17 +21,17 @@ class DirectFeatures(NamedTuple):
 
     def declare(self, source: Source) -> str:
         """Adds what the C++ type needs to `source`, which has N_INPUTS, and returns its name."""
-        source.define(X_PARTS=mask(source.signature.x), X_PAIRED=mask(source.signature.x_paired))
+        source.define(X_PARTS=mask(source.variant.request.x), X_PAIRED=mask(source.variant.x_paired))
         source.include("fields/mlp/direct_features.cuh")
         return f"DirectFeatures<{basis_type(source, self.encoding)}, {source.number(self.padding)}>"
 
 
-def direct_features(signature: Signature) -> DirectFeatures | None:
-    n_inputs = signature.model.n_inputs
-    first, *rest = model.side_by_side(signature.model.encoding)
+def direct_features(variant: Variant) -> DirectFeatures | None:
+    n_inputs = variant.model.n_inputs
+    first, *rest = model.side_by_side(variant.model.encoding)
     if not isinstance(first, model.PerInput) or first.n_dims != n_inputs or not first.width:
         return None
-    if first.width > n_inputs and (signature.pass_.dx or signature.parts > 1):
+    if first.width > n_inputs and (variant.request.dx or variant.parts > 1):
         return None
     match rest:
         case []:

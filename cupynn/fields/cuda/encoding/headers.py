@@ -5,24 +5,26 @@ from __future__ import annotations
 from math import gcd
 from typing import get_args, get_type_hints
 
-from cupynn.fields.call import VECTOR_BYTES
-from cupynn.fields.cuda.signature import Signature, mask
 from cupynn.fields.cuda.source import Source, known
+from cupynn.fields.cuda.variant import Variant, mask
 from cupynn.fields.spec import model
 from cupynn.runtime.kernel import c_type, constants
+from cupynn.runtime.primitive import VECTOR_BYTES
 
 _GRID_NAMES = {key: get_args(hint) for key, hint in get_type_hints(model.Grid).items()}
 
 
-def encoding_source(signature: Signature, lanes: int, has_network: bool, reads_g: bool, adds_to_tables: bool) -> Source:
+def encoding_source(variant: Variant, lanes: int, has_network: bool, reads_g: bool, adds_to_tables: bool) -> Source:
     """What all the kernels of an encoding need."""
-    source = Source(signature)
-    source.define(LANES=lanes, N_INPUTS=signature.model.n_inputs, X_PARTS=mask(signature.x))
-    source.define(PARAMETER_PARTS=mask(signature.params), WANTED_DPARAMS=mask(signature.pass_.dparams) * adds_to_tables)
+    source = Source(variant)
+    source.define(LANES=lanes, N_INPUTS=variant.model.n_inputs, X_PARTS=mask(variant.request.x))
+    source.define(
+        PARAMETER_PARTS=mask(variant.request.params), WANTED_DPARAMS=mask(variant.request.dparams) * adds_to_tables
+    )
     source.include("fields/buffers.cuh")
-    source.alias(Output="Real" if has_network else c_type(signature.output))
+    source.alias(Output="Real" if has_network else c_type(variant.output))
     if reads_g:
-        source.alias(Cotangent="FeatureGradients" if has_network else f"InputMatrix<Output, {mask(signature.g)}>")
+        source.alias(Cotangent="FeatureGradients" if has_network else f"InputMatrix<Output, {mask(variant.request.g)}>")
     return source
 
 
@@ -65,7 +67,7 @@ def grid_settings(source: Source, grid: model.Grid) -> str:
     source.include("fields/encodings/cell.cuh")
     name = source.fresh_name("Settings")
     source.table("Level", f"{name}_LEVELS", map(_level_row, grid.levels))
-    alignment = gcd(VECTOR_BYTES // source.signature.real_bytes, grid.n_features, grid.levels[0].offset)
+    alignment = gcd(VECTOR_BYTES // source.variant.real_bytes, grid.n_features, grid.levels[0].offset)
     members = constants(
         BEGIN=grid.begin,
         DIMS=grid.n_dims,

@@ -9,8 +9,8 @@ from cupynn.fields.cuda.chunk import Arguments, Chunk, addresses, spread
 from cupynn.fields.cuda.encoding.headers import encoding_source, encoding_type
 from cupynn.fields.cuda.encoding.shared_tables import SharedTables
 from cupynn.fields.cuda.features import FeatureBuffers, feature_count, wants_table_gradient
-from cupynn.fields.cuda.signature import Signature, mask
 from cupynn.fields.cuda.source import Source
+from cupynn.fields.cuda.variant import Variant, mask
 from cupynn.fields.spec import views
 from cupynn.fields.spec.model import Constant, Encoding, Grid
 from cupynn.runtime.kernel import Kernel, ceil_div
@@ -24,29 +24,29 @@ MOST_TAPS = 4
 class EncodingKernels:
     """With `buffers`, the encoding feeds a network. Without, it reads g and writes y."""
 
-    def __init__(self, signature: Signature, buffers: FeatureBuffers | None) -> None:
-        self.signature, self.buffers = signature, buffers
-        self.encoding: Encoding = signature.model.encoding
+    def __init__(self, variant: Variant, buffers: FeatureBuffers | None) -> None:
+        self.variant, self.buffers = variant, buffers
+        self.encoding: Encoding = variant.model.encoding
         if buffers and not self.encoding.width:
-            self.encoding = Constant(feature_count(signature), 0.0)
-        self.grids = grids = views.grids(signature.model)
+            self.encoding = Constant(feature_count(variant), 0.0)
+        self.grids = grids = views.grids(variant.model)
         self.lanes = 2 if grids else 1
         self.levels = max((len(grid.levels) for grid in grids), default=1)
         table_values = sum(level.size * grid.n_features for grid in grids for level in grid.levels)
-        self.slices_for_l2 = ceil(table_values * signature.real_bytes / (L2_SHARE * signature.limits.l2_bytes))
-        self.shared = SharedTables(signature, has_network=bool(buffers))
+        self.slices_for_l2 = ceil(table_values * variant.real_bytes / (L2_SHARE * variant.limits.l2_bytes))
+        self.shared = SharedTables(variant, has_network=bool(buffers))
 
-        pass_ = signature.pass_
+        request = variant.request
         self.forward = self.to_inputs = None
-        if buffers or pass_.y:
-            self.forward = self._kernel("encode", HAS_NETWORK=bool(buffers), WANTED_Y=0 if buffers else mask(pass_.y))
-        if pass_.dx:
-            self.to_inputs = self._kernel("pull_input", WANTED_DX=mask(pass_.dx))
-        targets = ("LargestShare", "FixedPointSums") if signature.deterministic else ("FloatSums",)
-        self.to_tables = [self._kernel("pull_tables", target) for target in targets if wants_table_gradient(signature)]
+        if buffers or request.y:
+            self.forward = self._kernel("encode", HAS_NETWORK=bool(buffers), WANTED_Y=0 if buffers else mask(request.y))
+        if request.dx:
+            self.to_inputs = self._kernel("pull_input", WANTED_DX=mask(request.dx))
+        targets = ("LargestShare", "FixedPointSums") if variant.request.deterministic else ("FloatSums",)
+        self.to_tables = [self._kernel("pull_tables", target) for target in targets if wants_table_gradient(variant)]
 
     def _kernel(self, name: str, target: str | None = None, **values: int) -> Kernel:
-        source = encoding_source(self.signature, self.lanes, bool(self.buffers), name != "encode", bool(target))
+        source = encoding_source(self.variant, self.lanes, bool(self.buffers), name != "encode", bool(target))
         source.define(**values)
         source.alias(Encoding=encoding_type(source, self.encoding))
         if target:
@@ -56,8 +56,8 @@ class EncodingKernels:
 
     @cached_property
     def to_floats(self) -> Kernel:
-        source = Source(self.signature)
-        source.define(WANTED_DPARAMS=mask(self.signature.pass_.dparams))
+        source = Source(self.variant)
+        source.define(WANTED_DPARAMS=mask(self.variant.request.dparams))
         return source.kernel("encodings/fixed_to_float.cu", "fixed_to_float", THREADS)
 
     def encode(self, chunk: Chunk) -> None:
@@ -72,12 +72,12 @@ class EncodingKernels:
             self._launch(self.forward, chunk, features, first_level)
 
     def pull(self, chunk: Chunk) -> None:
-        if not self.signature.backward:
+        if not self.variant.backward:
             return
         g = self.buffers.gradients(chunk) if self.buffers else chunk.cotangents()
         if self.to_inputs:
             self._launch(self.to_inputs, chunk, g + chunk.dx(), sliced=False)
-        if self.to_tables and self.signature.deterministic:
+        if self.to_tables and self.variant.request.deterministic:
             self._pull_in_fixed_point(chunk, g)
         elif self.to_tables:
             first_level = self.shared.scatter(chunk, [*g, *chunk.dparams])
@@ -85,11 +85,11 @@ class EncodingKernels:
                 self._launch(self.to_tables[0], chunk, [*g, *chunk.dparams], first_level)
 
     def _pull_in_fixed_point(self, chunk: Chunk, g: Arguments) -> None:
-        queue, signature, wanted = chunk.queue, self.signature, self.signature.pass_.dparams
+        queue, variant, wanted = chunk.queue, self.variant, self.variant.request.dparams
         begin = min(grid.levels[0].offset for grid in self.grids)
         end = max(grid.levels[-1].offset + grid.levels[-1].size * grid.n_features for grid in self.grids)
-        sums = spread(signature.parts, wanted, [queue.zeros((end,), "int64") for _ in wanted])
-        largest = queue.zeros((signature.parts,), "int32")
+        sums = spread(variant.parts, wanted, [queue.zeros((end,), "int64") for _ in wanted])
+        largest = queue.zeros((variant.parts,), "int32")
         corners = max((MOST_TAPS if grid.interpolation == "Cubic" else 2) ** grid.n_dims for grid in self.grids)
 
         def fixed_point() -> Arguments:
@@ -104,6 +104,6 @@ class EncodingKernels:
     ) -> None:
         """There are enough slices for each to fit in L2, and more if a small batch needs them to fill the device."""
         blocks = ceil_div(chunk.rows * self.lanes, THREADS)
-        to_fill = ceil_div(BLOCKS_TO_FILL * self.signature.limits.multiprocessors, blocks)
+        to_fill = ceil_div(BLOCKS_TO_FILL * self.variant.limits.multiprocessors, blocks)
         slices = max(1, min(self.levels - first_level, max(self.slices_for_l2, to_fill))) if sliced else 1
         chunk.queue.launch(kernel, (blocks, slices), *chunk.encoding(first_level), *arguments)

@@ -7,7 +7,7 @@ from itertools import takewhile
 from cupynn.fields.cuda.chunk import Arguments, Chunk
 from cupynn.fields.cuda.encoding.headers import encoding_source, grid_settings
 from cupynn.fields.cuda.features import wants_table_gradient
-from cupynn.fields.cuda.signature import Signature
+from cupynn.fields.cuda.variant import Variant
 from cupynn.fields.spec import views
 from cupynn.fields.spec.model import Grid, Model, side_by_side
 from cupynn.runtime.kernel import Kernel
@@ -29,30 +29,30 @@ def _only_grid(model: Model) -> tuple[Grid, int] | None:
 class SharedTables:
     """`gather` and `scatter` return how many levels they have dealt with."""
 
-    def __init__(self, signature: Signature, has_network: bool) -> None:
-        self.signature, self.has_network = signature, has_network
+    def __init__(self, variant: Variant, has_network: bool) -> None:
+        self.variant, self.has_network = variant, has_network
         self.gathers = self.scatters = None
-        found = _only_grid(signature.model)
-        if not found or signature.params != (0,) or signature.parts * found[0].n_dims > MOST_VALUES:
+        found = _only_grid(variant.model)
+        if not found or variant.request.params != (0,) or variant.parts * found[0].n_dims > MOST_VALUES:
             return
         self.grid, self.column = found
-        room = signature.limits.shared_bytes // signature.real_bytes
+        room = variant.limits.shared_bytes // variant.real_bytes
         self.sizes = list(takewhile(lambda size: size <= room, (level.size for level in self.grid.levels)))
         if not self.sizes:
             return
         groups = [size for size in (1, 2, 4, 8) if size <= self.grid.n_features and size * max(self.sizes) <= room]
-        self.group = max(size for size in groups if size == 1 or size * signature.parts <= MOST_VALUES)
+        self.group = max(size for size in groups if size == 1 or size * variant.parts <= MOST_VALUES)
         self.jobs_per_level = self.grid.n_features // self.group
         if has_network and len(self.sizes) == len(self.grid.levels):  # The caches serve a few small levels well enough.
             self.gathers = self._kernel(scatters=False)
-        if wants_table_gradient(signature) and signature.pass_.dparams == (signature.parts - 1,):
+        if wants_table_gradient(variant) and variant.request.dparams == (variant.parts - 1,):
             self.scatters = self._kernel(scatters=True)
 
     def _kernel(self, scatters: bool) -> Kernel:
-        source, capacity = encoding_source(self.signature, 1, self.has_network, True, scatters), max(self.sizes)
+        source, capacity = encoding_source(self.variant, 1, self.has_network, True, scatters), max(self.sizes)
         source.define(COLUMN=self.column, GROUP=self.group, CAPACITY=capacity, SCATTERS=scatters)
         source.alias(Settings=grid_settings(source, self.grid))
-        shared_bytes = self.group * capacity * self.signature.real_bytes
+        shared_bytes = self.group * capacity * self.variant.real_bytes
         return source.kernel("encodings/shared_tables.cu", "shared_tables", THREADS, shared_bytes)
 
     def gather(self, chunk: Chunk, arguments: Arguments) -> int:
@@ -66,7 +66,7 @@ class SharedTables:
         )
 
     def _shares(self, levels: int) -> int:
-        return max(1, self.signature.limits.multiprocessors // (levels * self.jobs_per_level))
+        return max(1, self.variant.limits.multiprocessors // (levels * self.jobs_per_level))
 
     def _worthwhile_levels(self, rows: int) -> int:
         for levels in range(len(self.sizes) if rows >= LEAST_ROWS else 0, 0, -1):

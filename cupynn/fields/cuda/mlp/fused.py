@@ -12,8 +12,8 @@ from cupynn.fields.cuda.features import FeatureBuffers, term_scale_bytes, wants_
 from cupynn.fields.cuda.mlp.packed_weights import PackedWeights
 from cupynn.fields.cuda.mlp.paths import FusedShape
 from cupynn.fields.cuda.mlp.weight_gradient import Blocks, Job, WeightGradient
-from cupynn.fields.cuda.signature import BLOCK, mask
 from cupynn.fields.cuda.source import Source
+from cupynn.fields.cuda.variant import BLOCK, mask
 from cupynn.fields.spec import model
 from cupynn.runtime.device import Queue
 from cupynn.runtime.kernel import Kernel, ceil_div, literal
@@ -28,12 +28,12 @@ def _panel_depth(width: int) -> int:
 
 class FusedNetwork:
     def __init__(self, network: model.Network, shape: FusedShape, layout: ScratchLayout) -> None:
-        self.signature = signature = shape.signature
+        self.variant = variant = shape.variant
         self.network, self.shape = network, shape
         self.row_multiple = shape.block_rows
-        self.most_blocks = shape.blocks_per_multiprocessor * signature.limits.multiprocessors
-        self.direct = direct_features(signature)
-        self.buffers = None if self.direct else FeatureBuffers(signature, layout)
+        self.most_blocks = shape.blocks_per_multiprocessor * variant.limits.multiprocessors
+        self.direct = direct_features(variant)
+        self.buffers = None if self.direct else FeatureBuffers(variant, layout)
         self.packed = None if shape.holds_weights else self._weights_in_order_of_use()
         self.x_padding = self._padding_if_gradient_reads_x()
         self.kernel = self._kernel()
@@ -41,60 +41,60 @@ class FusedNetwork:
 
     def _padding_if_gradient_reads_x(self) -> float | None:
         """Wide inputs are most of what is streamed, and need no copy where x already holds them as operands."""
-        signature, shape, direct = self.signature, self.shape, self.direct
-        holds_operands = direct and direct.is_x and signature.x_paired and not signature.scaled
+        variant, shape, direct = self.variant, self.shape, self.direct
+        holds_operands = direct and direct.is_x and variant.x_paired and not variant.scaled
         is_worth_a_launch = shape.gradient == "streamed" and shape.inputs > shape.hidden
         return direct.padding if direct and holds_operands and is_worth_a_launch else None
 
     def _weights_in_order_of_use(self) -> PackedWeights:
         shape, layers = self.shape, self.network.layers
-        packed = PackedWeights(self.signature, shape.step_blocks)
+        packed = PackedWeights(self.variant, shape.step_blocks)
         widths = shape.inputs, *[shape.hidden] * shape.depth, shape.outputs
         for index, layer in enumerate(layers):
             results, operands = widths[index + 1], widths[index]
             panel = 1 if index == shape.depth else shape.group, _panel_depth(operands)
             walks = shape.walks_inputs and index == 0
             packed.add_in_panels(layer, False, (results, operands), (results, 1) if walks else panel)
-        if self.signature.backward:
-            for index in reversed(range(0 if wants_feature_gradient(self.signature) else 1, len(layers))):
+        if self.variant.backward:
+            for index in reversed(range(0 if wants_feature_gradient(self.variant) else 1, len(layers))):
                 results, operands = widths[index], widths[index + 1]
                 panel = shape.group if index else 1, _panel_depth(operands)
                 packed.add_in_panels(layers[index], True, (results, operands), panel)
         return packed.finish()
 
     def _reserve_streams(self, layout: ScratchLayout) -> list[WeightGradient]:
-        shape, parts = self.shape, self.signature.parts
+        shape, parts = self.shape, self.variant.parts
 
         def matrices(*widths: int) -> list[Blocks]:
-            return [Blocks.reserve(layout, width, parts * self.signature.operand_bytes) for width in widths]
+            return [Blocks.reserve(layout, width, parts * self.variant.operand_bytes) for width in widths]
 
         reads_x = self.x_padding is not None
         inputs = [Blocks(0, shape.inputs)] if reads_x else matrices(shape.inputs)
         inputs += matrices(*[shape.hidden] * shape.depth)
         deltas = matrices(*[shape.hidden] * shape.depth, shape.outputs)
         self.streams = inputs[0].place, inputs[1].place, deltas[0].place, deltas[-1].place
-        scale_bytes = term_scale_bytes(self.signature)
+        scale_bytes = term_scale_bytes(self.variant)
         self.term_scales = layout.reserve(scale_bytes)
-        self.last_term_scales = layout.reserve(scale_bytes) if self.signature.parts_apart else self.term_scales
+        self.last_term_scales = layout.reserve(scale_bytes) if self.variant.parts_apart else self.term_scales
         scales = [*[self.term_scales] * shape.depth, self.last_term_scales]
         jobs = [Job.of_weights(*each) for each in zip(self.network.layers, deltas, inputs, scales, strict=True)]
         # One launch gives every matrix the same tiles and shares. Beside wide layers, the first and last waste theirs.
-        apart = shape.hidden > (16 if self.signature.scaled else 4)
-        launch = partial(WeightGradient, self.signature)
+        apart = shape.hidden > (16 if self.variant.scaled else 4)
+        launch = partial(WeightGradient, self.variant)
         if not apart and not reads_x:
             return [launch(jobs)]
         later = (jobs[-1:], jobs[1:-1]) if apart else (jobs[1:],)
         return [*[launch(each) for each in later if each], launch(jobs[:1], self.x_padding)]
 
     def _kernel(self) -> Kernel:
-        signature, network, shape = self.signature, self.network, self.shape
-        source = Source(signature)
+        variant, network, shape = self.variant, self.network, self.shape
+        source = Source(variant)
         source.define(INPUT_BLOCKS=shape.inputs, HIDDEN_BLOCKS=shape.hidden, DEPTH=shape.depth, GROUP=shape.group)
         source.define(ROW_TILES=shape.row_tiles, MIN_BLOCKS=shape.blocks_per_multiprocessor)
         source.define(HANDS_OVER=shape.hands_over, WALKS_INPUTS=shape.walks_inputs)
         source.define(GRADIENT_READS_X=self.x_padding is not None)
-        source.define(WANTS_INPUT_GRADIENT=wants_feature_gradient(signature), N_INPUTS=signature.model.n_inputs)
-        source.define(WANTED_DX=mask(signature.pass_.dx) * bool(self.direct))
+        source.define(WANTS_INPUT_GRADIENT=wants_feature_gradient(variant), N_INPUTS=variant.model.n_inputs)
+        source.define(WANTED_DX=mask(variant.request.dx) * bool(self.direct))
         source.layers("LAYERS", network.layers)
         source.scales(network.activation)
         source.coordinates()
@@ -128,7 +128,7 @@ class FusedNetwork:
         """The scratch memory that does not grow with each row: packed weights, and then what warps keep."""
         shape = self.shape
         kept_blocks = self._blocks(capacity) * shape.warps * shape.slabs * shape.depth * shape.hidden
-        kept_bytes = kept_blocks * self.signature.block_bytes if shape.keep == "InScratch" else 0
+        kept_bytes = kept_blocks * self.variant.block_bytes if shape.keep == "InScratch" else 0
         return (self.packed.bytes if self.packed else 0) + kept_bytes
 
     def start(self, queue: Queue, params: list[int], gradient: Gradient, extra: int) -> Callable[[Chunk], None]:

@@ -18,8 +18,8 @@ from cupynn.fields.cuda.features import (
 from cupynn.fields.cuda.mlp.layer_product import LayerProduct
 from cupynn.fields.cuda.mlp.packed_weights import PackedWeights
 from cupynn.fields.cuda.mlp.weight_gradient import Blocks, Job, WeightGradient
-from cupynn.fields.cuda.signature import BLOCK, Signature
 from cupynn.fields.cuda.source import Source
+from cupynn.fields.cuda.variant import BLOCK, Variant
 from cupynn.fields.spec.model import Activation, Layer, Network
 from cupynn.runtime.device import Queue
 from cupynn.runtime.kernel import Kernel, ceil_div, round_up
@@ -44,14 +44,14 @@ class _Parameters(NamedTuple):
 
 
 class LayeredNetwork:
-    def __init__(self, signature: Signature, network: Network, layout: ScratchLayout) -> None:
-        self.signature, self.layers = signature, network.layers
-        self.direct = direct_features(signature)
-        self.buffers = FeatureBuffers(signature, layout, has_values=not self.direct)
+    def __init__(self, variant: Variant, network: Network, layout: ScratchLayout) -> None:
+        self.variant, self.layers = variant, network.layers
+        self.direct = direct_features(variant)
+        self.buffers = FeatureBuffers(variant, layout, has_values=not self.direct)
         self._reserve(network, layout)
-        self.packed = PackedWeights(signature)
+        self.packed = PackedWeights(variant)
         self.places: dict[_Matrix, int] = {}
-        for layer, forward in itertools.product(self.layers, (True, False) if signature.backward else (True,)):
+        for layer, forward in itertools.product(self.layers, (True, False) if variant.backward else (True,)):
             self.places[_Matrix(layer, False, forward)] = self.packed.add(
                 layer.weights, layer.n_out, layer.n_in, forward
             )
@@ -59,17 +59,17 @@ class LayeredNetwork:
                 n_in = self.layers[0].n_in
                 self.places[_Matrix(layer, True, forward)] = self.packed.add(layer.skip, layer.n_out, n_in, forward)
         self.packed.finish()
-        self.weight_gradients = [self._weight_gradient(i) for i in range(len(self.layers)) if signature.pass_.dparams]
+        self.weight_gradients = [self._weight_gradient(i) for i in range(len(self.layers)) if variant.request.dparams]
 
         def product(ending: str, width: int, activation: Activation = Activation("None")) -> LayerProduct:  # noqa: B008
-            return LayerProduct(signature, ending, width, activation)
+            return LayerProduct(variant, ending, width, activation)
 
         hidden = self.values[-1].width
         self.to_values = product("ToHiddenValues", hidden, network.activation)
         self.to_sums = product("ToOutputSums", self.sums.width)
         self.to_deltas = product("ToHiddenDeltas", hidden, network.activation)
         self.to_features = (
-            product("ToFeatureGradients", self.values[0].width) if wants_feature_gradient(signature) else None
+            product("ToFeatureGradients", self.values[0].width) if wants_feature_gradient(variant) else None
         )
         products = self.to_values, self.to_sums, self.to_deltas, self.to_features
         self.row_multiple = max(EDGE_ROWS, *[each.block_rows for each in products if each])
@@ -77,10 +77,10 @@ class LayeredNetwork:
         self.finish_outputs = self._edge_kernel("layer_outputs", network)
 
     def _reserve(self, network: Network, layout: ScratchLayout) -> None:
-        signature = self.signature
+        variant = self.variant
 
-        def matrix(columns: int, item_bytes: int = signature.operand_bytes) -> Blocks:
-            return Blocks.reserve(layout, ceil_div(columns, BLOCK), signature.parts * item_bytes)
+        def matrix(columns: int, item_bytes: int = variant.operand_bytes) -> Blocks:
+            return Blocks.reserve(layout, ceil_div(columns, BLOCK), variant.parts * item_bytes)
 
         def hidden_layers(distinct: int) -> list[Blocks]:
             """One matrix for each hidden layer, taking turns among `distinct` buffers."""
@@ -89,20 +89,20 @@ class LayeredNetwork:
 
         depth = len(self.layers)
         keeps_output = network.activation.name == "ReLU"
-        needs_values = bool(signature.pass_.dparams) or (signature.backward and keeps_output)
+        needs_values = bool(variant.request.dparams) or (variant.backward and keeps_output)
         self.values = [
-            matrix(feature_count(signature)),
+            matrix(feature_count(variant)),
             *hidden_layers(depth if needs_values else 2),
         ]  # Layers' inputs.
-        self.kept = hidden_layers(depth) if signature.backward and not keeps_output else self.values[1:]
-        self.sums = matrix(self.layers[-1].n_out, signature.real_bytes)
-        self.deltas = [*hidden_layers(2), matrix(self.layers[-1].n_out)] if signature.backward else [NO_ROWS]
-        self.forward_scales = layout.reserve(signature.parts * SCALE_BYTES)
-        self.term_scales = layout.reserve(term_scale_bytes(signature))
+        self.kept = hidden_layers(depth) if variant.backward and not keeps_output else self.values[1:]
+        self.sums = matrix(self.layers[-1].n_out, variant.real_bytes)
+        self.deltas = [*hidden_layers(2), matrix(self.layers[-1].n_out)] if variant.backward else [NO_ROWS]
+        self.forward_scales = layout.reserve(variant.parts * SCALE_BYTES)
+        self.term_scales = layout.reserve(term_scale_bytes(variant))
         self.last_deltas, self.last_term_scales = self.deltas[-1], self.term_scales  # For the last layer's gradient.
-        if signature.parts_apart and signature.backward:
+        if variant.parts_apart and variant.backward:
             self.last_deltas = matrix(self.layers[-1].n_out)
-            self.last_term_scales = layout.reserve(term_scale_bytes(signature))
+            self.last_term_scales = layout.reserve(term_scale_bytes(variant))
 
     def _weight_gradient(self, index: int) -> WeightGradient:
         layer, is_last = self.layers[index], index + 1 == len(self.layers)
@@ -112,20 +112,20 @@ class LayeredNetwork:
         jobs = [Job.of_weights(layer, deltas, self.values[index], scales)]
         if layer.skip is not None:
             jobs.append(Job(deltas, self.values[0], scales, (layer.skip, -1, layer.n_out, self.layers[0].n_in)))
-        return WeightGradient(self.signature, jobs)
+        return WeightGradient(self.variant, jobs)
 
     def _edge_kernel(self, name: str, network: Network) -> Kernel:
-        source = Source(self.signature)
-        source.scales(network.activation if self.signature.scaled else Activation("None"))
+        source = Source(self.variant)
+        source.scales(network.activation if self.variant.scaled else Activation("None"))
         if name == "layer_outputs":
             source.activation("OutputActivation", network.output_activation)
             source.outputs()
             return source.kernel("mlp/layer_outputs.cu", name, EDGE_THREADS)
-        layers = network.layers if self.signature.scales_biases else [Layer(0, 0, 0)]  # Other models share the kernel.
+        layers = network.layers if self.variant.scales_biases else [Layer(0, 0, 0)]  # Other models share the kernel.
         source.layers("LAYERS", layers)
         source.define(DEPTH=len(layers) - 1)
         if self.direct:
-            source.define(N_INPUTS=self.signature.model.n_inputs)
+            source.define(N_INPUTS=self.variant.model.n_inputs)
             source.alias(Source=self.direct.declare(source))
         else:
             source.include("fields/buffers.cuh")
@@ -146,7 +146,7 @@ class LayeredNetwork:
 
         def run(chunk: Chunk) -> None:
             self._forward(chunk, parameters)
-            if self.signature.backward:
+            if self.variant.backward:
                 self._backward(chunk, parameters)
 
         return run
@@ -155,7 +155,7 @@ class LayeredNetwork:
         """Product. A skip that the layer does not have is an empty one."""
         place = self.places.get(matrix)
         if place is None:
-            return [0] * (2 + self.signature.parts)
+            return [0] * (2 + self.variant.parts)
         return [*rows.arguments(chunk), *[address + place for address in parameters.blocks]]
 
     def _forward_ending(self, chunk: Chunk, parameters: _Parameters, index: int) -> Arguments:
@@ -190,7 +190,7 @@ class LayeredNetwork:
     def _backward(self, chunk: Chunk, parameters: _Parameters) -> None:
         rows = round_up(chunk.rows, self.row_multiple)
         scales = chunk.row_values(self.forward_scales) + chunk.row_values(self.buffers.backward_scales)
-        no_product: Arguments = [0] * (2 + self.signature.parts)
+        no_product: Arguments = [0] * (2 + self.variant.parts)
         reached_features = False
         for index, layer in reversed(list(enumerate(self.layers))):
             main, skip = (

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from cupynn.fields.cuda.signature import BLOCK, Signature
 from cupynn.fields.cuda.source import Source
+from cupynn.fields.cuda.variant import BLOCK, Variant
 from cupynn.fields.spec.model import Layer
 from cupynn.runtime.device import Queue
 from cupynn.runtime.kernel import ceil_div, power_of_two_from
@@ -23,8 +23,8 @@ class PackedWeights:
     Add every matrix, and then call `finish`. Each is row-major, at `offset` among the parameters.
     """
 
-    def __init__(self, signature: Signature, step: int | None = None) -> None:
-        self.signature, self.step = signature, step
+    def __init__(self, variant: Variant, step: int | None = None) -> None:
+        self.variant, self.step = variant, step
         self.matrices: list[tuple[int, ...]] = []
         self.blocks = self.largest = 0
 
@@ -33,7 +33,7 @@ class PackedWeights:
         shape, first = _shape(rows, columns, transposed), self.blocks
         down, pitch = (max(1, ceil_div(count, BLOCK)) for count in shape[:2])
         self._append(shape, down * pitch, (1, pitch, 1), offset)
-        return first * self.signature.block_bytes
+        return first * self.variant.block_bytes
 
     def add_in_panels(self, layer: Layer, transposed: bool, size: tuple[int, int], panel: tuple[int, int]) -> None:
         """`size` and `panel` are blocks of results and of operands, in all and at a time."""
@@ -55,9 +55,9 @@ class PackedWeights:
 
     def finish(self) -> PackedWeights:
         self._pad_to(self.step or 1)
-        self.part_bytes = self.blocks * self.signature.block_bytes
-        self.bytes = self.part_bytes * len(self.signature.params)
-        source = Source(self.signature)
+        self.part_bytes = self.blocks * self.variant.block_bytes
+        self.bytes = self.part_bytes * len(self.variant.request.params)
+        source = Source(self.variant)
         source.include("fields/mlp/layer_shape.cuh")
         source.define(GRID=bool(self.step))
         source.table("StoredMatrix", "MATRICES", self.matrices)
@@ -66,7 +66,7 @@ class PackedWeights:
 
     def pack(self, queue: Queue, params: list[int], address: int) -> list[int]:
         """Fills `self.bytes` bytes from `address`. Returns where each part is."""
-        present = self.signature.params
+        present = self.variant.request.params
         parts = [address + present.index(i) * self.part_bytes if i in present else 0 for i in range(len(params))]
         blocks = ceil_div(32 * self.largest, BLOCKS_FOR_A_WARP * THREADS), len(self.matrices), len(params)
         queue.launch(self.kernel, blocks, *params, *parts)

@@ -8,7 +8,7 @@ from itertools import product
 from typing import Literal
 
 from cupynn.fields.cuda.features import feature_count
-from cupynn.fields.cuda.signature import BLOCK, RESERVED_SHARED_BYTES, Signature
+from cupynn.fields.cuda.variant import BLOCK, RESERVED_SHARED_BYTES, Variant
 from cupynn.fields.spec.model import Network
 from cupynn.runtime.kernel import ceil_div, round_up
 
@@ -31,7 +31,7 @@ MOST_INPUTS_HELD_IN_FULL = 8
 class FusedShape:
     """The constants of `fused.cu`, and what they cost. Widths are in blocks."""
 
-    signature: Signature
+    variant: Variant
     inputs: int
     hidden: int
     outputs: int
@@ -48,16 +48,16 @@ class FusedShape:
 
     @property
     def slabs(self) -> int:
-        return self.row_tiles * self.signature.parts
+        return self.row_tiles * self.variant.parts
 
     @property
     def step_blocks(self) -> int:
         """A quarter of the ring, or half where that is needed to hold a group."""
-        return self.ring_blocks // (4 if self.group == 1 and self.signature.scaled else 2)
+        return self.ring_blocks // (4 if self.group == 1 and self.variant.scaled else 2)
 
     @property
     def ring_blocks(self) -> int:
-        return RING_BYTES // self.signature.block_bytes
+        return RING_BYTES // self.variant.block_bytes
 
     @property
     def block_rows(self) -> int:
@@ -70,7 +70,7 @@ class FusedShape:
     @property
     def registers(self) -> int:
         """An estimate."""
-        fragment, block_of_sums = 2 * self.signature.operand_bytes, 2 * self.signature.real_bytes
+        fragment, block_of_sums = 2 * self.variant.operand_bytes, 2 * self.variant.real_bytes
         operands = self.hidden if self.walks_inputs else max(self.hidden, self.inputs)
         results = (self.hidden - self.group + 1) * (not self.hands_over)
         layer = fragment * (operands + results) + block_of_sums * self.group
@@ -88,19 +88,19 @@ class FusedShape:
         elif self.gradient == "resident":
             for_each_slab = max(self.hidden, self.inputs) + max(self.hidden, self.outputs)
         weights = self.weight_blocks if self.holds_weights else self.ring_blocks
-        weights += self.hidden * ceil_div(len(self.signature.coordinates), BLOCK // 2)
+        weights += self.hidden * ceil_div(len(self.variant.coordinates), BLOCK // 2)
         blocks = weights + self.warps * self.slabs * for_each_slab
         signs = kept * self.row_tiles * 32 * self.warps * (self.keep == "Signs")
-        biases, padding = self.signature.real_bytes * (kept + self.outputs) * BLOCK, 128
-        scales = 4 * self.warps * self.signature.parts * self.signature.parts_apart
-        if self.gradient == "resident" and self.signature.scales_biases:
+        biases, padding = self.variant.real_bytes * (kept + self.outputs) * BLOCK, 128
+        scales = 4 * self.warps * self.variant.parts * self.variant.parts_apart
+        if self.gradient == "resident" and self.variant.scales_biases:
             scales = 2 * scales + 4 * self.block_rows
-        return blocks * self.signature.block_bytes + signs + biases + scales + padding
+        return blocks * self.variant.block_bytes + signs + biases + scales + padding
 
     @property
     def blocks_per_multiprocessor(self) -> int:
-        registers = min(self.registers + OTHER_REGISTERS * self.signature.backward, MOST_REGISTERS)
-        shared_bytes = self.signature.limits.shared_bytes + RESERVED_SHARED_BYTES
+        registers = min(self.registers + OTHER_REGISTERS * self.variant.backward, MOST_REGISTERS)
+        shared_bytes = self.variant.limits.shared_bytes + RESERVED_SHARED_BYTES
         by_shared = shared_bytes // (self.shared_bytes + RESERVED_SHARED_BYTES)
         return min(REGISTER_FILE // (32 * self.warps * registers), MOST_WARPS // self.warps, by_shared)
 
@@ -110,13 +110,13 @@ class FusedShape:
         return self.registers <= most_registers and self.blocks_per_multiprocessor * self.warps >= least_warps
 
 
-def choose_path(signature: Signature, network: Network, fastest: Path = "resident") -> FusedShape | None:
+def choose_path(variant: Variant, network: Network, fastest: Path = "resident") -> FusedShape | None:
     """The shape of the fused kernel, or None for the layered path. Paths ahead of `fastest` are not considered."""
-    bare = None if fastest == "layered" else _bare_shape(signature, network)
+    bare = None if fastest == "layered" else _bare_shape(variant, network)
     if bare is None:
         return None
-    signs = network.activation.name == "ReLU" and signature.scaled
-    resident = list(_resident_candidates(bare)) if signature.pass_.dparams and fastest == "resident" else []
+    signs = network.activation.name == "ReLU" and variant.scaled
+    resident = list(_resident_candidates(bare)) if variant.request.dparams and fastest == "resident" else []
     for front in _ways_to_hold_rows(bare):
         shapes = [*resident, *_other_candidates(front, signs)]
         # Fewer than eight warps leave the tensor cores idle, but still beat a trip to memory for each layer.
@@ -125,54 +125,54 @@ def choose_path(signature: Signature, network: Network, fastest: Path = "residen
     return None
 
 
-def why_layered(signature: Signature, network: Network) -> str:
-    return _never_fused(signature, network) or "its layers are too wide for this pass to keep on the chip"
+def why_layered(variant: Variant, network: Network) -> str:
+    return _never_fused(variant, network) or "its layers are too wide for this pass to keep on the chip"
 
 
-def _never_fused(signature: Signature, network: Network) -> str | None:
+def _never_fused(variant: Variant, network: Network) -> str | None:
     if len(network.layers) < 2:
         return "it has no hidden layer"
     if any(layer.skip is not None for layer in network.layers):
         return "it has skips"
-    if not signature.scaled and signature.parts > 1:
+    if not variant.scaled and variant.parts > 1:
         return "only 16 bits leave room on the chip for higher derivatives"
-    if not signature.scaled and signature.limits.capability < 80:
+    if not variant.scaled and variant.limits.capability < 80:
         return "this card's tensor cores take only float16"
     return None
 
 
-def _bare_shape(signature: Signature, network: Network) -> FusedShape | None:
-    layers, is_real = network.layers, signature.parts == 1
-    if _never_fused(signature, network):
+def _bare_shape(variant: Variant, network: Network) -> FusedShape | None:
+    layers, is_real = network.layers, variant.parts == 1
+    if _never_fused(variant, network):
         return None
     hidden, outputs = ceil_div(layers[0].n_out, BLOCK), ceil_div(layers[-1].n_out, BLOCK)
-    widest = WIDEST_FUSED[signature.operand_bytes]
+    widest = WIDEST_FUSED[variant.operand_bytes]
     if hidden > widest:
-        if hidden > 2 * widest or not (signature.has_warpgroups and is_real):
+        if hidden > 2 * widest or not (variant.has_warpgroups and is_real):
             return None
         hidden = round_up(hidden, 4)
     # With fewer than two products for each weight fragment, shared memory cannot feed 16-bit tensor cores.
-    row_tiles = 2 if signature.scaled and is_real else 1
-    return FusedShape(signature, feature_count(signature) // BLOCK, hidden, outputs, len(layers) - 1, row_tiles)
+    row_tiles = 2 if variant.scaled and is_real else 1
+    return FusedShape(variant, feature_count(variant) // BLOCK, hidden, outputs, len(layers) - 1, row_tiles)
 
 
 def _ways_to_hold_rows(bare: FusedShape) -> list[FusedShape]:
     """The best first. One tile a warp halves the registers, and walking the inputs keeps those out of them."""
     whole = [replace(bare, row_tiles=tiles) for tiles in range(bare.row_tiles, 0, -1)]
     walking = [replace(bare, walks_inputs=True)] * (bare.inputs > bare.hidden)
-    return whole + walking if bare.signature.scaled or bare.inputs <= MOST_INPUTS_HELD_IN_FULL else walking + whole
+    return whole + walking if bare.variant.scaled or bare.inputs <= MOST_INPUTS_HELD_IN_FULL else walking + whole
 
 
 def _other_candidates(bare: FusedShape, signs: bool) -> Iterator[FusedShape]:
     """The best first. Small blocks come before large ones: one multiplies while another waits."""
-    if not bare.signature.backward:
+    if not bare.variant.backward:
         variants = [bare]
-    elif not bare.signature.pass_.dparams:
+    elif not bare.variant.request.dparams:
         variants = [replace(bare, keep="Signs" if signs else "InShared"), replace(bare, keep="InScratch")]
     else:
         variants = [replace(bare, gradient="streamed", keep="Signs")] * signs
         variants.append(replace(bare, gradient="streamed", keep="AsInputs"))
-    unrolls = bare.signature.scaled or bare.hidden <= WIDEST_UNROLLED_IN_FULL
+    unrolls = bare.variant.scaled or bare.hidden <= WIDEST_UNROLLED_IN_FULL
     handovers = (False, True) if unrolls else (True,)
     for variant, group, hands_over, holds_weights in product(variants, _groups(bare), handovers, (True, False)):
         for warps in (4, 8) if holds_weights else (8, 4):
@@ -183,12 +183,12 @@ def _groups(bare: FusedShape) -> tuple[int, ...]:
     """A narrow network waits for memory if it is shallow, and for its activations over a larger number type."""
     if bare.hidden > WIDEST_FUSED[2]:
         return (4,)
-    wide_enough = bare.hidden % 4 == 0 and (bare.hidden >= 8 or (bare.signature.parts == 1 and bare.depth > 1))
-    return (4, 1) if bare.signature.has_warpgroups and wide_enough else (1,)
+    wide_enough = bare.hidden % 4 == 0 and (bare.hidden >= 8 or (bare.variant.parts == 1 and bare.depth > 1))
+    return (4, 1) if bare.variant.has_warpgroups and wide_enough else (1,)
 
 
 def _resident_candidates(bare: FusedShape) -> Iterator[FusedShape]:
-    bare, scaled = replace(bare, gradient="resident", keep="InScratch"), bare.signature.scaled
+    bare, scaled = replace(bare, gradient="resident", keep="InScratch"), bare.variant.scaled
     if scaled or (bare.weight_blocks <= MOST_UNROLLED_IN_FULL and bare.hidden <= WIDEST_UNROLLED_IN_FULL):
         for shape in replace(bare, keep="AsInputs"), bare:
             for row_tiles, warps, group in product(range(bare.row_tiles, 0, -1), (4, 8), _groups(bare)):

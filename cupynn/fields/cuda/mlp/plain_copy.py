@@ -9,8 +9,8 @@ from dataclasses import replace
 
 from cupynn.fields.cuda.chunk import Chunk, Gradient
 from cupynn.fields.cuda.clear import clear
-from cupynn.fields.cuda.signature import Signature, mask
 from cupynn.fields.cuda.source import Source
+from cupynn.fields.cuda.variant import Variant, mask
 from cupynn.fields.spec.model import Layer, Network
 from cupynn.runtime.kernel import Kernel, ceil_div, round_up
 
@@ -18,27 +18,27 @@ THREADS = 128
 ALIGNMENT = 256  # Bytes, as of an allocation of its own.
 
 
-def needs_plain_copy(signature: Signature, network: Network) -> bool:
-    differentiates_weights = bool(signature.pass_.dparams) or signature.params != (0,)
+def needs_plain_copy(variant: Variant, network: Network) -> bool:
+    differentiates_weights = bool(variant.request.dparams) or variant.request.params != (0,)
     is_normalised = any(layer.gain is not None for layer in network.layers)
-    return signature.deterministic or is_normalised or (bool(network.constant_columns) and differentiates_weights)
+    return variant.request.deterministic or is_normalised or (bool(network.constant_columns) and differentiates_weights)
 
 
 class PlainCopy:
-    """`signature` and `network` describe the pass over the plain copy."""
+    """`variant` and `network` describe the pass over the plain copy."""
 
-    def __init__(self, signature: Signature, network: Network) -> None:
-        self.original, self.original_layers = signature, network.layers
+    def __init__(self, variant: Variant, network: Network) -> None:
+        self.original, self.original_layers = variant, network.layers
         self.size = 0
         self.network = replace(network, layers=tuple(self._place(layer) for layer in network.layers))
-        self.signature = signature
-        if signature.params != (0,):  # Normalising then mixes all the parts.
-            everything = tuple(range(signature.parts))
-            pass_ = replace(signature.pass_, dparams=everything if signature.pass_.dparams else ())
-            self.signature = replace(signature, params=everything, pass_=pass_)
-        self.forward = self._kernel(False, self.signature.params)
-        self.backward = self._kernel(True, self.signature.pass_.dparams)
-        self.sum_copies = Source(signature).kernel("mlp/sum_copies.cu", "sum_copies", 512, 512 * signature.real_bytes)
+        self.variant = variant
+        if variant.request.params != (0,):  # Normalising then mixes all the parts.
+            everything = tuple(range(variant.parts))
+            dparams = everything if variant.request.dparams else ()
+            self.variant = replace(variant, request=replace(variant.request, params=everything, dparams=dparams))
+        self.forward = self._kernel(False, self.variant.request.params)
+        self.backward = self._kernel(True, self.variant.request.dparams)
+        self.sum_copies = Source(variant).kernel("mlp/sum_copies.cu", "sum_copies", 512, 512 * variant.real_bytes)
         self.blocks = ceil_div(32 * max(layer.n_out for layer in network.layers), THREADS), len(network.layers)
 
     def _place(self, layer: Layer) -> Layer:
@@ -53,8 +53,10 @@ class PlainCopy:
 
     def _kernel(self, backward: bool, plain_parts: tuple[int, ...]) -> Kernel:
         source = Source(self.original)
-        source.define(BACKWARD=backward, PARAMETER_PARTS=mask(self.original.params), PLAIN_PARTS=mask(plain_parts))
-        source.define(WANTED_DPARAMS=mask(self.original.pass_.dparams) * backward)
+        source.define(
+            BACKWARD=backward, PARAMETER_PARTS=mask(self.original.request.params), PLAIN_PARTS=mask(plain_parts)
+        )
+        source.define(WANTED_DPARAMS=mask(self.original.request.dparams) * backward)
         source.layers("LAYERS", self.original_layers)
         source.layers("PLAIN_LAYERS", self.network.layers)
         columns = self.network.constant_columns
@@ -64,26 +66,28 @@ class PlainCopy:
         return source.kernel("mlp/plain_copy.cu", "plain_copy", THREADS)
 
     def _bytes(self, copies: int) -> int:
-        return round_up(copies * self.size * self.signature.real_bytes, ALIGNMENT)
+        return round_up(copies * self.size * self.variant.real_bytes, ALIGNMENT)
 
     def scratch_bytes(self, copies: int) -> int:
-        return len(self.signature.params) * self._bytes(1) + len(self.signature.pass_.dparams) * self._bytes(copies)
+        return len(self.variant.request.params) * self._bytes(1) + len(self.variant.request.dparams) * self._bytes(
+            copies
+        )
 
     def make(self, chunk: Chunk, address: int, copies: int) -> tuple[list[int], Gradient]:
         """In `scratch_bytes` at `address`: the plain parameters, and zeros for `copies` copies of their gradient."""
-        signature = self.signature
-        plain, gradient = [0] * signature.parts, [0] * signature.parts
-        for part in signature.params:
+        variant = self.variant
+        plain, gradient = [0] * variant.parts, [0] * variant.parts
+        for part in variant.request.params:
             plain[part], address = address, address + self._bytes(1)
-        for part in signature.pass_.dparams:
+        for part in variant.request.dparams:
             gradient[part], address = address, address + self._bytes(copies)
             clear(chunk, gradient[part], copies * self.size)
-        chunk.queue.launch(self.forward, self.blocks, *chunk.params, *plain, *[0] * signature.parts)
+        chunk.queue.launch(self.forward, self.blocks, *chunk.params, *plain, *[0] * variant.parts)
         return plain, Gradient(gradient, self.size * (copies > 1))
 
     def pull(self, chunk: Chunk, gradient: Gradient, copies: int) -> None:
         for part in gradient.parts:
             if part and copies > 1:
                 chunk.queue.launch(self.sum_copies, ceil_div(self.size, 32), part, self.size, copies)
-        if self.original.pass_.dparams:
+        if self.original.request.dparams:
             chunk.queue.launch(self.backward, self.blocks, *chunk.params, *gradient.parts, *chunk.dparams)

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from cupynn.fields.cuda.chunk import Arguments, Chunk, Gradient, ScratchLayout
 from cupynn.fields.cuda.features import SCALE_BYTES
-from cupynn.fields.cuda.signature import BLOCK, RESERVED_SHARED_BYTES, Signature
 from cupynn.fields.cuda.source import Source
+from cupynn.fields.cuda.variant import BLOCK, RESERVED_SHARED_BYTES, Variant
 from cupynn.fields.spec.model import Activation, Layer
 from cupynn.runtime.kernel import ceil_div
 
@@ -46,9 +46,9 @@ class Job(NamedTuple):
         return cls(deltas, inputs, term_scales, target)
 
 
-def pipeline_stages(signature: Signature, stage_bytes: int, blocks: int) -> int:
+def pipeline_stages(variant: Variant, stage_bytes: int, blocks: int) -> int:
     """Up to four, in the shared memory that each of `blocks` blocks has; but two matter more than a second block."""
-    available = signature.limits.shared_bytes - RESERVED_SHARED_BYTES * blocks
+    available = variant.limits.shared_bytes - RESERVED_SHARED_BYTES * blocks
     if stage_bytes > available:
         raise RuntimeError(f"this pass needs {stage_bytes:,} bytes of shared memory, and the GPU has {available:,}")
     return min(4, max(available // blocks // stage_bytes, min(2, available // stage_bytes)))
@@ -57,35 +57,35 @@ def pipeline_stages(signature: Signature, stage_bytes: int, blocks: int) -> int:
 class WeightGradient:
     """With `x_padding`, there is one job, whose inputs are not in scratch but are x, then columns of that value."""
 
-    def __init__(self, signature: Signature, jobs: Sequence[Job], x_padding: float | None = None) -> None:
-        self.signature, self.x_padding = signature, x_padding
+    def __init__(self, variant: Variant, jobs: Sequence[Job], x_padding: float | None = None) -> None:
+        self.variant, self.x_padding = variant, x_padding
         height, width = max(job.deltas.width for job in jobs), max(job.inputs.width for job in jobs)
-        warpgroups = signature.has_warpgroups and min(height, width) > 4
+        warpgroups = variant.has_warpgroups and min(height, width) > 4
         if warpgroups:
             own_height, own_width, down, across = 2, 8, 4, 2 if width > 8 else 1
         else:
-            sides = (2, 4) if signature.operand == "float64" else (4, 4)  # They fill 128 registers.
+            sides = (2, 4) if variant.operand == "float64" else (4, 4)  # They fill 128 registers.
             own_height, own_width = (
                 side if size > side else 2 if size > 2 else 1 for size, side in zip((height, width), sides, strict=True)
             )
-            wide = width > 2 * own_width and signature.scaled  # A wider region reads the deltas less often.
+            wide = width > 2 * own_width and variant.scaled  # A wider region reads the deltas less often.
             down, across = 2, 4 if wide else 2
         self.region = down * own_height, across * own_width
         blocks = WARPS_ON_A_MULTIPROCESSOR // (down * across)
-        self.most_blocks = blocks * signature.limits.multiprocessors
+        self.most_blocks = blocks * variant.limits.multiprocessors
         self.batches = [jobs[first : first + MOST_JOBS] for first in range(0, len(jobs), MOST_JOBS)]
 
-        roomy = signature.scaled and signature.has_room
+        roomy = variant.scaled and variant.has_room
         terms = max(1, (96 // blocks if roomy else 0) // sum(self.region))
-        scale_bytes = SCALE_BYTES * (1 + signature.scales_biases)
-        stage_bytes = terms * BLOCK * (sum(self.region) * BLOCK * signature.operand_bytes + scale_bytes)
-        stages = pipeline_stages(signature, stage_bytes, blocks)
-        source = Source(signature)
+        scale_bytes = SCALE_BYTES * (1 + variant.scales_biases)
+        stage_bytes = terms * BLOCK * (sum(self.region) * BLOCK * variant.operand_bytes + scale_bytes)
+        stages = pipeline_stages(variant, stage_bytes, blocks)
+        source = Source(variant)
         source.scales(Activation("None"))
         source.define(HEIGHT=own_height, WIDTH=own_width, WARPS_ACROSS=across, TERMS_PER_STEP=terms)
         source.define(STAGES=stages, MIN_BLOCKS=blocks, MOST_JOBS=MOST_JOBS, WARPGROUPS=warpgroups)
         source.define(READS_X=x_padding is not None)
-        shared_bytes = stages * stage_bytes + 32 * signature.parts
+        shared_bytes = stages * stage_bytes + 32 * variant.parts
         self.kernel = source.kernel(
             "mlp/weight_gradient.cu", "weight_gradient", 32 * down * across, shared_bytes, warpgroups
         )
@@ -113,7 +113,7 @@ class WeightGradient:
                     self._regions(job),
                 )
             arguments += [0] * (JOB_ARGUMENTS * (MOST_JOBS - len(jobs)))
-            arguments += (*chunk.real_x(), chunk.rows, self.signature.model.n_inputs, float(self.x_padding or 0))
+            arguments += (*chunk.real_x(), chunk.rows, self.variant.model.n_inputs, float(self.x_padding or 0))
             blocks = sum(map(self._regions, jobs)), ceil_div(tiles, tiles_per_share)
             for part, address in enumerate(gradient.parts):
                 if address:

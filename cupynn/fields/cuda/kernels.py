@@ -9,49 +9,49 @@ from cupynn.fields.cuda.mlp.fused import FusedNetwork
 from cupynn.fields.cuda.mlp.layered import LayeredNetwork
 from cupynn.fields.cuda.mlp.paths import Path, choose_path, why_layered
 from cupynn.fields.cuda.mlp.plain_copy import ALIGNMENT, PlainCopy, needs_plain_copy
-from cupynn.fields.cuda.signature import Signature
+from cupynn.fields.cuda.variant import Variant
 from cupynn.runtime.kernel import ceil_div, round_up
 
 SCRATCH_BYTES = 512 * 2**20
 MOST_CHUNK_ROWS = 2**26  # Keeps the number of blocks, and indices within a chunk, in 32 bits.
 
 
-class Plan:
-    def __init__(self, signature: Signature, fastest: Path) -> None:
-        self.signature = signature
+class Kernels:
+    def __init__(self, variant: Variant, fastest: Path) -> None:
+        self.variant = variant
         self.layout = ScratchLayout()
         self.plain_copy: PlainCopy | None = None
         self.network: FusedNetwork | LayeredNetwork | None = None
-        network = signature.model.network
+        network = variant.model.network
         if network:
-            inner = signature
-            if needs_plain_copy(signature, network):
-                self.plain_copy = PlainCopy(signature, network)
-                inner, network = self.plain_copy.signature, self.plain_copy.network
+            inner = variant
+            if needs_plain_copy(variant, network):
+                self.plain_copy = PlainCopy(variant, network)
+                inner, network = self.plain_copy.variant, self.plain_copy.network
             if shape := choose_path(inner, network, fastest):
                 self.network = FusedNetwork(network, shape, self.layout)
             else:
                 self.network = LayeredNetwork(inner, network, self.layout)
         self.buffers = self.network.buffers if self.network else None
-        self.encoding = EncodingKernels(signature, self.buffers) if self.buffers or not self.network else None
+        self.encoding = EncodingKernels(variant, self.buffers) if self.buffers or not self.network else None
         self.encodes = not (self.network and self.network.direct)
 
     def explain(self) -> tuple[str, str, str]:
         """The precision, the path, and why they are not the model's own and the fastest."""
-        model = self.signature.model
+        model = self.variant.model
         if self.network is None or model.network is None:
             return model.dtype, "encoding", ""
-        signature = self.network.signature
-        reasons = [f"{signature.operand} because {signature.why_wider}"] if signature.why_wider else []
+        variant = self.network.variant
+        reasons = [f"{variant.operand} because {variant.why_wider}"] if variant.why_wider else []
         if isinstance(self.network, LayeredNetwork):
             path = "layered"
-            reasons.append(f"layered because {why_layered(signature, model.network)}")
+            reasons.append(f"layered because {why_layered(variant, model.network)}")
         elif self.network.shape.gradient == "streamed":
             path = "streamed"
             reasons.append("streamed because its weight gradient does not fit on the chip")
         else:
             path = "fused"
-        return signature.operand, path, "; ".join(reasons)
+        return variant.operand, path, "; ".join(reasons)
 
     def scratch_bytes(self, capacity: int) -> int:
         """The buffers of rows, what else the network needs, and the plain copy."""
@@ -64,7 +64,7 @@ class Plan:
 
     def _copies(self, capacity: int) -> int:
         """Of the network's gradient."""
-        return self.network.adders(capacity) if self.network and self.signature.deterministic else 1
+        return self.network.adders(capacity) if self.network and self.variant.request.deterministic else 1
 
     def chunk_capacity(self, batch: int) -> int:
         """The rows of a chunk: the batch in equal shares, each within the scratch budget."""
@@ -78,7 +78,7 @@ class Plan:
 
     def clear_gradient(self, chunk: Chunk) -> None:
         for address in filter(None, chunk.dparams):
-            clear(chunk, address, self.signature.model.n_params)
+            clear(chunk, address, self.variant.model.n_params)
 
     def run(self, chunk: Chunk, features_are_known: bool) -> None:
         queue, params, gradient = chunk.queue, chunk.params, Gradient(chunk.dparams)

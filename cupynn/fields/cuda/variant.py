@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-from cupynn.fields.call import Pass
 from cupynn.fields.cuda import half_range
+from cupynn.fields.request import Request
 from cupynn.fields.spec.model import Model
 from cupynn.runtime.device import Limits
 
@@ -21,41 +21,35 @@ TABLE_GAIN = 16  # Fresh tables give features of about 3e-5, and float16 loses d
 
 
 @dataclass(frozen=True)
-class Signature:
-    """`x`, `params` and `g` list the parts that are present, and `*_paired` those that load two columns at a time."""
+class Variant:
+    """`x_paired` and `g_paired` list the parts that load two columns at a time."""
 
-    pass_: Pass
+    request: Request
     limits: Limits
-    x: tuple[int, ...] = (0,)
-    params: tuple[int, ...] = (0,)
-    g: tuple[int, ...] = ()
     x_paired: tuple[int, ...] = ()
     g_paired: tuple[int, ...] = ()  # With a loss, of its target and pdf.
-    loss: str | None = None
-    has_pdf: bool = False
-    deterministic: bool = False
 
     @cached_property
     def model(self) -> Model:
-        return self.pass_.model
+        return self.request.model
 
     @cached_property
     def parts(self) -> int:
-        return self.pass_.algebra.size
+        return self.request.algebra.size
 
     @cached_property
     def backward(self) -> bool:
-        return bool(self.pass_.dx or self.pass_.dparams)
+        return self.request.is_backward
 
     @cached_property
     def why_wider(self) -> str | None:
         """Why 16 bits will not do for this pass, if the model asks for them."""
-        precision, order = self.model.precision, self.pass_.algebra.order
+        precision, order = self.model.precision, self.request.algebra.order
         if precision == self.model.dtype:
             return None
         if order > HIGHEST_HALF_ORDER:
             return "16 bits hold derivatives only up to the third"
-        if self.params != (0,) or self.pass_.dparams not in ((), (self.parts - 1,)):
+        if self.request.params != (0,) or self.request.dparams not in ((), (self.parts - 1,)):
             return "it differentiates a parameter gradient, or along the parameters"
         if precision == "float16":
             return half_range.beyond_float16(self.model, order)
@@ -129,7 +123,7 @@ class Signature:
 
     @cached_property
     def output(self) -> str:
-        return self.pass_.output_dtype or self.model.dtype
+        return self.request.output_dtype or self.model.dtype
 
 
 def mask(parts: Iterable[int]) -> int:

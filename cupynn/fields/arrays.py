@@ -1,0 +1,47 @@
+"""The arrays that a field supplies for itself: constant rows, and the number of levels in use."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+
+import numpy as np
+
+from cupynn.autodiff import primitives
+from cupynn.autodiff.array import Array
+from cupynn.autodiff.lazy import fusion
+from cupynn.autodiff.ops import inplace, shapes
+from cupynn.fields.queries import Library
+from cupynn.runtime.device import Device
+
+
+class MaxLevel:
+    """The number of levels in use. The memory of its `array` never moves, so that captured graphs see changes."""
+
+    def __init__(self, value: int, device: Device) -> None:
+        self.value, self.array = value, Array(device.upload(np.array([value], np.int32)), device)
+
+    def change(self, value: int) -> None:
+        """A tape may hold the old array for a derivative, so that gets a copy of the old value."""
+        old = self.array
+        self.value, self.array = value, Array(old.memory, old.device)
+        old._memory = fusion.copied(self.array).memory
+        inplace.assign(self.array, value)
+
+
+def _one_hot(x: Array, index: int, width: int) -> Array:
+    return _repeated(x.device, x.dtype, index, width, x.shape[0])
+
+
+@lru_cache(maxsize=256)
+def _repeated(device: Device, dtype: np.dtype, index: int, width: int, batch: int) -> Array:
+    row = _lone_one(device, dtype, width)[width - 1 - index : 2 * width - 1 - index]
+    return shapes.broadcast_to(row, (batch, width))
+
+
+@lru_cache(maxsize=256)
+def _lone_one(device: Device, dtype: np.dtype, width: int) -> Array:
+    """Every one-hot row of that width is a slice of this, so one upload serves them all."""
+    return Array(device.upload((np.arange(2 * width - 1) == width - 1).astype(dtype)), device)
+
+
+ARRAYS = Library(primitives.apply, _one_hot, shapes.stack)
