@@ -16,7 +16,26 @@ ArrayLike = Any  # An Array, a number, nested lists of numbers, or another libra
 
 
 class Array:
-    """An n-dimensional array on the CPU or a GPU. Make one with `cupynn.asarray`."""
+    """An n-dimensional array on the CPU or a GPU.
+
+    Do not call this class. Make arrays with `cupynn.asarray`, `cupynn.zeros`, `cupynn.random.uniform` and the like.
+
+    Python's operators, broadcasting and indexing work as in NumPy, and are differentiable. `a[key] = value` writes in
+    place, for integers and slices, while `a += 1` makes a new array. Other libraries share an array's memory through
+    DLPack, as in `torch.from_dlpack(a)`.
+
+    Attributes:
+        shape: The size of each axis, as a tuple.
+        dtype: The element type, as a NumPy dtype.
+        device: Where the elements are. `str(device)` is "cpu" or "cuda:N".
+
+    Example:
+        >>> a = cn.asarray([[1.0, 2.0], [3.0, 4.0]])
+        >>> a.shape
+        (2, 2)
+        >>> (10 * a[:, 0] + 1).numpy().tolist()
+        [11.0, 31.0]
+    """
 
     __slots__ = ("__weakref__", "_loan", "_memory", "_pending", "_token", "_writes", "device", "dtype", "shape")
     __array_priority__ = 1000  # NumPy's and CuPy's operators then leave mixed arithmetic to ours.
@@ -47,10 +66,12 @@ class Array:
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     if TYPE_CHECKING:  # `methods.py` attaches these, since each of them needs operations that need Array.

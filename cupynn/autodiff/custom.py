@@ -16,7 +16,22 @@ from cupynn.runtime.device import Device
 
 
 class custom_vjp:
-    """Decorates a function whose derivative is given by `defvjp`, rather than by tracing its body."""
+    """Decorates a function whose derivative you give with `defvjp`, instead of having its body traced.
+
+    Use it around a kernel of your own, or for a derivative that is more stable than the traced one.
+
+    Args:
+        function: A function of arrays, or of nested dicts, tuples and lists of them. Every array that needs a
+            gradient must be a positional argument.
+
+    Example:
+        >>> @cn.custom_vjp
+        ... def cube(x):
+        ...     return x * x * x
+        >>> cube.defvjp(lambda x: (cube(x), x), lambda x, cotangent: (3 * x**2 * cotangent,))
+        >>> float(cn.grad(cube)(2.0))
+        12.0
+    """
 
     def __init__(self, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function, updated=())
@@ -24,8 +39,25 @@ class custom_vjp:
         self._rules: tuple[Callable[..., Any], Callable[..., Any]] | None = None
 
     def defvjp(self, forward: Callable[..., Any], backward: Callable[..., Any]) -> None:
-        """`forward(*args)` returns the result and residuals. `backward(residuals, cotangent)` returns a tuple with
-        each positional argument's gradient, or None for a zero.
+        """Sets the function's derivative.
+
+        Higher derivatives and `jvp` work too, if both rules are written with cupynn's operations or other `custom_vjp`
+        functions, and `backward` is linear in its cotangent.
+
+        Args:
+            forward: Takes the function's arguments and returns `(result, residuals)`. The residuals are whatever
+                `backward` will need.
+            backward: Takes `(residuals, cotangent)`, where the cotangent is the gradient in the result and has its
+                shape. It returns a tuple with the gradient of each positional argument, or None for a zero.
+
+        Example:
+            Rounding, with the gradient passed straight through:
+
+            >>> quantise = cn.custom_vjp(cn.round)
+            >>> quantise.defvjp(lambda x: (quantise(x), None), lambda _, cotangent: (cotangent,))
+            >>> value, slope = cn.value_and_grad(quantise)(1.75)
+            >>> float(value), float(slope)
+            (2.0, 1.0)
         """
         self._rules = forward, backward
 

@@ -30,28 +30,83 @@ class _Methods:
 
     @property
     def T(self: Any) -> Array:
+        """A view with the order of all axes reversed. For a matrix, that is its transpose."""
         return shapes.permute_dims(self, tuple(reversed(range(self.ndim))))
 
     @property
     def mT(self: Any) -> Array:
+        """A view with the last two axes swapped, which transposes each matrix of a batch."""
         return shapes.matrix_transpose(self)
 
     def reshape(self: Any, *shape: Any) -> Array:
+        """Gives the same elements, in C order, another shape.
+
+        Args:
+            *shape: The new sizes, one by one or as a tuple. One of them may be -1, which takes what the others leave.
+
+        Returns:
+            A view if this array is contiguous, else a copy.
+
+        Example:
+            >>> cn.arange(6).reshape(2, -1).numpy().tolist()
+            [[0, 1, 2], [3, 4, 5]]
+        """
         return shapes.reshape(self, shape[0] if len(shape) == 1 else shape)
 
     def astype(self: Any, dtype: Any) -> Array:
+        """Converts the elements to another type. A conversion between float types is differentiable.
+
+        Args:
+            dtype: The new type, such as `cupynn.float16` or "float16".
+
+        Returns:
+            This array if it has that dtype, else a converted copy.
+
+        Example:
+            >>> cn.asarray([1.75, -1.75]).astype(cn.int32).numpy().tolist()
+            [1, -1]
+        """
         return conversion.astype(self, dtype)
 
     def to_device(self: Any, device: DeviceLike) -> Array:
-        """This array if it is on `device`, else a copy there. Gradients flow back through the copy."""
+        """Brings the array to a device. Gradients flow back through the copy.
+
+        Args:
+            device: "cpu", "cuda" or "cuda:N".
+
+        Returns:
+            This array if it is on `device`, else a copy there.
+
+        Example:
+            >>> str(cn.ones(3).to_device("cpu").device)
+            'cpu'
+        """
         return conversion.to_device(self, device)
 
     def numpy(self: Any) -> np.ndarray:
-        """A copy of the values on the host. It waits for the GPU."""
+        """Copies the values to the host. It waits for the GPU.
+
+        An array that is being differentiated raises `TypeError`; call `cupynn.stop_gradient` on it first.
+
+        Returns:
+            A NumPy array of the same shape and dtype, which shares no memory with this one.
+
+        Example:
+            >>> cn.ones(2).numpy().tolist()
+            [1.0, 1.0]
+        """
         return interchange.to_numpy(self, copy=True)
 
     def item(self: Any) -> Any:
-        """The only element, as a Python number."""
+        """Reads an array that has exactly one element. It waits for the GPU.
+
+        Returns:
+            That element, as a Python float, int or bool.
+
+        Example:
+            >>> cn.sum(cn.arange(4)).item()
+            6
+        """
         if self.size != 1:
             raise ValueError(f"only an array of one element can become a Python number, got shape {self.shape}")
         return interchange.to_numpy(self).item()

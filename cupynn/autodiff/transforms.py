@@ -30,7 +30,18 @@ Function = Callable[..., Any]
 
 
 def stop_gradient(tree: Tree) -> Tree:
-    """The same values as constants for every enclosing transform. It copies nothing."""
+    """Makes arrays constants for every enclosing transform. It copies nothing.
+
+    Args:
+        tree: An array, or nested dicts, tuples and lists of arrays.
+
+    Returns:
+        The same structure and values. No derivative flows through them.
+
+    Example:
+        >>> float(cn.grad(lambda x: x * cn.stop_gradient(x))(3.0))
+        3.0
+    """
     return trees.rebuild(tree, [detach(leaf) if isinstance(leaf, Array) else leaf for leaf in trees.leaves(tree)])
 
 
@@ -107,9 +118,24 @@ class Recording:
 
 
 def value_and_grad(function: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Function:
-    """Makes a function that returns `function`'s scalar result, and its gradient in the arguments at `argnums`.
+    """Makes a function that returns both the result of `function` and its gradient.
 
-    With `has_aux`, `function` returns `(scalar, aux)`, and the new one `((scalar, aux), gradient)`.
+    Args:
+        function: Returns one float scalar, of shape (). The arguments to differentiate are float arrays or numbers, or
+            nested dicts, tuples and lists of them.
+        argnums: The position of the argument to differentiate. A sequence of positions gives a tuple of gradients.
+        has_aux: Whether `function` returns `(scalar, aux)`, where `aux` is anything else that you want back.
+
+    Returns:
+        A function with the same arguments, which returns `(value, gradient)`, or `((value, aux), gradient)` with
+        `has_aux`. A gradient has the structure and the shapes of its argument.
+
+    Example:
+        >>> def loss(weights, x):
+        ...     return cn.sum((weights["scale"] * x) ** 2)
+        >>> value, gradient = cn.value_and_grad(loss)({"scale": 3.0}, cn.ones(2))
+        >>> float(value), float(gradient["scale"])
+        (18.0, 12.0)
     """
     positions = views.as_integers(argnums)
 
@@ -133,9 +159,23 @@ def value_and_grad(function: Function, argnums: int | Sequence[int] = 0, has_aux
 
 
 def grad(function: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Function:
-    """Makes a function that returns the gradient of `function`'s scalar result in the arguments at `argnums`.
+    """Makes a function that returns the gradient of `function`. Apply it again for a higher derivative.
 
-    With `has_aux`, `function` returns `(scalar, aux)`, and the new one `(gradient, aux)`.
+    Args:
+        function: Returns one float scalar, of shape (). The arguments to differentiate are float arrays or numbers, or
+            nested dicts, tuples and lists of them.
+        argnums: The position of the argument to differentiate. A sequence of positions gives a tuple of gradients.
+        has_aux: Whether `function` returns `(scalar, aux)`, where `aux` is anything else that you want back.
+
+    Returns:
+        A function with the same arguments, which returns the gradient, or `(gradient, aux)` with `has_aux`. A gradient
+        has the structure and the shapes of its argument.
+
+    Example:
+        >>> cn.grad(lambda x: cn.sum(x**2))(cn.asarray([1.0, 2.0])).numpy().tolist()
+        [2.0, 4.0]
+        >>> float(cn.grad(cn.grad(lambda x: x**3))(2.0))
+        12.0
     """
     both = value_and_grad(function, argnums, has_aux)
 
@@ -148,9 +188,23 @@ def grad(function: Function, argnums: int | Sequence[int] = 0, has_aux: bool = F
 
 
 def vjp(function: Function, *args: Tree, has_aux: bool = False) -> tuple[Any, ...]:
-    """Returns `function(*args)`, and a function from its cotangent to a tuple of each argument's gradient.
+    """Runs a function, and prepares its vector-Jacobian product (reverse mode).
 
-    With `has_aux`, `function` returns `(result, aux)`, and `aux` comes third.
+    Args:
+        function: Returns an array of any shape, or nested dicts, tuples and lists of arrays.
+        *args: Its arguments, which are all differentiated: float arrays or numbers, nested in the same way.
+        has_aux: Whether `function` returns `(result, aux)`, where `aux` is anything else that you want back.
+
+    Returns:
+        `(result, pull)`, or `(result, pull, aux)` with `has_aux`. `pull(cotangent)` takes a gradient in the result,
+        with the result's structure and shapes, and returns a tuple with the gradient in each argument. You may call it
+        any number of times.
+
+    Example:
+        >>> y, pull = cn.vjp(cn.square, cn.asarray([1.0, 2.0]))
+        >>> (gradient,) = pull(cn.asarray([1.0, 10.0]))
+        >>> y.numpy().tolist(), gradient.numpy().tolist()
+        ([1.0, 4.0], [2.0, 40.0])
     """
     recording = Recording(lambda traced: function(*traced), args, _differentiable(args, args), has_aux=has_aux)
 
@@ -162,9 +216,21 @@ def vjp(function: Function, *args: Tree, has_aux: bool = False) -> tuple[Any, ..
 
 
 def jvp(function: Function, args: Sequence[Tree], tangents: Sequence[Tree], has_aux: bool = False) -> tuple[Any, ...]:
-    """Returns `function(*args)`, and its derivative along `tangents`, which has one entry for each argument.
+    """Runs a function together with its derivative in one direction (forward mode).
 
-    With `has_aux`, `function` returns `(result, aux)`, and `aux` comes third.
+    Args:
+        function: Returns an array of any shape, or nested dicts, tuples and lists of arrays.
+        args: A tuple of its arguments: float arrays or numbers, nested in the same way.
+        tangents: The direction, as a tuple with the structure and shapes of `args`. None stands for a zero.
+        has_aux: Whether `function` returns `(result, aux)`, where `aux` is anything else that you want back.
+
+    Returns:
+        `(result, derivative)`, or `(result, derivative, aux)` with `has_aux`. The derivative is shaped like the result.
+
+    Example:
+        >>> y, slope = cn.jvp(cn.square, (cn.asarray([1.0, 2.0]),), (cn.ones(2),))
+        >>> y.numpy().tolist(), slope.numpy().tolist()
+        ([1.0, 4.0], [2.0, 4.0])
     """
     if not isinstance(args, tuple | list) or not isinstance(tangents, tuple | list):
         raise TypeError(

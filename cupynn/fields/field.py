@@ -31,14 +31,33 @@ _ONE_UPLOAD = 2**26  # Parameters. More are made and sent in pieces.
 
 
 class Field:
-    """An encoding, a network, or one feeding the other, with one flat vector of parameters.
+    """A trainable function of points: an encoding, a network, or one feeding the other.
 
-    `encoding` and `network` are config classes or tiny-cuda-nn's dicts. Without a network, `n_output_dims` is None.
-    `precision` is the type of the matrix operands on a GPU; inputs, outputs and parameters are float32 unless it is
-    float64. Without `device`, the field is on the GPU if there is one. `deterministic` gives its gradients, and every
-    step of a `Trainer` that trains it, the same bits on every run.
+    It has one flat vector of parameters, `params`. Its values and derivatives are differentiable in the points and in
+    the parameters. Train it with `cupynn.Trainer`.
 
-    Every method is differentiable in `x` and `params`. `x` has shape (..., n_input_dims), and is any array or list.
+    Args:
+        n_input_dims: The number of coordinates of a point, D. Encodings expect each of them to be between 0 and 1.
+        n_output_dims: The number of outputs of the network, O. Without a network it is None, and the outputs are the
+            encoding's features.
+        encoding: An encoding such as `cupynn.HashGrid()`, or tiny-cuda-nn's dict for one. With None, the network reads
+            the coordinates themselves.
+        network: A `cupynn.MLP`, tiny-cuda-nn's dict for one, or None.
+        precision: The type in which a GPU multiplies the network's matrices: "float16", "bfloat16", "float32" or
+            "float64". The CPU computes both 16-bit types in float32. Parameters and outputs are float32, unless this
+            is "float64".
+        seed: Decides the initial parameters, which are the same on every device.
+        deterministic: Gives its gradients, and every step of a `Trainer` that trains it, the same bits on every run.
+            That is slower on a GPU.
+        device: "cpu", "cuda" or "cuda:N". By default the GPU if there is one, else the CPU.
+
+    Attributes:
+        metadata: A dict of your own, which `save` writes and `cupynn.load` restores.
+
+    Example:
+        >>> field = cn.Field(3, 1, cn.HashGrid(n_levels=2, base_resolution=4), cn.MLP(16, 1))
+        >>> field(cn.random.uniform(size=(8, 3))).shape
+        (8, 1)
     """
 
     def __init__(
@@ -72,13 +91,49 @@ class Field:
         self._request = Request(self._model, y=(0,), has_max_level=bool(self._levels), deterministic=deterministic)
 
     def __call__(self, x: ArrayLike, params: ArrayLike | None = None) -> Array:
-        """The values, of shape (..., n_output_dims)."""
+        """Evaluates the field, which has D inputs and O outputs.
+
+        Args:
+            x: The points, of shape (..., D), as a list or an array of any library, dtype and device.
+            params: Parameters to use in place of the field's own, of shape (n_params,).
+
+        Returns:
+            The values, of shape (..., O), on the field's device.
+
+        Example:
+            >>> field = cn.Field(2, 3, network=cn.MLP(16, 1))
+            >>> x = cn.random.uniform(size=(8, 2))
+            >>> field(x).shape
+            (8, 3)
+            >>> gradient = cn.grad(lambda params: cn.mean(field(x, params)))(field.params)
+            >>> gradient.shape == field.params.shape
+            True
+        """
         return queries.value(ARRAYS, self._request, *self._inputs(x, params))
 
     def value_and_grad(
         self, x: ArrayLike, params: ArrayLike | None = None, *, output: int | None = 0
     ) -> tuple[Array, Array]:
-        """The values (..., O), and the gradient in x of one output (..., D). `output=None` gives all: (..., O, D)."""
+        """Evaluates the field, which has D inputs and O outputs, together with its gradient in `x`.
+
+        One output's gradient takes a single pass. A loss may use both results, as an eikonal loss does.
+
+        Args:
+            x: The points, of shape (..., D), as a list or an array of any library, dtype and device.
+            params: Parameters to use in place of the field's own, of shape (n_params,).
+            output: Which output to differentiate, or None for all of them.
+
+        Returns:
+            `(values, gradient)`, of shapes (..., O) and (..., D). With `output=None` the gradient is (..., O, D).
+
+        Example:
+            >>> field = cn.Field(2, 3, network=cn.MLP(16, 1))
+            >>> x = cn.random.uniform(size=(8, 2))
+            >>> [result.shape for result in field.value_and_grad(x)]
+            [(8, 3), (8, 2)]
+            >>> [result.shape for result in field.value_and_grad(x, output=None)]
+            [(8, 3), (8, 3, 2)]
+        """
         return queries.value_and_grad(ARRAYS, self._request, *self._inputs(x, params), output=output)
 
     def value_grad_laplacian(
@@ -89,16 +144,62 @@ class Field:
         output: int | None = 0,
         axes: Iterable[int] | None = None,
     ) -> tuple[Array, Array, Array]:
-        """As `value_and_grad`, and the Laplacian (...), or (..., O). It sums over `axes`, by default every input."""
+        """Evaluates the field, which has D inputs and O outputs, together with its gradient and Laplacian in `x`.
+
+        A grid needs `interpolation="Cubic"`, and a network a smooth activation, for the Laplacian to be continuous.
+
+        Args:
+            x: The points, of shape (..., D), as a list or an array of any library, dtype and device.
+            params: Parameters to use in place of the field's own, of shape (n_params,).
+            output: Which output to differentiate, or None for all of them.
+            axes: The inputs whose second derivatives the Laplacian sums, by default all. The gradient covers every
+                input in any case.
+
+        Returns:
+            `(values, gradient, laplacian)`, of shapes (..., O), (..., D) and (...). With `output=None` the last two are
+            (..., O, D) and (..., O).
+
+        Example:
+            The residual of the heat equation, where the inputs are x, y and time:
+
+            >>> field = cn.Field(3, 1, network=cn.MLP(16, 1, "Tanh"))
+            >>> u, gradient, laplacian = field.value_grad_laplacian(cn.random.uniform(size=(8, 3)), axes=(0, 1))
+            >>> (gradient[:, 2] - laplacian).shape
+            (8,)
+        """
         return queries.value_grad_laplacian(ARRAYS, self._request, *self._inputs(x, params), output=output, axes=axes)
 
     def views(self, params: ArrayLike | None = None) -> dict[str, Array]:
-        """Each matrix, bias and grid level by name, such as "layer0.weight" and "grid0.level3". They share memory."""
+        """Splits the parameters into each matrix, bias and grid level, by name. Writing to a view changes the field.
+
+        Args:
+            params: Another array of shape (n_params,) to split, such as a gradient.
+
+        Returns:
+            A dict of views that share the memory of the flat array. "layer0.weight" has shape (outputs, inputs), with
+            the inputs padded to a multiple of 16, and "grid0.level0" has (entries, n_features_per_level). A network
+            that has them also gives "layer0.bias", "layer0.gain" and, for instance, "layer2.skip".
+
+        Example:
+            >>> field = cn.Field(2, 3, network=cn.MLP(32, 1))
+            >>> {name: view.shape for name, view in field.views().items()}
+            {'layer0.weight': (32, 16), 'layer1.weight': (3, 32)}
+            >>> field.views()["layer1.weight"][...] = 0
+        """
         flat = self._checked_params(params)
         return {name: flat[block.span].reshape(block.shape) for name, block in blocks(self._model).items()}
 
     def explain(self) -> str:
-        """A table of the precision and the kernels that each kind of pass uses on this device, with the reasons."""
+        """Says in which precision, and with which kernels, each kind of pass runs on this device. It compiles nothing.
+
+        Returns:
+            A table to print. It gives the reason wherever a pass cannot take the fastest path.
+
+        Example:
+            >>> table = cn.Field(2, 3, network=cn.MLP(16, 1)).explain()
+            >>> table.splitlines()[0].split()
+            ['Pass', 'Precision', 'Path', 'Why']
+        """
         return explanation.table(self._model, self._device.limits if isinstance(self._device, Gpu) else None)
 
     def _inputs(self, x: ArrayLike, params: ArrayLike | None) -> tuple[Array, ...]:
@@ -117,7 +218,7 @@ class Field:
 
     @property
     def params(self) -> Array:
-        """All the parameters, in one flat array. Assigning to it copies in place."""
+        """All the parameters, in one array of shape (n_params,). Assigning to it copies the values in place."""
         return self._params
 
     @params.setter
@@ -129,7 +230,11 @@ class Field:
 
     @property
     def max_level(self) -> int | None:
-        """How many levels of each grid are in use; the others give zeros. Assign None to use all of them."""
+        """How many levels of each grid are in use, counted from the coarsest. The others give zeros.
+
+        Assign a growing number for coarse-to-fine training, which compiles nothing, or None to use all levels. It is
+        None for a field without a grid.
+        """
         return self._levels.value if self._levels else None
 
     @max_level.setter
@@ -150,30 +255,48 @@ class Field:
 
     @property
     def n_input_dims(self) -> int:
+        """The number of coordinates of a point."""
         return self._model.n_inputs
 
     @property
     def n_output_dims(self) -> int:
+        """The number of outputs. Without a network, that is the number of the encoding's features."""
         return self._model.n_outputs
 
     @property
     def n_params(self) -> int:
+        """The length of `params`, padding included."""
         return self._model.n_params
 
     @property
     def precision(self) -> str:
+        """The name of the type in which a GPU multiplies matrices. A `Trainer` may change a 16-bit one to "float32"."""
         return self._model.precision
 
     @property
     def deterministic(self) -> bool:
+        """Whether the field was asked to give the same gradients, bit for bit, on every run."""
         return self._deterministic
 
     @property
     def device(self) -> Device:
+        """Where the parameters and the results are. `str(device)` is "cpu" or "cuda:N"."""
         return self._device
 
     def to(self, device: DeviceLike) -> Field:
-        """This field if it is on `device`, else a copy there."""
+        """Brings the field to a device. Unlike PyTorch's `to`, it never moves this field, so use the result.
+
+        Args:
+            device: "cpu", "cuda" or "cuda:N".
+
+        Returns:
+            This field if it is on `device`, else an independent copy there.
+
+        Example:
+            >>> field = cn.Field(2, 3, network=cn.MLP(16, 1)).to("cpu")
+            >>> str(field.device)
+            'cpu'
+        """
         device = resolve(device)
         return self if device is self._device else self._copy_to(device)
 
@@ -229,7 +352,19 @@ class Field:
         self._params = inplace.contiguous(self._checked_params(params))
 
     def save(self, path: PathLike, metadata: Mapping[str, Any] | None = None) -> None:
-        """Writes a safetensors file for `cupynn.load`. `metadata` is JSON-able, and by default `self.metadata`."""
+        """Writes the config and the parameters to a safetensors file, for `cupynn.load` or `cupynn.torch.load`.
+
+        To resume training later, use `Trainer.save`, which keeps the optimizer's state too.
+
+        Args:
+            path: The file to write, such as "field.safetensors".
+            metadata: A dict that JSON can hold, by default `self.metadata`. It comes back as `field.metadata`.
+
+        Example:
+            >>> cn.Field(2, 3, network=cn.MLP(16, 1)).save("field.safetensors", {"scene": "gear"})
+            >>> cn.load("field.safetensors").metadata
+            {'scene': 'gear'}
+        """
         metadata = self.metadata if metadata is None else metadata
         if not isinstance(metadata, Mapping):
             raise checks.refusal("metadata", "a dict", metadata)
@@ -271,7 +406,20 @@ class Field:
 
 
 def load(path: PathLike, device: DeviceLike = None) -> Field:
-    """The field that `Field.save` wrote. It runs no code from the file, and a damaged one raises `ValueError`."""
+    """Reads a field file. It runs no code from the file, and a damaged one raises `ValueError`.
+
+    Args:
+        path: A file that `save` wrote, on a `cupynn.Field` or a `cupynn.torch.Field`.
+        device: "cpu", "cuda" or "cuda:N". By default the GPU if there is one, else the CPU.
+
+    Returns:
+        A `Field` with the saved config, parameters, `max_level` and `metadata`.
+
+    Example:
+        >>> cn.Field(2, 3, network=cn.MLP(16, 1)).save("field.safetensors")
+        >>> cn.load("field.safetensors")([0.5, 0.5]).shape
+        (3,)
+    """
     device = resolve(device)
     with files.reading(path, _FORMAT, _VERSION) as contents:
         field = Field._unplaced(contents.entry("config"))

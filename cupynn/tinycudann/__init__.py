@@ -21,7 +21,18 @@ _EXTENSIONS = "_C", *(f"_{capability}_C" for capability in _CAPABILITIES)
 
 
 def install() -> None:
-    """Makes `import tinycudann` give this package, in this process, and `tinycudann_bindings` its stand-in."""
+    """Makes `import tinycudann` give this package, in this process, and `tinycudann_bindings` its stand-in.
+
+    Call it before anything imports `tinycudann`. If another package of that name is already imported, it raises
+    `RuntimeError`.
+
+    Example:
+        >>> import cupynn.tinycudann
+        >>> cupynn.tinycudann.install()
+        >>> import tinycudann
+        >>> tinycudann is cupynn.tinycudann
+        True
+    """
     package = sys.modules[__name__]
     if (present := sys.modules.get("tinycudann")) not in (None, package):
         raise RuntimeError(f"another tinycudann is already imported ({present!r}); call install() before that import")

@@ -51,7 +51,12 @@ def supports_jit_fusion(device: int = -1) -> bool:
 
 
 def free_temporary_memory() -> None:
-    """Returns unused memory to the driver. All that the modules use comes from PyTorch's allocator."""
+    """Returns unused GPU memory to the driver. The modules allocate only through PyTorch, so this empties its cache.
+
+    Example:
+        >>> import cupynn.tinycudann as tcnn
+        >>> tcnn.free_temporary_memory()
+    """
     gc.collect()
     torch.cuda.empty_cache()
 

@@ -25,7 +25,16 @@ _PRECISIONS = {DTYPES[precision.value]: precision for precision in Precision}
 
 
 def supports_jit_fusion() -> bool:
-    """Always true. Here `jit_fusion` chooses the formulas of tiny-cuda-nn's JIT, and has no bearing on speed."""
+    """Says whether a module's `jit_fusion` may be set, which here it always may.
+
+    Returns:
+        True. Here `jit_fusion` chooses the formulas of tiny-cuda-nn's JIT, and has no bearing on speed.
+
+    Example:
+        >>> import cupynn.tinycudann as tcnn
+        >>> tcnn.supports_jit_fusion()
+        True
+    """
     return _C.supports_jit_fusion()
 
 
@@ -63,7 +72,22 @@ class Module(torch.nn.Module):
         return vars(self).get(key)
 
     def forward(self, x: Tensor) -> Tensor:
-        """Takes (..., n_input_dims) to (..., n_output_dims), of this module's `dtype`."""
+        """Evaluates the module. The result is differentiable in `x` and `params`, up to the fifth order.
+
+        Args:
+            x: The points, as a tensor of shape (..., n_input_dims). If it is on the CPU and the module on a GPU, it is
+                copied there, with a warning.
+
+        Returns:
+            A tensor of shape (..., n_output_dims), with this module's `dtype`.
+
+        Example:
+            >>> import torch
+            >>> import cupynn.tinycudann as tcnn
+            >>> encoding = tcnn.Encoding(2, {"otype": "Identity", "scale": 2})
+            >>> encoding(torch.tensor([[0.25, 0.5]], device=encoding.params.device)).tolist()
+            [[0.5, 1.0]]
+        """
         params = self.params
         if isinstance(x, Tensor):
             if x.is_cpu and params.is_cuda:
@@ -74,7 +98,16 @@ class Module(torch.nn.Module):
         return evaluate(self._spec, x, params, self)
 
     def explain(self) -> str:
-        """A table of the precision and the kernels that each kind of pass uses on this device, with the reasons."""
+        """Says in which precision, and with which kernels, each kind of pass runs on this device. It compiles nothing.
+
+        Returns:
+            A table to print. It gives the reason wherever a pass cannot take the fastest path.
+
+        Example:
+            >>> import cupynn.tinycudann as tcnn
+            >>> tcnn.Network(2, 3, {"n_neurons": 16, "n_hidden_layers": 1}).explain().splitlines()[0].split()
+            ['Pass', 'Precision', 'Path', 'Why']
+        """
         return explain(self._spec, self.params)
 
     @property
@@ -84,7 +117,10 @@ class Module(torch.nn.Module):
 
     @property
     def jit_fusion(self) -> bool:
-        """Whether to use the formulas that a checkpoint trained under tiny-cuda-nn's JIT needs."""
+        """Whether to use the formulas of tiny-cuda-nn's JIT. Set it for a checkpoint that was trained with that JIT.
+
+        It changes how SphericalHarmonics and Empty are padded, and some values of OneBlob. It has no bearing on speed.
+        """
         return self._jit_fusion
 
     @jit_fusion.setter
@@ -93,6 +129,7 @@ class Module(torch.nn.Module):
 
     @property
     def native_tcnn_module(self) -> NativeModule:
+        """A stand-in for tiny-cuda-nn's C++ module, with `fwd`, `bwd`, `n_params`, `hyperparams` and the like."""
         return NativeModule(self, self.params.device)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -103,13 +140,44 @@ class Module(torch.nn.Module):
                 self.precision = _PRECISIONS[self.dtype]
 
     def extra_repr(self) -> str:
+        """Describes the module for PyTorch's `repr`.
+
+        Returns:
+            Its sizes, seed, dtype and config, in one line.
+
+        Example:
+            >>> import cupynn.tinycudann as tcnn
+            >>> tcnn.Encoding(2, {"otype": "Identity"}).extra_repr().split(", ")[:3]
+            ['n_input_dims=2', 'n_output_dims=2', 'seed=1337']
+        """
         names = "n_input_dims", "n_output_dims", "seed", "dtype"
         shown = [f"{name}={getattr(self, name)}" for name in names]
         return ", ".join([*shown, f"hyperparams={self.native_tcnn_module.hyperparams()}"])
 
 
 class NetworkWithInputEncoding(Module):
-    """An encoding feeding a network. Its outputs are float16, unless CUPYNN_FLOAT32_OUTPUTS is 1."""
+    """An encoding feeding a network, as a PyTorch module with tiny-cuda-nn's arguments and checkpoints.
+
+    Its one parameter, `params`, is flat and float32. Its outputs are float16, unless CUPYNN_FLOAT32_OUTPUTS is 1 in the
+    environment. It starts on the GPU if there is one. A bad config raises `RuntimeError`.
+
+    Args:
+        n_input_dims: The number of inputs of each point.
+        n_output_dims: The number of outputs.
+        encoding_config: tiny-cuda-nn's dict for an encoding, whose "otype" names it. Unknown keys are ignored.
+        network_config: tiny-cuda-nn's dict for a network, with "n_neurons", "n_hidden_layers", "activation" and
+            "output_activation". Any width and depth work. Unknown keys are ignored.
+        seed: Decides the initial parameters.
+
+    Example:
+        >>> import torch
+        >>> import cupynn.tinycudann as tcnn
+        >>> encoding = {"otype": "HashGrid", "n_levels": 2, "base_resolution": 4}
+        >>> network = {"otype": "FullyFusedMLP", "n_neurons": 16, "n_hidden_layers": 1}
+        >>> model = tcnn.NetworkWithInputEncoding(3, 1, encoding, network)
+        >>> tuple(model(torch.rand(8, 3, device=model.params.device)).shape)
+        (8, 1)
+    """
 
     def __init__(
         self, n_input_dims: int, n_output_dims: int, encoding_config: Config, network_config: Config, seed: int = 1337
@@ -124,14 +192,48 @@ class NetworkWithInputEncoding(Module):
 
 
 class Network(Module):
-    """A network of any width and depth. Its outputs are float16, unless CUPYNN_FLOAT32_OUTPUTS is 1."""
+    """A multilayer perceptron, as a PyTorch module with tiny-cuda-nn's arguments and checkpoints.
+
+    Its one parameter, `params`, is flat and float32. Its outputs are float16, unless CUPYNN_FLOAT32_OUTPUTS is 1 in the
+    environment. It starts on the GPU if there is one. A bad config raises `RuntimeError`.
+
+    Args:
+        n_input_dims: The number of inputs of each point.
+        n_output_dims: The number of outputs.
+        network_config: tiny-cuda-nn's dict for a network, with "n_neurons", "n_hidden_layers", "activation" and
+            "output_activation". Any width and depth work. Unknown keys are ignored.
+        seed: Decides the initial parameters.
+
+    Example:
+        >>> import torch
+        >>> import cupynn.tinycudann as tcnn
+        >>> network = tcnn.Network(2, 3, {"otype": "FullyFusedMLP", "n_neurons": 16, "n_hidden_layers": 1})
+        >>> tuple(network(torch.rand(8, 2, device=network.params.device)).shape)
+        (8, 3)
+    """
 
     def __init__(self, n_input_dims: int, n_output_dims: int, network_config: Config, seed: int = 1337) -> None:
         super().__init__(seed, n_input_dims=n_input_dims, n_output_dims=n_output_dims, network_config=network_config)
 
 
 class Encoding(Module):
-    """An encoding. Its outputs have `dtype`, by default float16; with float64, so do its parameters."""
+    """An encoding, as a PyTorch module with tiny-cuda-nn's arguments and checkpoints.
+
+    Its `n_output_dims` is the number of features, and its one parameter, `params`, is flat. It starts on the GPU if
+    there is one. A bad config raises `RuntimeError`.
+
+    Args:
+        n_input_dims: The number of inputs of each point.
+        encoding_config: tiny-cuda-nn's dict for an encoding, whose "otype" names it. Unknown keys are ignored.
+        seed: Decides the initial parameters.
+        dtype: That of the outputs: `torch.float16`, `bfloat16`, `float32` or `float64`. The default is float16, or
+            float32 if CUPYNN_FLOAT32_OUTPUTS is 1 in the environment. `params` is float32, unless this is float64.
+
+    Example:
+        >>> import cupynn.tinycudann as tcnn
+        >>> tcnn.Encoding(3, {"otype": "HashGrid", "n_levels": 2, "base_resolution": 4}).n_output_dims
+        4
+    """
 
     def __init__(
         self, n_input_dims: int, encoding_config: Config, seed: int = 1337, dtype: torch.dtype | None = None

@@ -22,11 +22,28 @@ Flat = Callable[..., list[Array]]  # From arrays to a list of arrays.
 
 
 def wrap(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A function of tensors that runs `function` on `cupynn.Array`s that share their memory.
+    """Turns a function of `cupynn.Array`s into a function of tensors, which PyTorch can differentiate to any order.
 
-    Arguments and results may be nested in dicts, tuples and lists; what is not a tensor or an array passes through.
-    Derivatives of any order come from cupynn's tape. All but a first `backward` run `function` again, so it must give
-    the same results each time: pass random numbers in as arguments.
+    Gradients reach only the tensors among the arguments. Anything but a first plain `backward` runs `function` again,
+    so it must give the same results each time: pass random numbers in as arguments.
+
+    Args:
+        function: Takes and returns arrays, which may be nested in dicts, tuples and lists. Other values pass through.
+
+    Returns:
+        A function with tensors in place of those arrays. It needs at least one tensor, and all on one device.
+        `function` gets arrays that share their memory, except that bfloat16 is copied to float32.
+
+    Example:
+        >>> import torch
+        >>> from cupynn.torch import wrap
+        >>> @wrap
+        ... def energy(x):
+        ...     return cn.sum(x**2)
+        >>> x = torch.tensor([1.0, 2.0], requires_grad=True)
+        >>> energy(x).backward()
+        >>> x.grad.tolist()
+        [2.0, 4.0]
     """
 
     @functools.wraps(function, updated=())

@@ -17,9 +17,24 @@ from cupynn.autodiff.ops import conversion
 
 
 class GradientReducer:
-    """For `cupynn.Trainer(..., reducer=GradientReducer())`, on every rank of `group`; by default, on all ranks.
+    """Lets several processes train one model. Give one to the `cupynn.Trainer` of every rank, as its `reducer`.
 
-    The ranks start from the weights of the first, and each step uses the mean of their gradients.
+    The ranks start from the weights of the first, and each step uses the mean of their gradients. Every rank must take
+    the same number of steps, and should draw its own data, as after `cupynn.random.seed(rank)`.
+
+    Args:
+        group: A process group of `torch.distributed`, which must be initialised. By default that of all ranks.
+
+    Example:
+        This group has one rank. Under `torchrun`, call `init_process_group("nccl")` instead.
+
+        >>> import torch.distributed as dist
+        >>> from cupynn.torch import GradientReducer
+        >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        >>> trainer = cn.Trainer(cn.ones(()), lambda w: w**2, reducer=GradientReducer())
+        >>> float(trainer.step())
+        1.0
+        >>> dist.destroy_process_group()
     """
 
     def __init__(self, group: dist.ProcessGroup | None = None) -> None:

@@ -22,10 +22,37 @@ DeviceLike = torch.device | str | int | None
 
 
 class Field(torch.nn.Module):
-    """An encoding, a network, or one feeding the other, with one flat parameter, `params`.
+    """A trainable function of points, as a PyTorch module: an encoding, a network, or one feeding the other.
 
-    The arguments are those of `cupynn.Field`. Outputs are float32, also under autocast, unless `precision` is float64.
-    Every method is differentiable to any order in `x`, of shape (..., n_input_dims), and in `params`.
+    It takes the arguments of `cupynn.Field`, and starts with the same values. Its values and derivatives are
+    differentiable in the points and in `params`, up to the fifth order. Autocast does not change its arithmetic.
+
+    Args:
+        n_input_dims: The number of coordinates of a point, D. Encodings expect each of them to be between 0 and 1.
+        n_output_dims: The number of outputs of the network, O. Without a network it is None, and the outputs are the
+            encoding's features.
+        encoding: An encoding such as `cupynn.HashGrid()`, or tiny-cuda-nn's dict for one. With None, the network reads
+            the coordinates themselves.
+        network: A `cupynn.MLP`, tiny-cuda-nn's dict for one, or None.
+        precision: The type in which a GPU multiplies the network's matrices: "float16", "bfloat16", "float32" or
+            "float64". The CPU computes both 16-bit types in float32. Parameters and outputs are float32, unless this
+            is "float64".
+        seed: Decides the initial parameters, which are the same on every device.
+        deterministic: Gives its gradients the same bits on every run. That is slower on a GPU.
+        device: A PyTorch device. By default the current CUDA device, or the CPU if PyTorch has no GPU.
+
+    Attributes:
+        params: The one flat `Parameter`, of shape (n_params,). It is the only entry of `state_dict()`.
+        n_input_dims, n_output_dims, n_params: The numbers of coordinates, outputs and parameters.
+        metadata: A dict of your own, which `save` writes and `cupynn.torch.load` restores.
+
+    Example:
+        >>> import torch
+        >>> from cupynn.torch import Field
+        >>> field = Field(3, 1, cn.HashGrid(n_levels=2, base_resolution=4), cn.MLP(16, 1))
+        >>> field(torch.rand(8, 3, device=field.device)).mean().backward()
+        >>> field.params.grad.shape == field.params.shape
+        True
     """
 
     def __init__(
@@ -55,22 +82,76 @@ class Field(torch.nn.Module):
         self._device_max_level = self._max_level_on(params.device)
 
     def forward(self, x: Tensor, params: Tensor | None = None) -> Tensor:
-        """The values, of shape (..., n_output_dims)."""
+        """Evaluates the field, which has D inputs and O outputs. Call the module itself, so that its hooks run.
+
+        Args:
+            x: The points, as a floating-point tensor of shape (..., D) on the parameters' device.
+            params: Parameters to use in place of the field's own, of shape (n_params,).
+
+        Returns:
+            The values, of shape (..., O).
+
+        Example:
+            >>> import torch
+            >>> from cupynn.torch import Field
+            >>> field = Field(2, 3, network=cn.MLP(16, 1))
+            >>> tuple(field(torch.rand(8, 2, device=field.device)).shape)
+            (8, 3)
+        """
         return self._query("value", x, params)
 
     def value_and_grad(
         self, x: Tensor, params: Tensor | None = None, *, output: int | None = 0
     ) -> tuple[Tensor, Tensor]:
-        """The values (..., O), and the gradient in x of one output (..., D). `output=None` gives all: (..., O, D).
+        """Evaluates the field, which has D inputs and O outputs, together with its gradient in `x`.
 
-        This is one pass, and so is its backward. `x` need not require a gradient.
+        For one output this is a single pass, and so is its backward, which makes it faster than `torch.autograd.grad`
+        with `create_graph=True`. `x` need not require a gradient.
+
+        Args:
+            x: The points, as a floating-point tensor of shape (..., D) on the parameters' device.
+            params: Parameters to use in place of the field's own, of shape (n_params,).
+            output: Which output to differentiate, or None for all of them.
+
+        Returns:
+            `(values, gradient)`, of shapes (..., O) and (..., D). With `output=None` the gradient is (..., O, D).
+
+        Example:
+            >>> import torch
+            >>> from cupynn.torch import Field
+            >>> field = Field(3, 1, network=cn.MLP(16, 1, "Softplus"))
+            >>> distance, normal = field.value_and_grad(torch.rand(8, 3, device=field.device))
+            >>> tuple(distance.shape), tuple(normal.shape)
+            ((8, 1), (8, 3))
+            >>> (normal.norm(dim=-1) - 1).square().mean().backward()
         """
         return self._query("value_and_grad", x, params, output=output)
 
     def value_grad_laplacian(
         self, x: Tensor, params: Tensor | None = None, *, output: int | None = 0, axes: Iterable[int] | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """As `value_and_grad`, and the Laplacian (...), or (..., O). It sums over `axes`, by default every input."""
+        """Evaluates the field, which has D inputs and O outputs, together with its gradient and Laplacian in `x`.
+
+        A grid needs `interpolation="Cubic"`, and a network a smooth activation, for the Laplacian to be continuous.
+
+        Args:
+            x: The points, as a floating-point tensor of shape (..., D) on the parameters' device.
+            params: Parameters to use in place of the field's own, of shape (n_params,).
+            output: Which output to differentiate, or None for all of them.
+            axes: The inputs whose second derivatives the Laplacian sums, by default all. The gradient covers every
+                input in any case.
+
+        Returns:
+            `(values, gradient, laplacian)`, of shapes (..., O), (..., D) and (...). With `output=None` the last two are
+            (..., O, D) and (..., O).
+
+        Example:
+            >>> import torch
+            >>> from cupynn.torch import Field
+            >>> field = Field(3, 1, network=cn.MLP(16, 1, "Tanh"))
+            >>> [tuple(result.shape) for result in field.value_grad_laplacian(torch.rand(8, 3, device=field.device))]
+            [(8, 1), (8, 3), (8,)]
+        """
         return self._query(
             "value_grad_laplacian", x, params, output=output, axes=tuple(axes) if isinstance(axes, Iterable) else axes
         )
@@ -82,11 +163,34 @@ class Field(torch.nn.Module):
         return module_query(self, name, self._spec, x, params, max_level, **options)
 
     def explain(self) -> str:
-        """A table of the precision and the kernels that each kind of pass uses on this device, with the reasons."""
+        """Says in which precision, and with which kernels, each kind of pass runs on this device. It compiles nothing.
+
+        Returns:
+            A table to print. It gives the reason wherever a pass cannot take the fastest path.
+
+        Example:
+            >>> from cupynn.torch import Field
+            >>> Field(2, 3, network=cn.MLP(16, 1)).explain().splitlines()[0].split()
+            ['Pass', 'Precision', 'Path', 'Why']
+        """
         return explain(self._spec, self.params)
 
     def views(self, params: Tensor | None = None) -> dict[str, Tensor]:
-        """Each matrix, bias and grid level by name, such as "layer0.weight" and "grid0.level3". They share memory."""
+        """Splits the parameters into each matrix, bias and grid level, by name. Write to one under `torch.no_grad()`.
+
+        Args:
+            params: Another tensor of shape (n_params,) to split, such as `params.grad`.
+
+        Returns:
+            A dict of views that share the memory of the flat tensor. "layer0.weight" has shape (outputs, inputs), with
+            the inputs padded to a multiple of 16, and "grid0.level0" has (entries, n_features_per_level). A network
+            that has them also gives "layer0.bias", "layer0.gain" and, for instance, "layer2.skip".
+
+        Example:
+            >>> from cupynn.torch import Field
+            >>> {name: tuple(view.shape) for name, view in Field(2, 3, network=cn.MLP(32, 1)).views().items()}
+            {'layer0.weight': (32, 16), 'layer1.weight': (3, 32)}
+        """
         flat = self.params if params is None else params
         check_params(flat, self.n_params)
         return {
@@ -95,7 +199,11 @@ class Field(torch.nn.Module):
 
     @property
     def max_level(self) -> int | None:
-        """How many levels of each grid are in use; the others give zeros. Assign None to use all of them."""
+        """How many levels of each grid are in use, counted from the coarsest. The others give zeros.
+
+        Assign a growing number for coarse-to-fine training, which compiles nothing, or None to use all levels. It is
+        None for a field without a grid. Pickles and `save` keep it, but `state_dict()` does not.
+        """
         return self._max_level
 
     @max_level.setter
@@ -121,21 +229,35 @@ class Field(torch.nn.Module):
 
     @property
     def precision(self) -> str:
+        """The name of the type in which a GPU multiplies the network's matrices."""
         return read(self._spec).model.precision
 
     @property
     def deterministic(self) -> bool:
+        """Whether the field was asked to give the same gradients, bit for bit, on every run."""
         return read(self._spec).deterministic
 
     @property
     def device(self) -> torch.device:
+        """The device of `params`."""
         return self.params.device
 
     def _config(self) -> dict[str, Any]:
         return read(self._spec).model.config
 
     def save(self, path: PathLike, metadata: Mapping[str, Any] | None = None) -> None:
-        """Writes a file for `cupynn.torch.load` or `cupynn.load`. `metadata` is by default `self.metadata`."""
+        """Writes the config and the parameters to a safetensors file, for `cupynn.torch.load` or `cupynn.load`.
+
+        Args:
+            path: The file to write, such as "field.safetensors".
+            metadata: A dict that JSON can hold, by default `self.metadata`. It comes back as `field.metadata`.
+
+        Example:
+            >>> from cupynn.torch import Field
+            >>> Field(2, 3, network=cn.MLP(16, 1)).save("field.safetensors", {"scene": "gear"})
+            >>> cn.load("field.safetensors").metadata
+            {'scene': 'gear'}
+        """
         values = self.params.detach().to("cpu", DTYPES[read(self._spec).model.dtype]).numpy()
         field = array_field.Field._from_config(self._config(), "cpu", values, self.deterministic)
         field.max_level = self._max_level
@@ -153,7 +275,21 @@ class Field(torch.nn.Module):
 
 
 def load(path: PathLike, device: DeviceLike = None) -> Field:
-    """The field that `Field.save` wrote, with or without PyTorch. It runs no code from the file."""
+    """Reads a field file as a module. It runs no code from the file, and a damaged one raises `ValueError`.
+
+    Args:
+        path: A file that `save` wrote, on a `cupynn.Field` or a `cupynn.torch.Field`.
+        device: A PyTorch device. By default the current CUDA device, or the CPU if PyTorch has no GPU.
+
+    Returns:
+        A `cupynn.torch.Field` with the saved config, parameters, `max_level` and `metadata`.
+
+    Example:
+        >>> from cupynn.torch import load
+        >>> cn.Field(2, 3, network=cn.MLP(16, 1)).save("field.safetensors")
+        >>> list(load("field.safetensors").state_dict())
+        ['params']
+    """
     target, saved = _resolve(device), array_field.load(path, "cpu")
     field = Field.__new__(Field)
     spec = describe(**saved._config(), deterministic=saved.deterministic)

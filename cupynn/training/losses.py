@@ -87,21 +87,68 @@ def _absolute(error: Array, normaliser: Array | None = None) -> Array:
 
 
 class L2(Loss):
-    """(p - t)²"""
+    """The squared error, (p - t)². `l2` is an instance of `L2`.
+
+    Give it to a `Trainer` as its loss, or call it inside a loss of your own. A call takes these arguments, and returns
+    a scalar array: the mean of that formula over all elements.
+
+    Args:
+        prediction: p, of shape (..., O).
+        target: t, of the same shape. With one output, it may lack the last axis.
+        pdf: The density with which each sample was drawn, which divides its term. It has the shape of `prediction`, or
+            one value for each row. None counts as 1.
+
+    Example:
+        >>> float(cn.losses.l2([[1.0, 3.0]], [[0.0, 0.0]]))
+        5.0
+    """
 
     def _elements(self, prediction: Array, target: Array, pdf: Array | None) -> Array:
         return (prediction - target) ** 2
 
 
 class RelativeL2(Loss):
-    """(p - t)² / (p² + 0.01)"""
+    """The squared error relative to the prediction, (p - t)² / (p² + 0.01). `relative_l2` is an instance.
+
+    It suits targets of high dynamic range. The denominator counts as a constant in the gradient.
+
+    Give it to a `Trainer` as its loss, or call it inside a loss of your own. A call takes these arguments, and returns
+    a scalar array: the mean of that formula over all elements.
+
+    Args:
+        prediction: p, of shape (..., O).
+        target: t, of the same shape. With one output, it may lack the last axis.
+        pdf: The density with which each sample was drawn, which divides its term. It has the shape of `prediction`, or
+            one value for each row. None counts as 1.
+
+    Example:
+        >>> round(float(cn.losses.relative_l2([[10.0]], [[5.0]])), 3)
+        0.25
+    """
 
     def _elements(self, prediction: Array, target: Array, pdf: Array | None) -> Array:
         return _squared(prediction - target, prediction**2)
 
 
 class RelativeL2Luminance(Loss):
-    """(p - t)² / (Y² + 0.01), where Y is the luminance of the first three outputs, plus that of the next three."""
+    """The squared error relative to the luminance, (p - t)² / (Y² + 0.01). `relative_l2_luminance` is an instance.
+
+    It needs at least three outputs, and Y is 0.299 p₀ + 0.587 p₁ + 0.114 p₂. With six or more, p₃, p₄ and p₅ are first
+    added to those. The denominator counts as a constant in the gradient.
+
+    Give it to a `Trainer` as its loss, or call it inside a loss of your own. A call takes these arguments, and returns
+    a scalar array: the mean of that formula over all elements.
+
+    Args:
+        prediction: p, of shape (..., O).
+        target: t, of the same shape. With one output, it may lack the last axis.
+        pdf: The density with which each sample was drawn, which divides its term. It has the shape of `prediction`, or
+            one value for each row. None counts as 1.
+
+    Example:
+        >>> round(float(cn.losses.relative_l2_luminance([[10.0, 10.0, 10.0]], [[5.0, 5.0, 5.0]])), 3)
+        0.25
+    """
 
     def _operands(self, shape: tuple[int, ...], *rest: Any) -> tuple[Array, Array | None]:  # type: ignore[override]
         if not shape or shape[-1] < 3:
@@ -117,42 +164,136 @@ class RelativeL2Luminance(Loss):
 
 
 class L1(Loss):
-    """|p - t|"""
+    """The absolute error, |p - t|, whose slope at zero is 1. `l1` is an instance of `L1`.
+
+    Give it to a `Trainer` as its loss, or call it inside a loss of your own. A call takes these arguments, and returns
+    a scalar array: the mean of that formula over all elements.
+
+    Args:
+        prediction: p, of shape (..., O).
+        target: t, of the same shape. With one output, it may lack the last axis.
+        pdf: The density with which each sample was drawn, which divides its term. It has the shape of `prediction`, or
+            one value for each row. None counts as 1.
+
+    Example:
+        >>> float(cn.losses.l1([[1.0, -3.0]], [[0.0, 0.0]]))
+        2.0
+    """
 
     def _elements(self, prediction: Array, target: Array, pdf: Array | None) -> Array:
         return _absolute(prediction - target)
 
 
 class RelativeL1(Loss):
-    """|p - t| / (|p| + 0.01)"""
+    """The absolute error relative to the prediction, |p - t| / (|p| + 0.01). `relative_l1` is an instance.
+
+    The denominator counts as a constant in the gradient.
+
+    Give it to a `Trainer` as its loss, or call it inside a loss of your own. A call takes these arguments, and returns
+    a scalar array: the mean of that formula over all elements.
+
+    Args:
+        prediction: p, of shape (..., O).
+        target: t, of the same shape. With one output, it may lack the last axis.
+        pdf: The density with which each sample was drawn, which divides its term. It has the shape of `prediction`, or
+            one value for each row. None counts as 1.
+
+    Example:
+        >>> round(float(cn.losses.relative_l1([[10.0]], [[5.0]])), 2)
+        0.5
+    """
 
     def _elements(self, prediction: Array, target: Array, pdf: Array | None) -> Array:
         return _absolute(prediction - target, abs(prediction))
 
 
 class MAPE(Loss):
-    """|p - t| / (|t| + 0.01)"""
+    """The absolute error relative to the target, |p - t| / (|t| + 0.01). `mape` is an instance of `MAPE`.
+
+    The denominator counts as a constant in the gradient.
+
+    Give it to a `Trainer` as its loss, or call it inside a loss of your own. A call takes these arguments, and returns
+    a scalar array: the mean of that formula over all elements.
+
+    Args:
+        prediction: p, of shape (..., O).
+        target: t, of the same shape. With one output, it may lack the last axis.
+        pdf: The density with which each sample was drawn, which divides its term. It has the shape of `prediction`, or
+            one value for each row. None counts as 1.
+
+    Example:
+        >>> round(float(cn.losses.mape([[10.0]], [[5.0]])), 2)
+        1.0
+    """
 
     def _elements(self, prediction: Array, target: Array, pdf: Array | None) -> Array:
         return _absolute(prediction - target, abs(target))
 
 
 class SMAPE(Loss):
-    """|p - t| / ((|p| + |t|) / 2 + 0.01)"""
+    """The absolute error relative to both sides, |p - t| / ((|p| + |t|) / 2 + 0.01). `smape` is an instance.
+
+    The denominator counts as a constant in the gradient.
+
+    Give it to a `Trainer` as its loss, or call it inside a loss of your own. A call takes these arguments, and returns
+    a scalar array: the mean of that formula over all elements.
+
+    Args:
+        prediction: p, of shape (..., O).
+        target: t, of the same shape. With one output, it may lack the last axis.
+        pdf: The density with which each sample was drawn, which divides its term. It has the shape of `prediction`, or
+            one value for each row. None counts as 1.
+
+    Example:
+        >>> round(float(cn.losses.smape([[10.0]], [[5.0]])), 2)
+        0.67
+    """
 
     def _elements(self, prediction: Array, target: Array, pdf: Array | None) -> Array:
         return _absolute(prediction - target, (abs(prediction) + abs(target)) / 2)
 
 
 class CrossEntropy(Loss):
-    """-t ln p"""
+    """The cross entropy of a predicted density, -t ln p. `cross_entropy` is an instance of `CrossEntropy`.
+
+    The prediction must be positive. It is not a logit: no softmax is applied.
+
+    Give it to a `Trainer` as its loss, or call it inside a loss of your own. A call takes these arguments, and returns
+    a scalar array: the mean of that formula over all elements.
+
+    Args:
+        prediction: p, of shape (..., O).
+        target: t, of the same shape. With one output, it may lack the last axis.
+        pdf: The density with which each sample was drawn, which divides its term. It has the shape of `prediction`, or
+            one value for each row. None counts as 1.
+
+    Example:
+        >>> round(float(cn.losses.cross_entropy([[0.5]], [[1.0]])), 3)
+        0.693
+    """
 
     def _elements(self, prediction: Array, target: Array, pdf: Array | None) -> Array:
         return -target * ad.log(prediction)
 
 
 class Variance(Loss):
-    """t² (1/p - 1/pdf)"""
+    """A loss for learning a density p with which to sample t: t² (1/p - 1/pdf). `variance` is an instance.
+
+    The prediction must be positive.
+
+    Give it to a `Trainer` as its loss, or call it inside a loss of your own. A call takes these arguments, and returns
+    a scalar array: the mean of that formula over all elements.
+
+    Args:
+        prediction: p, of shape (..., O).
+        target: t, of the same shape. With one output, it may lack the last axis.
+        pdf: The density with which each sample was drawn, which divides its term. It has the shape of `prediction`, or
+            one value for each row. None counts as 1.
+
+    Example:
+        >>> round(float(cn.losses.variance([[0.5]], [[2.0]])), 3)
+        4.0
+    """
 
     def _elements(self, prediction: Array, target: Array, pdf: Array | None) -> Array:
         return target * (target / prediction - (target if pdf is None else target / pdf))

@@ -40,16 +40,33 @@ _LONG_FIT = 32  # Steps. Two more recordings cost such a fit little.
 
 
 class Trainer:
-    """Trains a field, or a dict of fields and arrays, in place.
+    """Trains fields and arrays in place, on the GPU or the CPU.
 
-    `loss` is a function `loss(model, *args)` that returns a scalar, where `args` are those of `step`. It may also be
-    one of `cupynn.losses`, or its name; then the model is one field, and `step` takes `x`, `target` and `pdf=None`.
+    A step whose gradient is not finite is skipped: it changes no weight, and counts in `skipped_steps`.
 
-    On a GPU, a step whose shapes recur is recorded as a CUDA graph and replayed, without running `loss` again.
-    `capture=False` turns that off. With a `reducer`, several processes train one model on their mean gradient.
+    Args:
+        model: A field, an array, or dicts, lists and tuples of them, all on one device. Arrays must be contiguous, and
+            float32 or float64.
+        loss: A function `loss(model, *args, **kwargs)` that returns a scalar array, where the arguments after `model`
+            are those of `step`. It must compute with the model that it is given, which carries the gradient.
+            It may also be one of `cupynn.losses`, or its name, such as "L2". The model is then one field, and `step`
+            takes `x`, `target` and `pdf=None`.
+        optimizer: One of `cupynn.optimizers`, or tiny-cuda-nn's dict for one.
+        capture: On a GPU, a step whose shapes recur is recorded as a CUDA graph, and most later steps replay that
+            without running `loss`. So pass values that change to `step`, and do not read arrays on the host inside
+            `loss`. False runs `loss` at every step, which is slower. It can be assigned later.
+        reducer: A `cupynn.torch.GradientReducer`, with which several processes train one model on their mean gradient.
+        widen: Now and then, a step of 16-bit fields is compared with float32. If rounding limits the training, the
+            fields go on in float32, with a warning. False turns that off. It can be assigned later.
 
-    Now and then a step of 16-bit fields is compared with float32. If rounding limits the training, they are widened to
-    float32, with a warning. `widen=False` turns that off.
+    Example:
+        >>> field = cn.Field(2, 1, network=cn.MLP(16, 1))
+        >>> def loss(field, x):
+        ...     return cn.mean((field(x) - 5 * x[:, :1]) ** 2)
+        >>> trainer = cn.Trainer(field, loss, cn.Adam(1e-2))
+        >>> losses = trainer.fit(10, (cn.random.uniform(size=(64, 2)),), progress=False)
+        >>> bool(losses[-1] < losses[0])
+        True
     """
 
     def __init__(
@@ -103,7 +120,33 @@ class Trainer:
         capture: bool = True,
         widen: bool = True,
     ) -> Trainer:
-        """From a tiny-cuda-nn config: the path of a JSON file, or a dict. The new field is `trainer.model`."""
+        """Makes a field and its trainer from a tiny-cuda-nn config.
+
+        Args:
+            source: A dict with "encoding", "network", "loss" and "optimizer", or the path of a JSON file with one.
+            n_input_dims: The number of coordinates of a point.
+            n_output_dims: The number of outputs.
+            seed: Decides the initial parameters, which are those that tiny-cuda-nn's trainer starts with.
+            precision: "float16", "bfloat16", "float32" or "float64", as for `Field`.
+            deterministic: Gives every step the same bits on every run, as for `Field`.
+            device: "cpu", "cuda" or "cuda:N". By default the GPU if there is one, else the CPU.
+            capture: Whether steps on a GPU are replayed as CUDA graphs, as for `Trainer`.
+            widen: Whether a 16-bit field may go on in float32 when rounding limits it, as for `Trainer`.
+
+        Returns:
+            A `Trainer` whose `model` is the new field, and whose `step` takes `x`, `target` and `pdf=None`.
+
+        Example:
+            >>> config = {
+            ...     "encoding": {"otype": "OneBlob", "n_bins": 8},
+            ...     "network": {"otype": "FullyFusedMLP", "n_neurons": 16, "n_hidden_layers": 1},
+            ...     "loss": {"otype": "L2"},
+            ...     "optimizer": {"otype": "Adam", "learning_rate": 1e-2},
+            ... }
+            >>> trainer = cn.Trainer.from_config(config, n_input_dims=2, n_output_dims=3)
+            >>> trainer.model.n_output_dims, trainer.learning_rate
+            (3, 0.01)
+        """
         parts = config.from_config(
             source,
             n_input_dims,
@@ -126,10 +169,12 @@ class Trainer:
 
     @property
     def model(self) -> Any:
+        """The model that was given, which the steps change in place."""
         return self._model
 
     @property
     def optimizer(self) -> Optimizer:
+        """The optimizer's settings, as given. A dict has become the optimizer that it describes."""
         return self._nest.slots[0].optimizer
 
     @property
@@ -140,12 +185,15 @@ class Trainer:
 
     @property
     def skipped_steps(self) -> int:
-        """Those whose gradient was not finite, and which changed nothing. Reading this waits for the device."""
+        """How many steps changed nothing, because their gradient was not finite. Reading it waits for the GPU."""
         return self._clock.read()[1]
 
     @property
     def learning_rate(self) -> float:
-        """That of the next step. Reading it waits for the device. A number or a schedule may be assigned."""
+        """The learning rate of the next step. Reading it waits for the GPU.
+
+        Assign a number or a `CosineDecay` between steps to change it. Captured steps follow the new rate.
+        """
         return self._nest.learning_rate()
 
     @learning_rate.setter
@@ -154,14 +202,26 @@ class Trainer:
 
     @property
     def history(self) -> np.ndarray:
-        """The loss at each step of the latest `fit`, even if that was interrupted."""
+        """The loss at each step of the latest `fit`, as a NumPy array, even if that fit was interrupted."""
         return self._history.values()
 
     def step(self, /, *args: Any, **kwargs: Any) -> Array:
-        """Takes one step, and returns the loss before it. It waits for the device only once in some hundred steps.
+        """Takes one step. It waits for the GPU only in a few early steps, and then once in 250.
 
-        Arrays of any library and Python numbers, also inside tuples, lists and dicts, reach the loss as arrays on the
-        model's device.
+        Args:
+            *args, **kwargs: What the loss takes after the model. Arrays of any library and Python numbers, also inside
+                tuples, lists and dicts, reach the loss as arrays on the model's device. A named loss takes `x` of shape
+                (..., n_input_dims), `target` of shape (..., n_output_dims), and optionally a `pdf`.
+
+        Returns:
+            The loss before the step, as a new array of shape (). Turning it into a float waits for the GPU.
+
+        Example:
+            >>> trainer = cn.Trainer(cn.Field(2, 1, network=cn.MLP(16, 1)), "L2")
+            >>> x = cn.random.uniform(size=(64, 2))
+            >>> loss = trainer.step(x, x[:, :1])
+            >>> loss.shape, trainer.steps
+            ((), 1)
         """
         arguments = Arguments(args, kwargs)
         self._recover()
@@ -248,10 +308,24 @@ class Trainer:
         self._unfinished = False
 
     def fit(self, steps: int, batches: Batches = (), *, progress: bool = True) -> np.ndarray:
-        """Takes `steps` more steps, and returns the loss at each.
+        """Takes many steps. After Ctrl-C, the losses so far are in `history`, and the trainer can go on.
 
-        `batches` gives the arguments of `step`: a tuple, for every step; a function of the step number; or an
-        iterable, which is gone through as often as needed. An iterator that runs out ends the fit early.
+        Args:
+            steps: How many more steps to take.
+            batches: Gives the arguments of each `step`. A tuple is used for every step. A function is called with the
+                number of steps so far, and returns such a tuple. A list or a data loader gives one tuple for each step,
+                and starts again at its end. An iterator that runs out ends the fit early.
+            progress: Whether to show a progress bar.
+
+        Returns:
+            The loss before each step, as a NumPy array of shape (steps,), or shorter if the fit ended early.
+
+        Example:
+            >>> def batch(step):
+            ...     x = cn.random.uniform(size=(64, 2))
+            ...     return x, x[:, :1]
+            >>> cn.Trainer(cn.Field(2, 1, network=cn.MLP(16, 1)), "L2").fit(3, batch, progress=False).shape
+            (3,)
         """
         steps = settings.count("steps", steps)
         arguments = itertools.islice(supply(batches, self.steps), steps)
@@ -274,16 +348,62 @@ class Trainer:
         return history.values()
 
     def inference_model(self) -> Any:
-        """A copy of the model with the weights that EMA, Average or Lookahead keep; without those, the current ones."""
+        """Makes a copy of the model to evaluate or save. Later steps do not change its weights.
+
+        Returns:
+            A model of the same structure, with the weights that `EMA`, `Average` or `Lookahead` keep, or without those
+            optimizers the current ones. Its fields share `max_level` with the model's.
+
+        Example:
+            >>> field = cn.Field(2, 1, network=cn.MLP(16, 1))
+            >>> trainer = cn.Trainer(field, "L2", cn.optimizers.EMA(cn.Adam()))
+            >>> x = cn.random.uniform(size=(64, 2))
+            >>> loss = trainer.step(x, x[:, :1])
+            >>> trainer.inference_model()(x).shape
+            (64, 1)
+        """
         return self._parts.bound(inference_parameters(self._parts, self._nest))
 
     def save(self, path: PathLike, metadata: Mapping[str, Any] | None = None) -> None:
-        """Writes all that `load` needs to go on exactly, and a JSON-able dict. A failure leaves the old file whole."""
+        """Writes a checkpoint, from which `load` goes on exactly. A failure leaves an older file at `path` whole.
+
+        It holds the weights, the optimizer's state, the step counts and the state of `cupynn.random`'s default
+        generator.
+
+        Args:
+            path: The file to write, such as "run.safetensors".
+            metadata: A dict of your own that JSON can hold. `load` and `read_metadata` return it.
+
+        Example:
+            >>> trainer = cn.Trainer(cn.ones(()), lambda w: w**2)
+            >>> trainer.save("run.safetensors", {"scene": "gear"})
+            >>> trainer.load("run.safetensors")
+            {'scene': 'gear'}
+        """
         self._recover()
         checkpoint.save(path, self._parts, self._nest, metadata)
 
     def load(self, path: PathLike) -> dict[str, Any]:
-        """Resumes from a checkpoint of the same model and kind of optimizer, from any device. Returns its metadata."""
+        """Resumes from a checkpoint, by overwriting the weights and the training state. A failure changes nothing.
+
+        This trainer must have the same model and the same kinds of optimizer as the one that saved. Its device and the
+        optimizers' settings may differ. The state of `cupynn.random`'s default generator is restored too.
+
+        Args:
+            path: A file that `Trainer.save` wrote.
+
+        Returns:
+            The checkpoint's metadata.
+
+        Example:
+            >>> first = cn.Trainer(cn.ones(()), lambda w: w**2, cn.Adam(0.1))
+            >>> loss = first.step()
+            >>> first.save("run.safetensors")
+            >>> resumed = cn.Trainer(cn.ones(()), lambda w: w**2, cn.Adam(0.1))
+            >>> metadata = resumed.load("run.safetensors")
+            >>> resumed.steps, round(float(resumed.model), 3)
+            (1, 0.9)
+        """
         self._recover()
         metadata = checkpoint.load(path, self._parts, self._nest)
         self._skips.restart(self.skipped_steps)
@@ -291,15 +411,55 @@ class Trainer:
 
     @staticmethod
     def read_metadata(path: PathLike) -> dict[str, Any]:
-        """The metadata of a checkpoint, without loading the rest."""
+        """Reads a checkpoint's metadata, without a trainer and without loading the rest.
+
+        Args:
+            path: A file that `Trainer.save` wrote.
+
+        Returns:
+            The dict that was given to `save`.
+
+        Example:
+            >>> cn.Trainer(cn.ones(()), lambda w: w**2).save("run.safetensors", {"scene": "gear"})
+            >>> cn.Trainer.read_metadata("run.safetensors")
+            {'scene': 'gear'}
+        """
         return checkpoint.read_metadata(path)
 
     def save_snapshot(self, path: PathLike, *, optimizer: bool = True) -> None:
-        """Writes a tiny-cuda-nn snapshot: the inference weights of one field, and by default the optimizer's state."""
+        """Writes a snapshot for tiny-cuda-nn's trainer, with the weights of `inference_model`.
+
+        The model must be one field without biases, skips or weight norm. To resume in cupynn, use `save` instead.
+
+        Args:
+            path: The msgpack file to write.
+            optimizer: Whether to include the optimizer's state.
+
+        Example:
+            >>> from pathlib import Path
+            >>> cn.Trainer(cn.Field(2, 1, network=cn.MLP(16, 1)), "L2").save_snapshot("model.msgpack", optimizer=False)
+            >>> Path("model.msgpack").exists()
+            True
+        """
         self._recover()
         snapshot.save(path, self._parts, self._nest, optimizer)
 
     def load_snapshot(self, path: PathLike, *, optimizer: bool = True) -> None:
-        """Reads a tiny-cuda-nn snapshot. Without its optimizer's state, the optimizer starts afresh."""
+        """Overwrites the model's weights with those in a snapshot of tiny-cuda-nn's trainer.
+
+        A snapshot holds no config, so the model must be one field that was built from the same config.
+
+        Args:
+            path: The snapshot, as msgpack or JSON text.
+            optimizer: Whether to take the optimizer's state too. If not, or if the snapshot has none, the optimizer
+                starts afresh. The learning rate stays this trainer's own.
+
+        Example:
+            >>> first, second = (cn.Field(2, 1, network=cn.MLP(16, 1), seed=seed) for seed in (1, 2))
+            >>> cn.Trainer(first, "L2").save_snapshot("model.msgpack")
+            >>> cn.Trainer(second, "L2").load_snapshot("model.msgpack")
+            >>> np.allclose(first.params.numpy(), second.params.numpy(), atol=1e-3)
+            True
+        """
         self._recover()
         snapshot.load(path, self._parts, self._nest, optimizer)

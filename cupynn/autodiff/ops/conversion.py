@@ -45,7 +45,19 @@ class _Copy(tape.Linear):
 
 
 def astype(x: ArrayLike, dtype: Any, /) -> Array:
-    """`x` if it has that dtype, else a converted copy."""
+    """Converts an array's elements to another type. A conversion between float types is differentiable.
+
+    Args:
+        x: An array of any shape.
+        dtype: The new type, such as `cupynn.float16` or "float16".
+
+    Returns:
+        `x` if it has that dtype, else a converted copy.
+
+    Example:
+        >>> cn.astype(cn.arange(3), cn.float32).numpy().tolist()
+        [0.0, 1.0, 2.0]
+    """
     array, dtype = as_array(x), dtypes.checked(dtype)
     if dtype == array.dtype:
         return array
@@ -66,10 +78,25 @@ class CopyNeeded(BufferError, ValueError):
 
 
 def from_dlpack(x: Any, /, *, device: DeviceLike = None, copy: bool | None = None) -> Array:
-    """Another library's array as an Array. It shares the memory and stays on its device, unless `device` is another.
+    """Takes another library's array, and shares its memory where that is possible.
 
-    `copy=True` always gives new memory, and `copy=False` raises `BufferError` where a copy is needed. Arrays have no
-    bfloat16, so that becomes float32, which is exact and is a copy.
+    Args:
+        x: Anything that speaks DLPack, such as a NumPy, CuPy, PyTorch or JAX array. Detach a tensor that requires a
+            gradient first.
+        device: "cpu", "cuda" or "cuda:N". By default the result stays where `x` is, even if that is the CPU.
+        copy: True always gives new memory, and False raises `BufferError` where a copy is needed. None copies only
+            where it must.
+
+    Returns:
+        An `Array` with the shape and dtype of `x`. Arrays have no bfloat16, so that becomes float32, which is exact and
+        is a copy.
+
+    Example:
+        >>> values = np.zeros(2)
+        >>> shared = cn.from_dlpack(values)
+        >>> values[0] = 5
+        >>> shared.numpy().tolist()
+        [5.0, 0.0]
     """
     array, is_copy = (x, False) if isinstance(x, Array) else _borrowed(x)
     result = array if device is None else to_device(array, device)
@@ -94,10 +121,23 @@ def _native(values: np.ndarray) -> np.ndarray:
 
 
 def asarray(obj: ArrayLike, /, dtype: Any = None, device: DeviceLike = None, *, copy: bool | None = None) -> Array:
-    """`obj` as an Array, sharing its memory where the dtype and the device allow.
+    """Makes an `Array`, which shares the memory of `obj` where the dtype and the device allow.
 
-    Without `device`, an Array or another library's GPU array stays where it is, and host data goes to the default
-    device. Without `dtype`, arrays keep theirs and Python floats become float32.
+    Args:
+        obj: A number, an `Array`, another library's array, or nested lists of those.
+        dtype: The element type. By default arrays keep theirs, Python floats become float32, and Python integers int64.
+        device: "cpu", "cuda" or "cuda:N". By default an `Array` or another library's GPU array stays where it is, and
+            other data goes to the GPU if there is one.
+        copy: True always gives new memory, and False raises `ValueError` where the dtype or the device needs a copy.
+            None copies only where it must.
+
+    Returns:
+        An `Array` with the shape and values of `obj`.
+
+    Example:
+        >>> a = cn.asarray([[1.0, 2.0, 3.0]])
+        >>> a.shape, a.dtype == cn.float32
+        ((1, 3), True)
     """
     dtype = None if dtype is None else dtypes.checked(dtype)
     if isinstance(obj, list | tuple) and (inner := _first_array(obj)) is not None:

@@ -15,7 +15,20 @@ from cupynn.runtime.discovery import DeviceLike, resolve
 
 
 def empty(shape: int | Sequence[int], *, dtype: Any = None, device: DeviceLike = None) -> Array:
-    """New memory with arbitrary contents, float32 by default."""
+    """Makes an array without setting its elements.
+
+    Args:
+        shape: The size of each axis, or one integer for a vector.
+        dtype: The element type, by default float32.
+        device: "cpu", "cuda" or "cuda:N". By default the GPU if there is one, else the CPU.
+
+    Returns:
+        A new array with arbitrary contents.
+
+    Example:
+        >>> cn.empty((2, 3)).shape
+        (2, 3)
+    """
     device = resolve(device)
     return Array(device.empty(views.as_shape(shape), _or_float32(dtype)), device)
 
@@ -25,7 +38,21 @@ def _or_float32(dtype: Any) -> np.dtype:
 
 
 def full(shape: int | Sequence[int], fill_value: Any, *, dtype: Any = None, device: DeviceLike = None) -> Array:
-    """A new array with one number everywhere."""
+    """Makes an array with one number everywhere.
+
+    Args:
+        shape: The size of each axis, or one integer for a vector.
+        fill_value: The number. To repeat an array, use `broadcast_to`.
+        dtype: The element type. By default it follows `fill_value`: float32 for a float, and int64 for an integer.
+        device: "cpu", "cuda" or "cuda:N". By default the GPU if there is one, else the CPU.
+
+    Returns:
+        A new array of that shape.
+
+    Example:
+        >>> cn.full(3, 0.5).numpy().tolist()
+        [0.5, 0.5, 0.5]
+    """
     if not isinstance(fill_value, int | float | np.generic):
         raise TypeError(f"expected a number to fill with, got {type(fill_value).__name__}; see broadcast_to")
     if dtype is None:
@@ -34,41 +61,137 @@ def full(shape: int | Sequence[int], fill_value: Any, *, dtype: Any = None, devi
 
 
 def zeros(shape: int | Sequence[int], *, dtype: Any = None, device: DeviceLike = None) -> Array:
-    """A new array of zeros, float32 by default."""
+    """Makes an array of zeros.
+
+    Args:
+        shape: The size of each axis, or one integer for a vector.
+        dtype: The element type, by default float32.
+        device: "cpu", "cuda" or "cuda:N". By default the GPU if there is one, else the CPU.
+
+    Returns:
+        A new array of that shape.
+
+    Example:
+        >>> cn.zeros((1, 2)).numpy().tolist()
+        [[0.0, 0.0]]
+    """
     return full(shape, 0.0, dtype=dtype, device=device)
 
 
 def ones(shape: int | Sequence[int], *, dtype: Any = None, device: DeviceLike = None) -> Array:
-    """A new array of ones, float32 by default."""
+    """Makes an array of ones.
+
+    Args:
+        shape: The size of each axis, or one integer for a vector.
+        dtype: The element type, by default float32.
+        device: "cpu", "cuda" or "cuda:N". By default the GPU if there is one, else the CPU.
+
+    Returns:
+        A new array of that shape.
+
+    Example:
+        >>> cn.ones(2, dtype=cn.int32).numpy().tolist()
+        [1, 1]
+    """
     return full(shape, 1.0, dtype=dtype, device=device)
 
 
 def empty_like(x: ArrayLike, /, *, dtype: Any = None, device: DeviceLike = None) -> Array:
-    """New memory in C order, with the shape of `x`, and by default its dtype and device."""
+    """Makes an array shaped like another, without setting its elements.
+
+    Args:
+        x: The array whose shape to take.
+        dtype: The element type, by default that of `x`.
+        device: "cpu", "cuda" or "cuda:N". By default that of `x`.
+
+    Returns:
+        A new array in C order, with arbitrary contents.
+
+    Example:
+        >>> cn.empty_like(cn.ones((2, 3))).shape
+        (2, 3)
+    """
     x = as_array(x)
     return empty(x.shape, dtype=x.dtype if dtype is None else dtype, device=device or x.device)
 
 
 def full_like(x: ArrayLike, /, fill_value: Any, *, dtype: Any = None, device: DeviceLike = None) -> Array:
-    """One number everywhere, with the shape of `x`, and by default its dtype and device."""
+    """Makes an array shaped like another, with one number everywhere.
+
+    Args:
+        x: The array whose shape to take.
+        fill_value: The number, which is converted to the result's dtype.
+        dtype: The element type, by default that of `x`.
+        device: "cpu", "cuda" or "cuda:N". By default that of `x`.
+
+    Returns:
+        A new array with the shape of `x`.
+
+    Example:
+        >>> cn.full_like(cn.ones(2), 7).numpy().tolist()
+        [7.0, 7.0]
+    """
     x = as_array(x)
     return full(x.shape, fill_value, dtype=x.dtype if dtype is None else dtype, device=device or x.device)
 
 
 def zeros_like(x: ArrayLike, /, *, dtype: Any = None, device: DeviceLike = None) -> Array:
-    """Zeros with the shape of `x`, and by default its dtype and device."""
+    """Makes an array of zeros, shaped like another.
+
+    Args:
+        x: The array whose shape to take.
+        dtype: The element type, by default that of `x`.
+        device: "cpu", "cuda" or "cuda:N". By default that of `x`.
+
+    Returns:
+        A new array with the shape of `x`.
+
+    Example:
+        >>> cn.zeros_like(cn.arange(3)).numpy().tolist()
+        [0, 0, 0]
+    """
     return full_like(x, 0, dtype=dtype, device=device)
 
 
 def ones_like(x: ArrayLike, /, *, dtype: Any = None, device: DeviceLike = None) -> Array:
-    """Ones with the shape of `x`, and by default its dtype and device."""
+    """Makes an array of ones, shaped like another.
+
+    Args:
+        x: The array whose shape to take.
+        dtype: The element type, by default that of `x`.
+        device: "cpu", "cuda" or "cuda:N". By default that of `x`.
+
+    Returns:
+        A new array with the shape of `x`.
+
+    Example:
+        >>> cn.ones_like(cn.zeros(2)).numpy().tolist()
+        [1.0, 1.0]
+    """
     return full_like(x, 1, dtype=dtype, device=device)
 
 
 def arange(
     start: float, /, stop: float | None = None, step: float = 1, *, dtype: Any = None, device: DeviceLike = None
 ) -> Array:
-    """Evenly spaced values in [start, stop), computed on the host."""
+    """Makes evenly spaced values with a given step. They are computed on the host.
+
+    Args:
+        start: The first value. If it is given alone, it is `stop`, and the values begin at 0.
+        stop: The end, which is not included.
+        step: The distance between values, which may be negative.
+        dtype: The element type. By default int64 if all three numbers are integers, else float32.
+        device: "cpu", "cuda" or "cuda:N". By default the GPU if there is one, else the CPU.
+
+    Returns:
+        An array with one axis.
+
+    Example:
+        >>> cn.arange(3).numpy().tolist()
+        [0, 1, 2]
+        >>> cn.arange(1, 2, 0.25).numpy().tolist()
+        [1.0, 1.25, 1.5, 1.75]
+    """
     values = np.arange(0, start, step) if stop is None else np.arange(start, stop, step)
     return asarray(values, _or_float32(dtype) if values.dtype.kind == "f" else dtype, device)
 
@@ -76,12 +199,43 @@ def arange(
 def linspace(
     start: float, stop: float, /, num: int, *, dtype: Any = None, device: DeviceLike = None, endpoint: bool = True
 ) -> Array:
-    """`num` evenly spaced values, computed on the host."""
+    """Makes a given number of evenly spaced values. They are computed on the host.
+
+    Args:
+        start: The first value.
+        stop: The end of the range.
+        num: How many values to make.
+        dtype: The element type, by default float32.
+        device: "cpu", "cuda" or "cuda:N". By default the GPU if there is one, else the CPU.
+        endpoint: Whether `stop` is the last value. If not, the values end one step before it.
+
+    Returns:
+        An array of shape (num,).
+
+    Example:
+        >>> cn.linspace(0, 1, 3).numpy().tolist()
+        [0.0, 0.5, 1.0]
+    """
     return asarray(np.linspace(start, stop, num, endpoint=endpoint), _or_float32(dtype), device)
 
 
 def eye(
     n_rows: int, n_cols: int | None = None, /, *, k: int = 0, dtype: Any = None, device: DeviceLike = None
 ) -> Array:
-    """Ones on diagonal `k`, and zeros elsewhere."""
+    """Makes a matrix with ones on one diagonal, and zeros elsewhere.
+
+    Args:
+        n_rows: The number of rows.
+        n_cols: The number of columns, by default `n_rows`.
+        k: Which diagonal. 0 is the main one, and positive numbers are above it.
+        dtype: The element type, by default float32.
+        device: "cpu", "cuda" or "cuda:N". By default the GPU if there is one, else the CPU.
+
+    Returns:
+        An array of shape (n_rows, n_cols).
+
+    Example:
+        >>> cn.eye(2, 3, k=1).numpy().tolist()
+        [[0.0, 1.0, 0.0], [0.0, 0.0, 1.0]]
+    """
     return asarray(np.eye(n_rows, n_cols, k, _or_float32(dtype)), device=device)

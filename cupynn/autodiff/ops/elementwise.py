@@ -173,7 +173,24 @@ def _share(g: Array, winner: Array, loser: Array) -> Array:
 
 
 def where(condition: ArrayLike, x1: ArrayLike, x2: ArrayLike, /) -> Array:
-    """`x1` where `condition` holds, else `x2`."""
+    """Chooses each element from one of two arrays.
+
+    The gradient goes to the chosen array. An infinite slope in the other branch still gives NaN, so keep that branch's
+    input in a safe range too.
+
+    Args:
+        condition: Booleans. Any other type counts as true where it is not zero.
+        x1: The array or number to take where `condition` holds.
+        x2: The array or number to take elsewhere.
+
+    Returns:
+        An array with the shape that all three broadcast to, and the common dtype of `x1` and `x2`.
+
+    Example:
+        >>> x = cn.asarray([-1.0, 2.0])
+        >>> cn.where(x > 0, x, 0).numpy().tolist()
+        [0.0, 2.0]
+    """
     device = conversion.common_device((condition, x1, x2))
     return bind(
         _select, conversion.operand(condition, dtypes.BOOL, device), *conversion.promote((x1, x2), device=device)
@@ -181,13 +198,39 @@ def where(condition: ArrayLike, x1: ArrayLike, x2: ArrayLike, /) -> Array:
 
 
 def clip(x: ArrayLike, /, min: ArrayLike = None, max: ArrayLike = None) -> Array:
-    """`x`, limited to [min, max]. Its gradient passes inside that range and on its ends."""
+    """Limits each element to a range. The gradient passes to `x` inside that range and on its ends.
+
+    Args:
+        x: An array of any shape.
+        min: The lower bound: a number, an array that broadcasts with `x`, or None for no bound.
+        max: The upper bound, in the same form.
+
+    Returns:
+        An array with the shape that `x` and the bounds broadcast to.
+
+    Example:
+        >>> cn.clip(cn.asarray([-1.0, 0.5, 2.0]), 0, 1).numpy().tolist()
+        [0.0, 0.5, 1.0]
+    """
     x = conversion.as_array(x) if min is None else _at_least(x, min)
     return x if max is None else _at_most(x, max)
 
 
 def softplus(x: ArrayLike, /, beta: float = 1.0) -> Array:
-    """log(1 + exp(beta x)) / beta, without overflow."""
+    """Computes log(1 + exp(beta x)) / beta for each element, without overflow. It is a smooth `relu`.
+
+    Args:
+        x: An array of any shape.
+        beta: A positive number. The larger it is, the sharper the bend. Note that the default of `cupynn.Softplus`,
+            the activation of networks, is 10.
+
+    Returns:
+        Floats with the shape of `x`.
+
+    Example:
+        >>> round(float(cn.softplus(0.0)), 3)
+        0.693
+    """
     beta = float(beta)
     if not 0 < beta < math.inf:
         raise ValueError(f"expected a positive, finite beta, got {beta}")
@@ -195,7 +238,20 @@ def softplus(x: ArrayLike, /, beta: float = 1.0) -> Array:
 
 
 def pow(x1: ArrayLike, x2: ArrayLike, /) -> Array:
-    """`x1` to the power `x2`. A small whole Python number as `x2` gives multiplications."""
+    """Raises each element to a power, as `x1 ** x2` does.
+
+    Args:
+        x1: The base, an array or a number.
+        x2: The exponent, which broadcasts with `x1`. A whole Python number from -8 to 8 gives multiplications, and 0.5
+            a square root. With integers as the base, a negative Python integer raises `ValueError`.
+
+    Returns:
+        An array with the shape that both broadcast to.
+
+    Example:
+        >>> cn.pow(cn.asarray([2.0, 3.0]), 2).numpy().tolist()
+        [4.0, 9.0]
+    """
     if type(x2) not in (int, float):
         return _power(x1, x2)
     base, _ = conversion.promote((x1, x2))

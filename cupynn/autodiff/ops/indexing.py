@@ -152,6 +152,20 @@ def set_slice(array: Array, key: Any, value: ArrayLike) -> None:
 
 
 def take(x: ArrayLike, indices: ArrayLike, /, axis: int | None = None) -> Array:
-    """The elements at `indices` along `axis`. With None, `x` is flattened first."""
+    """Picks elements by their positions along one axis. It is differentiable in `x`.
+
+    Args:
+        x: An array of any shape.
+        indices: Integers of any shape. Negative ones count from the end. One that is out of range raises `IndexError`
+            if `indices` is on the host, and takes the nearest end of the axis if it is on a GPU.
+        axis: The axis to pick along. With None, `x` is flattened first.
+
+    Returns:
+        An array with the shape of `x`, in which that axis is replaced by the axes of `indices`.
+
+    Example:
+        >>> cn.take(cn.asarray([[1, 2, 3], [4, 5, 6]]), [2, 0], axis=1).numpy().tolist()
+        [[3, 1], [6, 4]]
+    """
     x = shapes.reshape(x, -1) if axis is None else conversion.as_array(x)
     return x[(*[slice(None)] * views.as_axis(axis or 0, x.ndim), indices)]

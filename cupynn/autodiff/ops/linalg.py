@@ -47,7 +47,19 @@ class _Matmul(Operation):
 
 
 def matmul(x1: ArrayLike, x2: ArrayLike, /) -> Array:
-    """The matrix product over the last two axes. The others broadcast, and a vector acts as a row or a column."""
+    """Multiplies matrices, as `x1 @ x2` does.
+
+    Args:
+        x1: An array of shape (..., M, K). A vector (K,) acts as one row.
+        x2: An array of shape (..., K, N). A vector (K,) acts as one column.
+
+    Returns:
+        An array of shape (..., M, N), whose leading axes are broadcast. It lacks M or N where that input was a vector.
+
+    Example:
+        >>> cn.matmul(cn.ones((5, 2, 3)), cn.ones((3, 4))).shape
+        (5, 2, 4)
+    """
     left, right = conversion.promote((x1, x2))
     if not left.ndim or not right.ndim or left.shape[-1] != right.shape[-min(right.ndim, 2)]:
         raise ValueError(f"cannot multiply matrices of shapes {left.shape} and {right.shape}")
@@ -68,7 +80,19 @@ def matmul(x1: ArrayLike, x2: ArrayLike, /) -> Array:
 
 
 def vecdot(x1: ArrayLike, x2: ArrayLike, /, axis: int = -1) -> Array:
-    """The dot product along one axis. The others broadcast."""
+    """Computes dot products along one axis.
+
+    Args:
+        x1, x2: Arrays with the same size along `axis`. Their other axes broadcast.
+        axis: The axis that holds the vectors.
+
+    Returns:
+        An array without that axis.
+
+    Example:
+        >>> cn.vecdot(cn.asarray([[1.0, 2.0], [3.0, 4.0]]), cn.asarray([10.0, 1.0])).numpy().tolist()
+        [12.0, 34.0]
+    """
     left, right = (shapes.moveaxis(x, axis, -1) for x in conversion.promote((x1, x2)))
     if left.shape[-1] != right.shape[-1]:
         raise ValueError(f"expected vectors of one length, got {left.shape[-1]} and {right.shape[-1]}")
@@ -77,7 +101,19 @@ def vecdot(x1: ArrayLike, x2: ArrayLike, /, axis: int = -1) -> Array:
 
 
 def cross(x1: ArrayLike, x2: ArrayLike, /, axis: int = -1) -> Array:
-    """The cross product along an axis of size 3. The others broadcast."""
+    """Computes cross products along one axis.
+
+    Args:
+        x1, x2: Arrays of size 3 along `axis`. Their other axes broadcast.
+        axis: The axis that holds the vectors.
+
+    Returns:
+        An array with the products along that axis.
+
+    Example:
+        >>> cn.linalg.cross([1, 0, 0], [0, 1, 0]).numpy().tolist()
+        [0, 0, 1]
+    """
     a, b = (shapes.unstack(x, axis) for x in conversion.promote((x1, x2)))
     if len(a) != 3 or len(b) != 3:
         raise ValueError(f"expected vectors of length 3, got {len(a)} and {len(b)}")
@@ -85,7 +121,21 @@ def cross(x1: ArrayLike, x2: ArrayLike, /, axis: int = -1) -> Array:
 
 
 def vector_norm(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False, ord: float = 2) -> Array:
-    """The `ord`-norm of the elements along `axis`, for `ord` from 1 to infinity. Its gradient at zero is zero."""
+    """Computes the lengths of vectors. The gradient at a zero vector is zero, not NaN.
+
+    Args:
+        x: An array of any shape.
+        axis: The axis or axes that hold each vector. With None, all of `x` is one vector.
+        keepdims: Whether the reduced axes stay in the result, with size 1.
+        ord: The order of the norm, from 1 to `math.inf`. 2 is the Euclidean length.
+
+    Returns:
+        Floats, with the shape of `x` less those axes.
+
+    Example:
+        >>> cn.linalg.vector_norm(cn.asarray([[3.0, -4.0]]), axis=-1, ord=1).numpy().tolist()
+        [7.0]
+    """
     if isinstance(ord, str) or not ord >= 1:
         raise ValueError(f"expected a norm's order from 1 to infinity, got {ord!r}")
     x = conversion.as_array(x)
@@ -107,7 +157,24 @@ def _norm(x: Array, axis: Axes, keepdims: bool, order: float) -> Array:
 
 
 def norm(x: ArrayLike, /, ord: float | str | None = None, axis: Axes = None, keepdims: bool = False) -> Array:
-    """`vector_norm` with NumPy's arguments. Over two axes it is the Frobenius norm."""
+    """Computes a norm, with NumPy's order of arguments. The gradient at a zero vector is zero, not NaN.
+
+    Args:
+        x: An array of any shape.
+        ord: None or "fro" for the root of the sum of squares, which over two axes is the Frobenius norm. Over a single
+            axis, it may also be a number from 1 to `math.inf`.
+        axis: The axis or axes to reduce. None reduces all of them.
+        keepdims: Whether the reduced axes stay in the result, with size 1.
+
+    Returns:
+        Floats, with the shape of `x` less those axes.
+
+    Example:
+        >>> round(float(cn.linalg.norm(cn.asarray([3.0, 4.0]))), 3)
+        5.0
+        >>> cn.linalg.norm(cn.ones((100, 3)), axis=-1).shape
+        (100,)
+    """
     x = conversion.as_array(x)
     if ord is None or ord == "fro":
         return vector_norm(x, axis, keepdims=keepdims)

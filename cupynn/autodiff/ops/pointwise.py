@@ -9,7 +9,7 @@ from cupynn.autodiff import dtypes
 from cupynn.autodiff.array import Array, ArrayLike
 from cupynn.autodiff.lazy import fusion
 from cupynn.autodiff.lazy.expressions import Function
-from cupynn.autodiff.ops import conversion, shapes, structure
+from cupynn.autodiff.ops import conversion, docstrings, shapes, structure
 from cupynn.autodiff.tape import Arrays, Derivatives, Operation, bind, detach, outline
 
 # The kinds of dtype that a function takes. Only FLOAT converts the others; the rest refuse them.
@@ -67,10 +67,12 @@ def _reads(partial: Partial | None) -> list[int]:
     return [_POSITIONS[name] for name in partial.__code__.co_varnames[1 : partial.__code__.co_argcount]]
 
 
-def _named(function: Any, name: str) -> Any:
-    function.__name__ = function.__qualname__ = name
+def _named(function: Any, operation: Pointwise) -> Any:
+    function.__name__ = function.__qualname__ = name = operation.name
     function.__module__ = "cupynn.autodiff.ops.elementwise"
-    function.__doc__ = f"Computes {name} for each element."
+    function.__doc__ = docstrings.elementwise(
+        name, function.__code__.co_argcount, operation.takes, operation.gives_bool
+    )
     return function
 
 
@@ -82,7 +84,7 @@ def unary(
     def function(x: ArrayLike, /) -> Array:
         return operation(x)
 
-    return _named(function, name)
+    return _named(function, operation)
 
 
 def binary(
@@ -99,4 +101,4 @@ def binary_from(
     def function(x1: ArrayLike, x2: ArrayLike, /) -> Array:
         return operation(x1, x2)
 
-    return _named(function, name)
+    return _named(function, operation)

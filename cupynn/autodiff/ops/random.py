@@ -52,7 +52,21 @@ def _shape(size: Size) -> Shape:
 class Generator:
     """A stream of random numbers on one device. A seed gives the same stream on every device.
 
-    `state` holds the seed, the position in the stream, and a word that is zero between draws.
+    Args:
+        seed: An integer from 0 to 2**64 - 1.
+        device: "cpu", "cuda" or "cuda:N". By default the GPU if there is one, else the CPU.
+
+    Attributes:
+        state: An int64 array of shape (3,) on that device: the seed, the position in the stream, and a word that is
+            zero between draws. Keep `state.numpy()`, and assign it to `state[...]` to go on from that point.
+
+    Example:
+        >>> generator = cn.random.Generator(seed=7)
+        >>> saved = generator.state.numpy()
+        >>> first = float(generator.uniform())
+        >>> generator.state[...] = saved
+        >>> float(generator.uniform()) == first
+        True
     """
 
     def __init__(self, seed: int, device: DeviceLike = None) -> None:
@@ -60,10 +74,25 @@ class Generator:
 
     @property
     def device(self) -> Device:
+        """Where the state and the drawn arrays are."""
         return self.state.device
 
     def uniform(self, low: ArrayLike = 0.0, high: ArrayLike = 1.0, size: Size = None, *, dtype: Any = None) -> Array:
-        """Floats in [low, high). The bounds may be arrays."""
+        """Draws floats uniformly from [low, high).
+
+        Args:
+            low: The lower bound, a number or an array.
+            high: The upper bound, which is not included. It may be an array too.
+            size: The shape of the result. By default that of the bounds, which for numbers is ().
+            dtype: A float type, by default float32.
+
+        Returns:
+            A new array on the generator's device.
+
+        Example:
+            >>> cn.random.Generator(0).uniform(-1, 1, size=(4, 3)).shape
+            (4, 3)
+        """
         dtype = _float_type(dtype)
         if not (isinstance(low, numbers.Real) and isinstance(high, numbers.Real)):
             low, high, shape = self._parameters(low, high, size, dtype)
@@ -76,7 +105,21 @@ class Generator:
         return self._draw("Uniform", philox.uniform, _shape(size), dtype, start, width, top)
 
     def normal(self, loc: ArrayLike = 0.0, scale: ArrayLike = 1.0, size: Size = None, *, dtype: Any = None) -> Array:
-        """Normal floats with mean `loc` and standard deviation `scale`, which may be arrays."""
+        """Draws floats from a normal distribution.
+
+        Args:
+            loc: The mean, a number or an array.
+            scale: The standard deviation, a number or an array.
+            size: The shape of the result. By default that of `loc` and `scale`, which for numbers is ().
+            dtype: A float type, by default float32.
+
+        Returns:
+            A new array on the generator's device.
+
+        Example:
+            >>> cn.random.Generator(0).normal(0, 0.02, size=(4, 3)).shape
+            (4, 3)
+        """
         dtype = _float_type(dtype)
         if not (isinstance(loc, numbers.Real) and isinstance(scale, numbers.Real)):
             loc, scale, shape = self._parameters(loc, scale, size, dtype)
@@ -86,7 +129,22 @@ class Generator:
         return self._draw("Normal", philox.normal, _shape(size), dtype, float(loc), float(scale))
 
     def integers(self, low: int, high: int | None = None, size: Size = None, *, dtype: Any = None) -> Array:
-        """Integers in [low, high), or in [0, low) without `high`. They are int64 by default."""
+        """Draws integers uniformly from [low, high).
+
+        Args:
+            low: The smallest integer. If it is given alone, it is `high`, and the integers begin at 0.
+            high: The end of the range, which is not included.
+            size: The shape of the result, by default ().
+            dtype: An integer type, by default int64.
+
+        Returns:
+            A new array on the generator's device.
+
+        Example:
+            >>> dice = cn.random.Generator(0).integers(1, 7, size=100)
+            >>> int(cn.min(dice)), int(cn.max(dice))
+            (1, 6)
+        """
         dtype = dtypes.INT64 if dtype is None else dtypes.checked(dtype)
         if dtype.kind not in "iu":
             raise TypeError(f"expected an integer dtype, got {dtype}")
@@ -130,13 +188,35 @@ _default_seed = 0
 
 
 def default_generator(device: DeviceLike = None) -> Generator:
-    """The generator behind this module's functions. Each device has one, with seed 0 until `seed` is called."""
+    """Gives the generator behind `uniform`, `normal` and `integers`. Each device has one.
+
+    Args:
+        device: "cpu", "cuda" or "cuda:N". By default the GPU if there is one, else the CPU.
+
+    Returns:
+        The same `Generator` on every call. Its seed is 0 until `cupynn.random.seed` is called.
+
+    Example:
+        >>> cn.random.default_generator().state.shape
+        (3,)
+    """
     device = resolve(device)
     return _defaults.get(device) or _defaults.setdefault(device, Generator(_default_seed, device))
 
 
 def seed(seed: int) -> None:
-    """Restarts every device's default generator. Steps that are already captured follow."""
+    """Restarts the default generator of every device. Training steps that are already captured follow.
+
+    Args:
+        seed: An integer from 0 to 2**64 - 1.
+
+    Example:
+        >>> cn.random.seed(0)
+        >>> first = float(cn.random.uniform())
+        >>> cn.random.seed(0)
+        >>> float(cn.random.uniform()) == first
+        True
+    """
     global _default_seed
     state, _default_seed = _initial_state(seed), seed
     for generator in list(_defaults.values()):
@@ -150,19 +230,65 @@ def _generator_for(device: DeviceLike, *parameters: ArrayLike) -> Generator:
 def uniform(
     low: ArrayLike = 0.0, high: ArrayLike = 1.0, size: Size = None, *, dtype: Any = None, device: DeviceLike = None
 ) -> Array:
-    """Floats in [low, high), from the device's default generator."""
+    """Draws floats uniformly from [low, high), with the device's default generator.
+
+    Args:
+        low: The lower bound, a number or an array.
+        high: The upper bound, which is not included. It may be an array too.
+        size: The shape of the result. By default that of the bounds, which for numbers is ().
+        dtype: A float type, by default float32.
+        device: "cpu", "cuda" or "cuda:N". By default that of any array given, or else the GPU if there is one.
+
+    Returns:
+        A new array.
+
+    Example:
+        >>> cn.random.uniform(size=(4, 3)).shape
+        (4, 3)
+    """
     return _generator_for(device, low, high).uniform(low, high, size, dtype=dtype)
 
 
 def normal(
     loc: ArrayLike = 0.0, scale: ArrayLike = 1.0, size: Size = None, *, dtype: Any = None, device: DeviceLike = None
 ) -> Array:
-    """Normal floats, from the device's default generator."""
+    """Draws floats from a normal distribution, with the device's default generator.
+
+    Args:
+        loc: The mean, a number or an array.
+        scale: The standard deviation, a number or an array.
+        size: The shape of the result. By default that of `loc` and `scale`, which for numbers is ().
+        dtype: A float type, by default float32.
+        device: "cpu", "cuda" or "cuda:N". By default that of any array given, or else the GPU if there is one.
+
+    Returns:
+        A new array.
+
+    Example:
+        >>> cn.random.normal(0, 0.02, size=(4, 3)).shape
+        (4, 3)
+    """
     return _generator_for(device, loc, scale).normal(loc, scale, size, dtype=dtype)
 
 
 def integers(
     low: int, high: int | None = None, size: Size = None, *, dtype: Any = None, device: DeviceLike = None
 ) -> Array:
-    """Integers in [low, high), or in [0, low) without `high`, from the device's default generator."""
+    """Draws integers uniformly from [low, high), with the device's default generator.
+
+    Args:
+        low: The smallest integer. If it is given alone, it is `high`, and the integers begin at 0.
+        high: The end of the range, which is not included.
+        size: The shape of the result, by default ().
+        dtype: An integer type, by default int64.
+        device: "cpu", "cuda" or "cuda:N". By default the GPU if there is one, else the CPU.
+
+    Returns:
+        A new array.
+
+    Example:
+        >>> points = cn.zeros((1000, 3))
+        >>> points[cn.random.integers(len(points), size=8)].shape
+        (8, 3)
+    """
     return default_generator(device).integers(low, high, size, dtype=dtype)

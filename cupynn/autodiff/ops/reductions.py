@@ -53,7 +53,22 @@ def _finished(result: Array, axes: tuple[int, ...], keepdims: bool) -> Array:
 
 
 def sum(x: ArrayLike, /, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False) -> Array:
-    """The sum. Integers and booleans add up in 64 bits."""
+    """Adds up elements.
+
+    Args:
+        x: An array of any shape.
+        axis: The axis or axes to reduce. None reduces all of them.
+        dtype: The type to convert the elements to, and of the result. By default floats keep theirs, and integers and
+            booleans add up in 64 bits.
+        keepdims: Whether the reduced axes stay in the result, with size 1.
+
+    Returns:
+        The sums, with the shape of `x` less the reduced axes.
+
+    Example:
+        >>> cn.sum(cn.asarray([[1, 2], [3, 4]]), axis=0).numpy().tolist()
+        [4, 6]
+    """
     x, axes, _ = _prepared(x, axis)
     total_type = dtypes.summed(x.dtype if dtype is None else dtypes.checked(dtype))
     if dtype is not None and x.dtype != dtypes.BOOL:
@@ -63,19 +78,61 @@ def sum(x: ArrayLike, /, axis: Axes = None, *, dtype: Any = None, keepdims: bool
 
 
 def mean(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
-    """The mean, which is NaN for no elements."""
+    """Averages elements. The mean of no elements is NaN.
+
+    Args:
+        x: An array of any shape. Integers and booleans give float32.
+        axis: The axis or axes to reduce. None reduces all of them.
+        keepdims: Whether the reduced axes stay in the result, with size 1.
+
+    Returns:
+        The means, with the shape of `x` less the reduced axes.
+
+    Example:
+        >>> cn.mean(cn.asarray([[1, 2], [3, 4]]), axis=1).numpy().tolist()
+        [1.5, 3.5]
+    """
     x, axes, count = _prepared(x, axis)
     return _finished(bind(structure.Sum(axes, dtypes.floating(x.dtype), count), x)[0], axes, keepdims)
 
 
 def var(x: ArrayLike, /, axis: Axes = None, *, correction: float = 0, keepdims: bool = False) -> Array:
-    """The sum of squared deviations from the mean, divided by their count less `correction`."""
+    """Computes the variance: the sum of squared deviations from the mean, divided by their count less `correction`.
+
+    Args:
+        x: An array of any shape. Integers and booleans give float32.
+        axis: The axis or axes to reduce. None reduces all of them.
+        correction: 0 for the variance of a population, and 1 for the unbiased estimate from a sample.
+        keepdims: Whether the reduced axes stay in the result, with size 1.
+
+    Returns:
+        The variances, with the shape of `x` less the reduced axes.
+
+    Example:
+        >>> x = cn.asarray([1.0, 3.0])
+        >>> float(cn.var(x)), float(cn.var(x, correction=1))
+        (1.0, 2.0)
+    """
     x = conversion.as_array(x)
     return _variance(x, axis, correction, keepdims).astype(dtypes.floating(x.dtype))
 
 
 def std(x: ArrayLike, /, axis: Axes = None, *, correction: float = 0, keepdims: bool = False) -> Array:
-    """The square root of `var`, with a zero gradient where it is zero."""
+    """Computes the standard deviation, which is the square root of `var`. Where it is zero, so is its gradient.
+
+    Args:
+        x: An array of any shape. Integers and booleans give float32.
+        axis: The axis or axes to reduce. None reduces all of them.
+        correction: What is taken from the count of elements before dividing by it: 0 for a population, 1 for a sample.
+        keepdims: Whether the reduced axes stay in the result, with size 1.
+
+    Returns:
+        The deviations, with the shape of `x` less the reduced axes.
+
+    Example:
+        >>> round(float(cn.std(cn.asarray([1.0, 5.0]))), 3)
+        2.0
+    """
     x = conversion.as_array(x)
     return elementwise.root(_variance(x, axis, correction, keepdims)).astype(dtypes.floating(x.dtype))
 
@@ -87,7 +144,20 @@ def _variance(x: Array, axis: Axes, correction: float, keepdims: bool) -> Array:
 
 
 def prod(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
-    """The product. It multiplies halves together, so every derivative is right where elements are zero."""
+    """Multiplies elements together. Every derivative is right even where elements are zero.
+
+    Args:
+        x: An array of any shape. Integers and booleans are multiplied in 64 bits.
+        axis: The axis or axes to reduce. None reduces all of them.
+        keepdims: Whether the reduced axes stay in the result, with size 1.
+
+    Returns:
+        The products, with the shape of `x` less the reduced axes.
+
+    Example:
+        >>> cn.prod(cn.asarray([[1, 2], [3, 4]]), axis=1).numpy().tolist()
+        [2, 12]
+    """
     x, axes, count = _prepared(x, axis)
     x = shapes.moveaxis(x.astype(dtypes.summed(x.dtype)), axes, range(len(axes)))
     factors = shapes.reshape(x, (count, *x.shape[len(axes) :]))
@@ -110,12 +180,38 @@ def _extreme(reduction: Reduction, x: ArrayLike, axis: Axes, keepdims: bool) -> 
 
 
 def max(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
-    """The largest element, or NaN if there is one. Ties share the gradient equally."""
+    """Finds the largest element, or NaN if there is one. Ties share the gradient equally.
+
+    Args:
+        x: An array whose reduced axes are not empty.
+        axis: The axis or axes to reduce. None reduces all of them.
+        keepdims: Whether the reduced axes stay in the result, with size 1.
+
+    Returns:
+        The largest values, with the shape of `x` less the reduced axes.
+
+    Example:
+        >>> cn.max(cn.asarray([[1, 5], [3, 4]]), axis=1).numpy().tolist()
+        [5, 4]
+    """
     return _extreme(MAX, x, axis, keepdims)
 
 
 def min(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
-    """The smallest element, or NaN if there is one. Ties share the gradient equally."""
+    """Finds the smallest element, or NaN if there is one. Ties share the gradient equally.
+
+    Args:
+        x: An array whose reduced axes are not empty.
+        axis: The axis or axes to reduce. None reduces all of them.
+        keepdims: Whether the reduced axes stay in the result, with size 1.
+
+    Returns:
+        The smallest values, with the shape of `x` less the reduced axes.
+
+    Example:
+        >>> cn.min(cn.asarray([[1, 5], [3, 4]]), axis=1).numpy().tolist()
+        [1, 3]
+    """
     return _extreme(MIN, x, axis, keepdims)
 
 
@@ -129,20 +225,72 @@ def _position(reduction: Reduction, x: ArrayLike, axis: int | None, keepdims: bo
 
 
 def argmax(x: ArrayLike, /, axis: int | None = None, *, keepdims: bool = False) -> Array:
-    """The position of the first largest element."""
+    """Finds the position of the first largest element, or of the first NaN.
+
+    Args:
+        x: An array whose reduced axes are not empty.
+        axis: The axis to search along. With None, the position is in the flattened array.
+        keepdims: Whether the reduced axes stay in the result, with size 1.
+
+    Returns:
+        Integers, with the shape of `x` less the reduced axes.
+
+    Example:
+        >>> cn.argmax(cn.asarray([[1, 5], [4, 4]]), axis=1).numpy().tolist()
+        [1, 0]
+    """
     return _position(MAX, x, axis, keepdims)
 
 
 def argmin(x: ArrayLike, /, axis: int | None = None, *, keepdims: bool = False) -> Array:
-    """The position of the first smallest element."""
+    """Finds the position of the first smallest element, or of the first NaN.
+
+    Args:
+        x: An array whose reduced axes are not empty.
+        axis: The axis to search along. With None, the position is in the flattened array.
+        keepdims: Whether the reduced axes stay in the result, with size 1.
+
+    Returns:
+        Integers, with the shape of `x` less the reduced axes.
+
+    Example:
+        >>> int(cn.argmin(cn.asarray([[3, 5], [1, 4]])))
+        2
+    """
     return _position(MIN, x, axis, keepdims)
 
 
 def any(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
-    """Whether some element is non-zero."""
+    """Tests whether some element is true, or not zero.
+
+    Args:
+        x: An array of any shape.
+        axis: The axis or axes to reduce. None reduces all of them.
+        keepdims: Whether the reduced axes stay in the result, with size 1.
+
+    Returns:
+        Booleans, with the shape of `x` less the reduced axes.
+
+    Example:
+        >>> cn.any(cn.asarray([[0, 1], [0, 0]]), axis=1).numpy().tolist()
+        [True, False]
+    """
     return sum(conversion.astype(x, dtypes.BOOL), axis, keepdims=keepdims) != 0
 
 
 def all(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
-    """Whether every element is non-zero."""
+    """Tests whether every element is true, or not zero.
+
+    Args:
+        x: An array of any shape.
+        axis: The axis or axes to reduce. None reduces all of them.
+        keepdims: Whether the reduced axes stay in the result, with size 1.
+
+    Returns:
+        Booleans, with the shape of `x` less the reduced axes.
+
+    Example:
+        >>> cn.all(cn.asarray([[1, 1], [0, 1]]), axis=1).numpy().tolist()
+        [True, False]
+    """
     return sum(elementwise.logical_not(x), axis, keepdims=keepdims) == 0

@@ -15,14 +15,38 @@ from cupynn.autodiff.views import Axes, Slicing
 
 
 def broadcast_to(x: ArrayLike, /, shape: int | Sequence[int]) -> Array:
-    """A view that repeats `x` along new leading axes and along axes of size 1."""
+    """Repeats an array along new leading axes and along its axes of size 1, without copying it.
+
+    Args:
+        x: The array to repeat.
+        shape: The shape of the result. Each axis of `x`, counted from the last, must have that size or size 1.
+
+    Returns:
+        A view of `x` with that shape.
+
+    Example:
+        >>> cn.broadcast_to(cn.arange(3), (2, 3)).numpy().tolist()
+        [[0, 1, 2], [0, 1, 2]]
+    """
     x, shape = conversion.as_array(x), views.as_shape(shape)
     views.check_broadcast(x.shape, shape)
     return structure.broadcast(x, shape)
 
 
 def reshape(x: ArrayLike, /, shape: int | Sequence[int]) -> Array:
-    """The same elements in C order, as a view if `x` is contiguous. One size may be -1."""
+    """Gives the same elements, in C order, another shape.
+
+    Args:
+        x: An array of any shape.
+        shape: The new sizes. One of them may be -1, which takes what the others leave.
+
+    Returns:
+        A view if `x` is contiguous, else a copy.
+
+    Example:
+        >>> cn.reshape(cn.arange(6), (-1, 2)).numpy().tolist()
+        [[0, 1], [2, 3], [4, 5]]
+    """
     x, asked = conversion.as_array(x), views.as_integers(shape)
     known = math.prod([size for size in asked if size != -1])
     shape = tuple([x.size // known if size == -1 and known else size for size in asked])
@@ -32,7 +56,19 @@ def reshape(x: ArrayLike, /, shape: int | Sequence[int]) -> Array:
 
 
 def expand_dims(x: ArrayLike, /, axis: int | Sequence[int] = 0) -> Array:
-    """A view with a new axis of size 1 at each position of the result that `axis` names."""
+    """Inserts axes of size 1.
+
+    Args:
+        x: An array of any shape.
+        axis: The position, or positions, that the new axes have in the result.
+
+    Returns:
+        A view of `x`.
+
+    Example:
+        >>> cn.expand_dims(cn.ones((2, 3)), axis=-1).shape
+        (2, 3, 1)
+    """
     x = conversion.as_array(x)
     ndim = x.ndim + len(views.as_integers(axis))
     axes, sizes = views.as_axes(axis, ndim), iter(x.shape)
@@ -40,7 +76,19 @@ def expand_dims(x: ArrayLike, /, axis: int | Sequence[int] = 0) -> Array:
 
 
 def squeeze(x: ArrayLike, /, axis: int | Sequence[int]) -> Array:
-    """A view without the given axes, which have size 1."""
+    """Removes axes of size 1.
+
+    Args:
+        x: An array of any shape.
+        axis: The axis or axes to remove. One of another size raises `ValueError`.
+
+    Returns:
+        A view of `x`.
+
+    Example:
+        >>> cn.squeeze(cn.ones((1, 3, 1)), axis=-1).shape
+        (1, 3)
+    """
     x = conversion.as_array(x)
     axes = views.as_axes(axis, x.ndim)
     if any(x.shape[position] != 1 for position in axes):
@@ -49,7 +97,19 @@ def squeeze(x: ArrayLike, /, axis: int | Sequence[int]) -> Array:
 
 
 def permute_dims(x: ArrayLike, /, axes: Sequence[int]) -> Array:
-    """A view whose axis i is axis `axes[i]` of `x`."""
+    """Puts all the axes in a new order.
+
+    Args:
+        x: An array of any shape.
+        axes: Every axis of `x`, once each.
+
+    Returns:
+        A view whose axis i is axis `axes[i]` of `x`.
+
+    Example:
+        >>> cn.permute_dims(cn.ones((2, 3, 4)), (2, 0, 1)).shape
+        (4, 2, 3)
+    """
     x = conversion.as_array(x)
     order = views.as_axes(axes, x.ndim)
     if len(order) != x.ndim:
@@ -58,12 +118,36 @@ def permute_dims(x: ArrayLike, /, axes: Sequence[int]) -> Array:
 
 
 def matrix_transpose(x: ArrayLike, /) -> Array:
-    """A view with the last two axes swapped."""
+    """Transposes a matrix, or each matrix of a batch, as `x.mT` does.
+
+    Args:
+        x: An array of shape (..., M, N).
+
+    Returns:
+        A view of shape (..., N, M).
+
+    Example:
+        >>> cn.matrix_transpose(cn.ones((5, 2, 3))).shape
+        (5, 3, 2)
+    """
     return moveaxis(x, -1, -2)
 
 
 def moveaxis(x: ArrayLike, source: int | Sequence[int], destination: int | Sequence[int], /) -> Array:
-    """A view with the `source` axes at `destination`, and the others in their old order."""
+    """Moves some axes to new positions. The others keep their order.
+
+    Args:
+        x: An array of any shape.
+        source: The axis or axes to move.
+        destination: The position of each of them in the result.
+
+    Returns:
+        A view of `x`.
+
+    Example:
+        >>> cn.moveaxis(cn.ones((2, 3, 4)), 0, -1).shape
+        (3, 4, 2)
+    """
     x = conversion.as_array(x)
     old, new = views.as_axes(source, x.ndim), views.as_axes(destination, x.ndim)
     if len(old) != len(new):
@@ -73,7 +157,19 @@ def moveaxis(x: ArrayLike, source: int | Sequence[int], destination: int | Seque
 
 
 def flip(x: ArrayLike, /, axis: Axes = None) -> Array:
-    """A view with the given axes, or all, reversed."""
+    """Reverses the order of the elements along some axes.
+
+    Args:
+        x: An array of any shape.
+        axis: The axis or axes to reverse. None reverses all of them.
+
+    Returns:
+        A view with the shape of `x`.
+
+    Example:
+        >>> cn.flip(cn.asarray([[1, 2], [3, 4]]), axis=1).numpy().tolist()
+        [[2, 1], [4, 3]]
+    """
     x = conversion.as_array(x)
     axes = views.as_axes(axis, x.ndim)
     return sliced(x, Slicing([range(size)[:: -1 if at in axes else 1] for at, size in enumerate(x.shape)]))
@@ -86,7 +182,19 @@ def _joinable(arrays: Sequence[ArrayLike]) -> list[Array]:
 
 
 def concat(arrays: Sequence[ArrayLike], /, axis: int | None = 0) -> Array:
-    """Joins arrays along an existing axis. With None, it flattens them first."""
+    """Joins arrays along an existing axis.
+
+    Args:
+        arrays: A list or tuple of one or more arrays, whose shapes differ only along `axis`.
+        axis: The axis to join along. With None, the arrays are flattened first.
+
+    Returns:
+        An array with their common dtype, whose size along `axis` is the sum of theirs.
+
+    Example:
+        >>> cn.concat([cn.ones((4, 3)), cn.ones((4, 2))], axis=-1).shape
+        (4, 5)
+    """
     parts = _joinable(arrays)
     if axis is None:
         parts, axis = [reshape(part, -1) for part in parts], 0
@@ -102,17 +210,56 @@ def concat(arrays: Sequence[ArrayLike], /, axis: int | None = 0) -> Array:
 
 
 def stack(arrays: Sequence[ArrayLike], /, axis: int = 0) -> Array:
-    """Joins arrays of one shape along a new axis."""
+    """Joins arrays of one shape along a new axis.
+
+    Args:
+        arrays: A list or tuple of one or more arrays, all of the same shape.
+        axis: The position of the new axis in the result.
+
+    Returns:
+        An array with their common dtype, and one more axis, of size `len(arrays)`.
+
+    Example:
+        >>> cn.stack([cn.zeros(4), cn.ones(4)], axis=-1).shape
+        (4, 2)
+    """
     return structure.stack(_joinable(arrays), axis)
 
 
 def unstack(x: ArrayLike, /, axis: int = 0) -> tuple[Array, ...]:
-    """A view for each position along `axis`."""
+    """Splits an array along one axis, which undoes `stack`.
+
+    Args:
+        x: An array with at least one axis.
+        axis: The axis to split along.
+
+    Returns:
+        A tuple with a view for each position along `axis`. The views lack that axis.
+
+    Example:
+        >>> u, v = cn.unstack(cn.asarray([[1, 2], [3, 4]]), axis=-1)
+        >>> u.numpy().tolist(), v.numpy().tolist()
+        ([1, 3], [2, 4])
+    """
     return tuple(moveaxis(x, axis, 0))
 
 
 def meshgrid(*arrays: ArrayLike, indexing: str = "xy") -> list[Array]:
-    """Views of each coordinate over the grid that they span. "xy" swaps the first two axes, and "ij" does not."""
+    """Gives the coordinates of every point of a lattice.
+
+    Args:
+        *arrays: The coordinates along each axis, as vectors of lengths N1, N2, N3 and so on.
+        indexing: "ij" gives results of shape (N1, N2, N3, ...). "xy" swaps the first two axes, as for a picture whose
+            rows are y.
+
+    Returns:
+        A list with one view for each of `arrays`, all of the same shape.
+
+    Example:
+        >>> x, y = cn.meshgrid(cn.linspace(0, 1, 4), cn.linspace(0, 1, 3))
+        >>> cn.stack([x, y], axis=-1).shape
+        (3, 4, 2)
+    """
     if indexing not in ("xy", "ij"):
         raise ValueError(f'expected the indexing "xy" or "ij", got {indexing!r}')
     lines = [reshape(line, -1) for line in _joinable(arrays)]

@@ -24,7 +24,35 @@ _CHUNK = 1 << 15  # Parameters at a time on the CPU, so that the temporaries sta
 
 @dataclass(frozen=True, repr=False)
 class Adam(Descent):
-    """Adam, with a step count for each parameter. A table entry whose gradient is zero sits the step out."""
+    """Adam, with tiny-cuda-nn's keys and defaults. It is the default optimizer of a `Trainer`.
+
+    "Matrix" parameters are all those of a network, biases included. "Non-matrix" ones are a grid's tables, and plain
+    arrays. Each parameter has its own step count, so a table entry that no point touched can sit a step out.
+
+    Args:
+        learning_rate: A number, or a `cupynn.CosineDecay`.
+        beta1: The decay of the running mean of the gradient, from 0 to below 1.
+        beta2: The decay of the running mean of its square.
+        epsilon: Added to the root of that second mean, before dividing by it.
+        l2_reg: Adds this multiple of each matrix parameter to its gradient.
+        relative_decay: Each step shrinks a weight by this share of itself, times the learning rate.
+        absolute_decay: Each step moves a weight towards zero by this amount, times the learning rate.
+        adabound: Bounds the step size of each parameter, as in AdaBound.
+        clipping_magnitude: Clamps each weight to plus or minus this after its step. 0 turns that off.
+        gradient_clipping_magnitude: Clamps each element of the gradient in the same way. 0 turns that off.
+        non_matrix_learning_rate_factor: Multiplies the learning rate of non-matrix parameters.
+        non_matrix_l2_reg: As `l2_reg`, for non-matrix parameters.
+        optimize_matrix_params: False freezes the matrix parameters.
+        optimize_non_matrix_params: False freezes the non-matrix parameters.
+        skip_zero_grad_non_matrix_params: Whether a table entry whose gradient is zero sits the step out. Plain arrays
+            always take the step.
+
+    Example:
+        >>> w = cn.ones(())
+        >>> loss = cn.Trainer(w, lambda w: w**2, cn.Adam(learning_rate=0.1)).step()
+        >>> round(float(w), 3)
+        0.9
+    """
 
     beta1: float = setting(below_one, 0.9)
     beta2: float = setting(below_one, 0.999)

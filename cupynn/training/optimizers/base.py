@@ -17,7 +17,14 @@ MAX_NESTING = 16
 
 
 class Optimizer(Config):
-    """The base of every optimizer."""
+    """The common type of all optimizers, for annotations. It is not for calling or subclassing.
+
+    An optimizer is a frozen set of settings. The `Trainer` that gets it holds the state, so several may share one.
+
+    Example:
+        >>> isinstance(cn.Adam(), cn.optimizers.Optimizer)
+        True
+    """
 
 
 @dataclass(frozen=True, repr=False)

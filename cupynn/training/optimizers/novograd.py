@@ -20,7 +20,22 @@ from cupynn.training.settings import below_one, non_negative
 
 @dataclass(frozen=True, repr=False)
 class Novograd(Descent):
-    """Momentum on gradients that are normalised for each matrix, bias, grid level and array as a whole."""
+    """Momentum on gradients that are normalised for each matrix, bias, grid level and array as a whole.
+
+    Args:
+        learning_rate: A number, or a `cupynn.CosineDecay`.
+        beta1: The decay of the momentum, from 0 to below 1.
+        beta2: The decay of the running mean of each block's squared gradient norm.
+        epsilon: Added to the root of that mean, before dividing by it.
+        relative_decay: Each step shrinks a weight by this share of itself, times the learning rate.
+        absolute_decay: Each step moves a weight towards zero by this amount, times the learning rate.
+
+    Example:
+        >>> w = cn.ones(4)
+        >>> loss = cn.Trainer(w, lambda w: cn.sum(w**2), cn.optimizers.Novograd(0.1)).step()
+        >>> round(float(w[0]), 3)
+        0.95
+    """
 
     beta1: float = setting(below_one, 0.9)
     beta2: float = setting(below_one, 0.999)

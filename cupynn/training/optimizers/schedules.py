@@ -12,9 +12,21 @@ from cupynn.training.settings import count, non_negative, positive_count
 
 @dataclass(frozen=True, repr=False)
 class CosineDecay(Config):
-    """Half a cosine from `initial` to `final`, which is reached after `steps` steps and then kept.
+    """A learning rate that falls along half a cosine. Give it to an optimizer as its `learning_rate`.
 
-    The first `warmup` of those steps rise linearly to `initial`.
+    It counts the steps of its own optimizer, so skipped steps do not advance it.
+
+    Args:
+        initial: The rate at which the fall starts.
+        final: The rate at which it ends, and then stays.
+        steps: The number of steps until `final` is reached, `warmup` included.
+        warmup: The number of steps at the start in which the rate rises linearly to `initial`. It is less than `steps`.
+
+    Example:
+        >>> trainer = cn.Trainer(cn.ones(()), lambda w: w**2, cn.Adam(cn.CosineDecay(0.1, 0.0, steps=4)))
+        >>> losses = trainer.fit(2, progress=False)
+        >>> round(trainer.learning_rate, 3)
+        0.05
     """
 
     initial: float = setting(non_negative)

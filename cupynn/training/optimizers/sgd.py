@@ -14,7 +14,18 @@ from cupynn.training.settings import non_negative
 
 @dataclass(frozen=True, repr=False)
 class SGD(Descent):
-    """Plain gradient descent."""
+    """Plain gradient descent, without momentum.
+
+    Args:
+        learning_rate: A number, or a `cupynn.CosineDecay`.
+        l2_reg: Adds this multiple of each parameter to its gradient.
+
+    Example:
+        >>> w = cn.ones(())
+        >>> loss = cn.Trainer(w, lambda w: w**2, cn.optimizers.SGD(0.25)).step()
+        >>> round(float(w), 3)
+        0.5
+    """
 
     l2_reg: float = setting(non_negative, 1e-8)
 

@@ -25,7 +25,31 @@ _SLOTS = 3  # Room for so many copies of each matrix and each square, in the sta
 
 @dataclass(frozen=True, repr=False)
 class Shampoo(Descent):
-    """Adam's direction, preconditioned on both sides of each of a network's matrices."""
+    """Adam's direction, preconditioned on both sides of each of a network's matrices.
+
+    Other parameters follow Adam's direction as it is. The matrices start to move in the second step, once there are
+    preconditioners. Refreshing those takes time cubic in the network's width.
+
+    Args:
+        learning_rate: A number, or a `cupynn.CosineDecay`.
+        beta1: The decay of the running mean of the gradient, from 0 to below 1.
+        beta2: The decay of the running mean of its square.
+        epsilon: Added to the root of that second mean, before dividing by it.
+        l2_reg: Adds this multiple of each parameter to its gradient.
+        beta3: The decay of the statistics from which the preconditioners are computed.
+        beta_shampoo: The decay of the momentum of the preconditioned direction.
+        identity: The share of the identity matrix, from 0 to 1, that is blended into those statistics.
+        cg_on_momentum: Whether the statistics are those of Adam's direction. If not, they are the gradient's.
+        frobenius_normalization: Scales each matrix's step to the length of Adam's direction.
+        relative_decay: Each step shrinks a weight by this share of itself, times the learning rate.
+        absolute_decay: Each step moves a weight towards zero by this amount, times the learning rate.
+
+    Example:
+        >>> trainer = cn.Trainer(cn.Field(2, 1, network=cn.MLP(16, 1)), "L2", cn.optimizers.Shampoo(1e-2))
+        >>> losses = trainer.fit(4, (cn.full((8, 2), 0.5), cn.full((8, 1), 5.0)), progress=False)
+        >>> bool(losses[-1] < losses[0])
+        True
+    """
 
     beta1: float = setting(below_one, 0.9)
     beta2: float = setting(below_one, 0.99)

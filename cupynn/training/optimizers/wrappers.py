@@ -26,28 +26,82 @@ class Wrapper(Optimizer):
 
 @dataclass(frozen=True, repr=False)
 class EMA(Wrapper):
-    """Keeps a debiased exponential average of the weights, for `Trainer.inference_model`."""
+    """Wraps an optimizer, and keeps a debiased exponential average of the weights for `Trainer.inference_model`.
+
+    The average has no effect on the training itself.
+
+    Args:
+        nested: The optimizer that takes the steps, or tiny-cuda-nn's dict for it.
+        decay: The factor by which the older weights count less at each step, from 0 to below 1.
+
+    Example:
+        >>> w = cn.ones(())
+        >>> trainer = cn.Trainer(w, lambda w: w**2, cn.optimizers.EMA(cn.optimizers.SGD(0.25), decay=0.5))
+        >>> losses = trainer.fit(2, progress=False)  # w becomes 0.5, then 0.25.
+        >>> round(float(trainer.inference_model()), 3)
+        0.333
+    """
 
     decay: float = setting(below_one, 0.99)
 
 
 @dataclass(frozen=True, repr=False)
 class Average(Wrapper):
-    """Keeps the mean of the weights after each of the last `n_samples` steps, for `Trainer.inference_model`."""
+    """Wraps an optimizer, and keeps the mean of the latest weights for `Trainer.inference_model`.
+
+    The mean has no effect on the training itself.
+
+    Args:
+        nested: The optimizer that takes the steps, or tiny-cuda-nn's dict for it.
+        n_samples: How many of the latest steps the mean covers, up to 65,536. Each costs a copy of the parameters.
+
+    Example:
+        >>> w = cn.ones(())
+        >>> trainer = cn.Trainer(w, lambda w: w**2, cn.optimizers.Average(cn.optimizers.SGD(0.25), n_samples=2))
+        >>> losses = trainer.fit(2, progress=False)  # w becomes 0.5, then 0.25.
+        >>> round(float(trainer.inference_model()), 3)
+        0.375
+    """
 
     n_samples: int = setting(checks.integer(1, 2**16), 128)
 
 
 @dataclass(frozen=True, repr=False)
 class Batched(Wrapper):
-    """Steps once for every `batch_size_multiplier` gradients, with their mean."""
+    """Wraps an optimizer, and steps it once for several gradients, with their mean. That acts as a larger batch.
+
+    Args:
+        nested: The optimizer that takes the steps, or tiny-cuda-nn's dict for it.
+        batch_size_multiplier: How many calls of `Trainer.step` make one step of `nested`.
+
+    Example:
+        >>> optimizer = cn.optimizers.Batched(cn.optimizers.SGD(0.25), batch_size_multiplier=2)
+        >>> losses = cn.Trainer(cn.ones(()), lambda w: w**2, optimizer).fit(4, progress=False)
+        >>> [round(loss, 3) for loss in losses.tolist()]
+        [1.0, 1.0, 0.25, 0.25]
+    """
 
     batch_size_multiplier: int = setting(positive_count, 16)
 
 
 @dataclass(frozen=True, repr=False)
 class Lookahead(Wrapper):
-    """Every `n_steps` steps, slow weights move `alpha` of the way to the weights, which restart from there."""
+    """Wraps an optimizer, and keeps slow weights that follow its fast ones. `Trainer.inference_model` uses the slow.
+
+    Every `n_steps` steps, the slow weights move part of the way to the fast weights, which restart from there.
+
+    Args:
+        nested: The optimizer that takes the steps, or tiny-cuda-nn's dict for it.
+        alpha: The part of the way that the slow weights move, from 0 to 1.
+        n_steps: The number of steps between those moves.
+
+    Example:
+        >>> optimizer = cn.optimizers.Lookahead(cn.optimizers.SGD(0.25), alpha=0.5, n_steps=2)
+        >>> trainer = cn.Trainer(cn.ones(()), lambda w: w**2, optimizer)
+        >>> losses = trainer.fit(3, progress=False)  # Two steps reach 0.25, and the slow weight goes halfway there.
+        >>> round(float(trainer.inference_model()), 3)
+        0.625
+    """
 
     alpha: float = setting(fraction, 0.5)
     n_steps: int = setting(positive_count, 16)
@@ -55,7 +109,22 @@ class Lookahead(Wrapper):
 
 @dataclass(frozen=True, repr=False)
 class ExponentialDecay(Wrapper):
-    """Multiplies the learning rate by `decay_base` every `decay_interval` steps, from `decay_start` to `decay_end`."""
+    """Wraps an optimizer, and lowers its learning rate by a factor at regular intervals.
+
+    Args:
+        nested: The optimizer that takes the steps, or tiny-cuda-nn's dict for it.
+        decay_base: The factor, from 0 to 1.
+        decay_start: The number of steps after which the factor is first applied.
+        decay_interval: The number of steps after which it is applied again.
+        decay_end: The number of steps after which the rate stays as it is.
+
+    Example:
+        >>> optimizer = cn.optimizers.ExponentialDecay(cn.Adam(0.1), decay_base=0.5, decay_start=2, decay_interval=10)
+        >>> trainer = cn.Trainer(cn.ones(()), lambda w: w**2, optimizer)
+        >>> losses = trainer.fit(2, progress=False)
+        >>> round(trainer.learning_rate, 3)
+        0.05
+    """
 
     decay_base: float = setting(fraction, 0.1)
     decay_start: int = setting(count, 10_000)
@@ -65,9 +134,23 @@ class ExponentialDecay(Wrapper):
 
 @dataclass(frozen=True, repr=False)
 class Composite(Optimizer):
-    """Gives consecutive runs of parameters to different optimizers. Any that are left over are not trained.
+    """Gives consecutive runs of the model's parameters to different optimizers.
 
-    Its own `learning_rate` multiplies theirs.
+    The runs follow the order of the model's fields and arrays, and within a field that of `params`. Any parameters that
+    are left over are not trained.
+
+    Args:
+        nested: A list of optimizers.
+        n_params_to_optimize: A list with the number of parameters that each of them trains.
+        learning_rate: A number, or a `cupynn.CosineDecay`, that multiplies all their rates. It is the one that
+            `Trainer.learning_rate` reads and sets.
+
+    Example:
+        >>> w = cn.ones(3)
+        >>> optimizer = cn.optimizers.Composite([cn.Adam(0.1), cn.optimizers.SGD(0.25)], [1, 1])
+        >>> loss = cn.Trainer(w, lambda w: cn.sum(w**2), optimizer).step()
+        >>> [round(value, 3) for value in w.numpy().tolist()]
+        [0.9, 0.5, 1.0]
     """
 
     nested: tuple[Optimizer, ...] = setting(each(as_optimizer))
