@@ -2,6 +2,13 @@
 #pragma once
 #include "hardware.cuh"
 
+// What the host passes as word `index` of a kernel's arguments. cupynn/runtime/arguments.py writes these assertions.
+#define ARGUMENT(name, member, index, is_double)                                                                \
+    static_assert(OFFSET_OF(name##_arguments, member) == 8 * index && sizeof(((name##_arguments*)0)->member) == 8 && \
+                      is_same<decltype(+((name##_arguments*)0)->member), double> == is_double,                  \
+                  "the argument " #member " is out of order, or of the wrong type")
+#define ARGUMENT_COUNT(name, count) static_assert(sizeof(name##_arguments) == 8 * count, "an argument is missing")
+
 constexpr int WARP_SIZE = 32;
 constexpr int WARPS = THREADS / WARP_SIZE;
 

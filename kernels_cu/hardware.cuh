@@ -9,7 +9,11 @@
 
 // An entry point takes one struct of 8-byte members. MIN_BLOCKS blocks must fit a multiprocessor, which caps registers.
 #define KERNEL(name, Arguments, MIN_BLOCKS) \
+    using name##_arguments = Arguments;     \
     extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) name(const __grid_constant__ Arguments args)
+
+// NVRTC has no offsetof. This is how its own headers define that.
+#define OFFSET_OF(Type, member) ((uint64)__INTADDR__(&((Type*)0)->member))
 
 template <class T>
 DEVICE T& shared_memory() {

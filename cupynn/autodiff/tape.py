@@ -94,7 +94,7 @@ def outline(array: Array) -> Array:
 
 
 class Tracer(Array):
-    """`value`, as `trace` sees it. `link` is its tangent in a forward trace, and its `Source` in a reverse one."""
+    """`value`, as `trace` sees it. `link` is its tangent in a forward trace, and its `Origin` in a reverse one."""
 
     __slots__ = ("link", "trace", "value")
     traced = True
@@ -192,11 +192,11 @@ class Leaf:
 class Node:
     """One recorded operation. It holds no box of its own trace, so the tape has no reference cycles."""
 
-    __slots__ = ("inputs", "n_outputs", "operation", "outputs", "sources", "time", "writes")
+    __slots__ = ("inputs", "n_outputs", "operation", "outputs", "origins", "time", "writes")
 
-    def __init__(self, operation: Operation, inputs: Arrays, sources: list[Source | None], outputs: Arrays) -> None:
-        self.operation, self.sources, self.n_outputs, self.time = operation, sources, len(outputs), next(_clock)
-        self.inputs, self.outputs = operation.residuals(inputs, outputs, [source is not None for source in sources])
+    def __init__(self, operation: Operation, inputs: Arrays, origins: list[Origin | None], outputs: Arrays) -> None:
+        self.operation, self.origins, self.n_outputs, self.time = operation, origins, len(outputs), next(_clock)
+        self.inputs, self.outputs = operation.residuals(inputs, outputs, [origin is not None for origin in origins])
         self.writes = self._count_writes()
 
     def _count_writes(self) -> int:
@@ -205,8 +205,8 @@ class Node:
     def pull(self, cotangents: Derivatives) -> Derivatives:
         if self._count_writes() != self.writes:
             raise TraceError("an array that this gradient depends on was overwritten in place after it was used")
-        wanted = [source is not None for source in self.sources]
-        sinks = [source.sink if isinstance(source, Leaf) else None for source in self.sources]
+        wanted = [origin is not None for origin in self.origins]
+        sinks = [origin.sink if isinstance(origin, Leaf) else None for origin in self.origins]
         if any(sink is not None for sink in sinks) and latest_trace((*self.inputs, *self.outputs, *cotangents)) is None:
             for sink in sinks:
                 if sink is not None:
@@ -217,14 +217,14 @@ class Node:
         return self.operation.reverse(self.inputs, self.outputs, cotangents, wanted)
 
     def release(self) -> None:
-        del self.operation, self.inputs, self.outputs, self.sources
+        del self.operation, self.inputs, self.outputs, self.origins
 
 
-Source = Leaf | tuple[Node, int]  # Where a value came from: an argument, or a node's output.
+Origin = Leaf | tuple[Node, int]  # Where a value came from: an argument, or a node's output.
 
 
 class ReverseTrace(Trace):
-    def link(self, operation: Operation, inputs: Arrays, links: list[Any], outputs: Arrays) -> list[Source]:
+    def link(self, operation: Operation, inputs: Arrays, links: list[Any], outputs: Arrays) -> list[Origin]:
         node = Node(operation, inputs, links, outputs)
         return [(node, position) for position in range(len(outputs))]
 
@@ -237,14 +237,14 @@ class _Walk:
         self.cotangents: dict[Node, list[Array | None]] = {}
         self.gradients: dict[Leaf, Array] = {}
 
-    def send(self, sources: Sequence[Source | None], cotangents: Derivatives) -> None:
-        for source, cotangent in zip(sources, cotangents, strict=True):
-            if source is None or cotangent is None:
+    def send(self, origins: Sequence[Origin | None], cotangents: Derivatives) -> None:
+        for origin, cotangent in zip(origins, cotangents, strict=True):
+            if origin is None or cotangent is None:
                 continue
-            if isinstance(source, Leaf):
-                self.gradients[source] = _plus(self.gradients.get(source), cotangent)
+            if isinstance(origin, Leaf):
+                self.gradients[origin] = _plus(self.gradients.get(origin), cotangent)
                 continue
-            node, position = source
+            node, position = origin
             if node not in self.cotangents:
                 self.cotangents[node] = [None] * node.n_outputs
                 heapq.heappush(self.waiting, (-node.time, node))
@@ -255,13 +255,13 @@ def _plus(total: Array | None, term: Array) -> Array:
     return term if total is None else total + term
 
 
-def backward(sources: Sequence[Source | None], cotangents: Derivatives, *, release: bool) -> dict[Leaf, Array]:
+def backward(origins: Sequence[Origin | None], cotangents: Derivatives, *, release: bool) -> dict[Leaf, Array]:
     """The gradient of every leaf that the cotangents reach. With `release`, it frees the tape as it goes."""
     walk = _Walk()
-    walk.send(sources, cotangents)
+    walk.send(origins, cotangents)
     while walk.waiting:
         _, node = heapq.heappop(walk.waiting)
-        parents, gradients = node.sources, node.pull(walk.cotangents.pop(node))
+        parents, gradients = node.origins, node.pull(walk.cotangents.pop(node))
         if release:
             node.release()
         walk.send(parents, gradients)

@@ -9,7 +9,8 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from cupynn.runtime.kernel import Argument, Kernel, pack
+from cupynn.runtime.arguments import Struct
+from cupynn.runtime.kernel import Kernel, with_arguments
 from cupynn.runtime.transcript import Transcript
 
 Memory = Any  # A strided array on some device. NumPy's and CuPy's have the same methods for making views.
@@ -49,16 +50,18 @@ class Launch(NamedTuple):
     parameter: bytes
 
     @classmethod
-    def of(cls, kernel: Kernel, blocks: Blocks, arguments: Sequence[Argument]) -> Launch:
+    def of(cls, kernel: Kernel, blocks: Blocks, arguments: Struct) -> Launch:
         x, y, z = (*blocks, 1, 1)[:3] if isinstance(blocks, tuple) else (blocks, 1, 1)
-        return cls(kernel, x, y, z, pack(arguments))
+        kernel, packer = with_arguments(kernel, arguments.layout)
+        return cls(kernel, x, y, z, packer.pack(*arguments.words))
 
 
 class Launcher(ABC):
     """Gives a queue `launch`, from its `launch_all`."""
 
-    def launch(self, kernel: Kernel, blocks: Blocks, *arguments: Argument) -> None:
-        self.launch_all([Launch.of(kernel, blocks, arguments)])
+    def launch(self, kernel: Kernel, blocks: Blocks, /, **arguments: Any) -> None:
+        """`arguments` are the members of the kernel's struct, in its order and as `Struct` takes them."""
+        self.launch_all([Launch.of(kernel, blocks, Struct(**arguments))])
 
     @abstractmethod
     def launch_all(self, launches: Sequence[Launch]) -> None: ...
@@ -77,7 +80,7 @@ class Queue(Protocol):
 
     def strides(self, memory: Memory) -> Shape: ...
 
-    def launch(self, kernel: Kernel, blocks: Blocks, *arguments: Argument) -> None: ...
+    def launch(self, kernel: Kernel, blocks: Blocks, /, **arguments: Any) -> None: ...
 
     def launch_all(self, launches: Sequence[Launch]) -> None: ...
 

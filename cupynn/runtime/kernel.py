@@ -1,24 +1,23 @@
-"""A kernel's identity, its assembled source, and the packing of its arguments."""
+"""A kernel's identity, and its assembled source."""
 
 from __future__ import annotations
 
 import re
 import struct
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cache, lru_cache
+from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 
 import kernels_cu
-
-Argument = int | float
+from cupynn.runtime.arguments import Layout, assertions, packer
 
 SOURCE_ROOT = Path(kernels_cu.__file__).parent
 GENERATED_HEADER = "generated.cuh"
 HARDWARE_HEADER = "hardware.cuh"
 
+_SHARED_HEADERS = "common.cuh", HARDWARE_HEADER, "scalars.cuh"  # The first includes the others.
 _INCLUDE = re.compile(r'#include "([^"]+)"')
 _C_TYPES = {
     "bool": "bool",
@@ -50,6 +49,8 @@ class Kernel:
     threads: int = 256  # Known to the source as THREADS.
     shared_bytes: int = 0  # Known to it as SHARED_BYTES.
     warpgroups: bool = False  # Whether it uses the products that only sm_90a has.
+    namespace: str = ""  # For all but the shared headers, so that a model's constants and types are never global.
+    layout: Layout = None  # Of the arguments that it is launched with, which its source then asserts.
 
     def source(self, hardware: str | None = None) -> str:
         """The whole translation unit. `hardware` replaces the text of the hardware header.
@@ -57,11 +58,26 @@ class Kernel:
         Headers are inlined because CuPy's cache key does not cover included files. The comments' symbols are left out
         because CuPy writes the source to a file in the locale's encoding.
         """
-        texts = {GENERATED_HEADER: self.generated}
-        if hardware is not None:
-            texts[HARDWARE_HEADER] = hardware
         launch = f"constexpr int THREADS = {self.threads}, SHARED_BYTES = {self.shared_bytes};"
-        return f"{launch}\n{_inline(self.file, texts, set())}".encode("ascii", "replace").decode()
+        shared = _inline(_SHARED_HEADERS[0], {} if hardware is None else {HARDWARE_HEADER: hardware}, set())
+        checks = "" if self.layout is None else f'#line 1 "arguments"\n{assertions(self.layout, self.entry)}'
+        own = in_namespace(self.namespace, self.file, self.generated, checks)
+        return f"{launch}\n{shared}\n{own}".encode("ascii", "replace").decode()
+
+
+def in_namespace(name: str, file: str, generated: str, appended: str = "") -> str:
+    """`file` with its headers inlined, but for those that every kernel starts with. An empty name is the global one.
+
+    One kernel can hold several of these, each with constants and types of its own.
+    """
+    text = f"{_inline(file, {GENERATED_HEADER: generated}, set(_SHARED_HEADERS))}\n{appended}\n"
+    return f"namespace {name} {{\n{text}}}\n" if name else text
+
+
+@cache
+def with_arguments(kernel: Kernel, layout: Layout) -> tuple[Kernel, struct.Struct]:
+    """The kernel that asserts this layout, and what packs arguments in it."""
+    return replace(kernel, layout=layout), packer(layout)
 
 
 def _inline(name: str, texts: dict[str, str], seen: set[str]) -> str:
@@ -76,16 +92,6 @@ def _inline(name: str, texts: dict[str, str], seen: set[str]) -> str:
         else:
             lines.append("" if line == "#pragma once" else line)
     return "\n".join(lines)
-
-
-def pack(arguments: Sequence[Argument]) -> bytes:
-    """A kernel's one parameter: a struct of pointers and `int64`s (from int) and `double`s (from float)."""
-    return _layout(tuple(map(type, arguments))).pack(*arguments)
-
-
-@lru_cache(maxsize=1024)
-def _layout(types: tuple[type, ...]) -> struct.Struct:
-    return struct.Struct("<" + "".join("d" if issubclass(kind, float) else "q" for kind in types))
 
 
 @cache

@@ -85,7 +85,7 @@ def _check(inputs: Sequence[Tensor]) -> None:
 
 
 @dataclass(eq=False)
-class _Job:
+class _Wrapped:
     function: Flat
     traced: list[int]  # The inputs that the forward pass records a tape for.
     pull: Callable[..., Any] | None = None  # That tape.
@@ -94,7 +94,7 @@ class _Job:
 def _apply(function: Flat, inputs: Sequence[Tensor]) -> Tensors:
     records = torch.is_grad_enabled() and not internals.may_be_transformed()
     traced = [index for index, tensor in enumerate(inputs) if records and tensor.requires_grad]
-    return WrappedCall.apply(_Job(function, traced), *inputs)
+    return WrappedCall.apply(_Wrapped(function, traced), *inputs)
 
 
 def _partial(function: Flat, inputs: Sequence[Array], places: Sequence[int]) -> Flat:
@@ -120,21 +120,21 @@ class WrappedCall(torch.autograd.Function):
     """Its derivatives are functions of arrays too, and are wrapped in turn."""
 
     @staticmethod
-    def forward(job: _Job, *inputs: Tensor) -> Tensors:
+    def forward(wrapped: _Wrapped, *inputs: Tensor) -> Tensors:
         if internals.is_intercepted() or not backend.are_plain(inputs):
             raise RuntimeError("a wrapped function needs plain tensors, and cannot be traced or exported")
         with _on_current_stream(inputs[0]), determinism.request(torch.are_deterministic_algorithms_enabled()):
             arrays = [conversion.from_dlpack(backend.with_memory(tensor).detach()) for tensor in inputs]
-            if job.traced:
-                of_traced = _partial(job.function, arrays, job.traced)
-                results, job.pull = transforms.vjp(of_traced, *[arrays[place] for place in job.traced])
+            if wrapped.traced:
+                of_traced = _partial(wrapped.function, arrays, wrapped.traced)
+                results, wrapped.pull = transforms.vjp(of_traced, *[arrays[place] for place in wrapped.traced])
             else:
-                results = job.function(*arrays)
+                results = wrapped.function(*arrays)
             return _unshared(list(map(_as_tensor, results)), inputs)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:
-        ctx.job, ctx.floating = inputs[0], [tensor.is_floating_point() for tensor in output]
+        ctx.wrapped, ctx.floating = inputs[0], [tensor.is_floating_point() for tensor in output]
         ctx.set_materialize_grads(False)
         # The tape may read the outputs' memory, so autograd must notice a write to that too.
         ctx.save_for_backward(*inputs[1:], *output)
@@ -143,17 +143,17 @@ class WrappedCall(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         batching.refuse_batched_gradients(cotangents)
-        job, needed, n_outputs = ctx.job, ctx.needs_input_grad[1:], len(cotangents)
+        wrapped, needed, n_outputs = ctx.wrapped, ctx.needs_input_grad[1:], len(cotangents)
         inputs, present = ctx.saved_tensors[: len(needed)], _places(cotangents)
-        seeds, pull = [seed for seed in cotangents if seed is not None], job.pull
+        seeds, pull = [seed for seed in cotangents if seed is not None], wrapped.pull
         if not seeds:
             return (None,) * (1 + len(inputs))
         if not internals.may_keep_graph():
-            job.pull = None
+            wrapped.pull = None
         if pull and not (torch.is_grad_enabled() or any(map(_has_tangent, inputs))):
             gradients = _apply(lambda *arrays: list(pull(_spread(n_outputs, present, arrays))), seeds)
-            return None, *_spread(len(inputs), job.traced, gradients)
-        wanted, function, count = _places(internals.wanted_gradients(ctx, needed)), job.function, len(inputs)
+            return None, *_spread(len(inputs), wrapped.traced, gradients)
+        wanted, function, count = _places(internals.wanted_gradients(ctx, needed)), wrapped.function, len(inputs)
 
         def pullback(*arrays: Array) -> list[Array]:
             of_wanted = _partial(function, arrays[:count], wanted)
@@ -163,9 +163,9 @@ class WrappedCall(torch.autograd.Function):
         return None, *_spread(count, wanted, _apply(pullback, [*inputs, *seeds]))
 
     @staticmethod
-    def jvp(ctx: Any, _job: None, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
+    def jvp(ctx: Any, _wrapped: None, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
         batching.refuse_batched_gradients(tangents)
-        function, count, present = ctx.job.function, len(tangents), _places(tangents)
+        function, count, present = ctx.wrapped.function, len(tangents), _places(tangents)
 
         def pushforward(*arrays: Array) -> list[Array]:
             of_moving = _partial(function, arrays[:count], present)
@@ -175,10 +175,12 @@ class WrappedCall(torch.autograd.Function):
         return tuple([result if floating else None for result, floating in zip(results, ctx.floating, strict=True)])
 
     @staticmethod
-    def vmap(info: Any, in_dims: tuple[int | None, ...], job: _Job, *inputs: Tensor) -> tuple[Tensors, int]:
+    def vmap(info: Any, in_dims: tuple[int | None, ...], wrapped: _Wrapped, *inputs: Tensor) -> tuple[Tensors, int]:
         if not info.batch_size:
             raise ValueError("a wrapped function cannot be mapped over an axis of length 0")
-        return batching.map_slices(lambda *some: _apply(job.function, some), inputs, in_dims[1:], info.batch_size), 0
+        return batching.map_slices(
+            lambda *some: _apply(wrapped.function, some), inputs, in_dims[1:], info.batch_size
+        ), 0
 
 
 def _as_tensor(array: Array) -> Tensor:

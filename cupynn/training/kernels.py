@@ -7,14 +7,16 @@ from functools import cache
 
 import numpy as np
 
+from cupynn.runtime.arguments import Struct, as_word
 from cupynn.runtime.device import Device, Gpu, Memory
 from cupynn.runtime.kernel import Kernel, c_type, ceil_div, constants
+from cupynn.runtime.primitive import VECTOR_BYTES
 
 THREADS = 256
-VECTOR_BYTES = 16
 _MAX_WORDS, _MAX_COPIES = 12, 4
 _BLOCKS_PER_MULTIPROCESSOR = 8
 _WRITE_WORDS = Kernel("training/write_words.cu", "write_words", constants(MAX_WORDS=_MAX_WORDS), threads=32)
+_NO_COPY = Struct(target=0, source=0, bytes=0)
 _COPY_MANY = Kernel("training/copy_many.cu", "copy_many", constants(MAX_COPIES=_MAX_COPIES), THREADS)
 
 
@@ -37,15 +39,16 @@ def write_words(device: Device, target: Memory, words: Sequence[int | float]) ->
         return
     for start in range(0, len(words), _MAX_WORDS):
         some = words[start : start + _MAX_WORDS]
-        padding = (0,) * (_MAX_WORDS - len(some))
-        device.launch(_WRITE_WORDS, 1, device.address(target) + 8 * start, len(some), *some, *padding)
+        padded = [*map(as_word, some), *[0] * (_MAX_WORDS - len(some))]
+        device.launch(_WRITE_WORDS, 1, target=device.address(target) + 8 * start, count=len(some), words=padded)
 
 
 def copy_many(gpu: Gpu, pairs: Sequence[tuple[Memory, Memory]]) -> None:
     """Fills each target, a whole allocation, from its source, which is contiguous and of the same size."""
     for start in range(0, len(pairs), _MAX_COPIES):
-        some, arguments = pairs[start : start + _MAX_COPIES], []
-        for target, source in some:
-            arguments += [gpu.address(target), gpu.address(source), source.nbytes]
-        blocks = striding_blocks(gpu, max(arguments[2::3]) // VECTOR_BYTES), len(some)
-        gpu.launch(_COPY_MANY, blocks, *arguments, *(0, 0, 0) * (_MAX_COPIES - len(some)))
+        some = pairs[start : start + _MAX_COPIES]
+        copies = [
+            Struct(target=gpu.address(to), source=gpu.address(source), bytes=source.nbytes) for to, source in some
+        ]
+        blocks = striding_blocks(gpu, max(source.nbytes for _, source in some) // VECTOR_BYTES), len(some)
+        gpu.launch(_COPY_MANY, blocks, copies=copies + [_NO_COPY] * (_MAX_COPIES - len(some)))

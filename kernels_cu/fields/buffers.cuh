@@ -131,7 +131,7 @@ struct Parameters {
 // so that both sides move whole sectors: an encoding's warp has one pair of many rows, a network's has four pairs of
 // eight.
 template <class T>
-struct Planes {
+struct ColumnPairs {
     Pair<T>* pairs;
     int64 rows;
 
@@ -142,8 +142,8 @@ struct Planes {
 // The other parts stay in full precision: they fit a 16-bit type only once their row's scale is known. The real part
 // is stored times FEATURE_GAIN, a power of two that lifts fresh tables out of float16's subnormal numbers.
 struct Features {
-    Planes<Feature> real;
-    Parts<Planes<Real>> rest;  // Part 0 is unused.
+    ColumnPairs<Feature> real;
+    Parts<ColumnPairs<Real>> rest;  // Part 0 is unused.
 
     DEVICE void put(int64 row, int column, const Number& value) const {
         real.at(row, column) = convert<Feature>(value[0] * FEATURE_GAIN);
@@ -186,7 +186,7 @@ DEVICE Number times_by_part(const Number& a, const Number& b) {
 }
 
 struct FeatureGradients {
-    Parts<Planes<Operand>> parts;
+    Parts<ColumnPairs<Operand>> parts;
     RowValues scales;
 
     DEVICE Number get(int64 row, int column) const {

@@ -15,8 +15,10 @@ KERNEL(sgd, Sgd, 4) {
 }
 
 // For parameters that no optimizer owns.
-KERNEL(discard, Span, 4) {
-    consume_gradient(args, 0, args.size, [](int64, Real) {});
+struct Discard { Span span; };
+
+KERNEL(discard, Discard, 4) {
+    consume_gradient(args.span, 0, args.span.size, [](int64, Real) {});
 }
 
 struct Batched {

@@ -56,7 +56,7 @@ def _compiled(kernel, capability):
         "-fvisibility-inlines-hidden",
         f"-DCAPABILITY={capability}",
     )
-    return library[f"run_{kernel.entry}"], library[f"size_{kernel.entry}"]()
+    return library[f"run_{kernel.entry}"]
 
 
 class _Allocation(np.ndarray):
@@ -121,8 +121,7 @@ class HostGpu(Gpu):
     def _launch(self, kernel, grid, packed, addressed):
         assert grid[0] < 2**31 and max(grid[1:]) < 2**16 and kernel.threads % 32 == 0
         assert kernel.shared_bytes <= self.limits.shared_bytes
-        function, size = _compiled(kernel, self.limits.capability)
-        assert len(packed) == size, f"{kernel.entry} takes {size // 8} arguments, got {len(packed) // 8}"
+        function = _compiled(kernel, self.limits.capability)
 
         def run():
             self.launched.append(kernel)

@@ -5,10 +5,11 @@
 #define DEVICE inline
 #define DEVICE_CALL
 #define CONSTANT const
+#define OFFSET_OF(Type, member) __builtin_offsetof(Type, member)
 #define KERNEL(name, Arguments, MIN_BLOCKS)                                                           \
     static void name(const Arguments& args);                                                          \
     extern "C" void run_##name(const void* args) { name(*static_cast<const Arguments*>(args)); }      \
-    extern "C" unsigned long size_##name() { return sizeof(Arguments); }                              \
+    using name##_arguments = Arguments;                                                               \
     static void name(const Arguments& args)
 
 // CUDA's overloaded mathematics, without the second that <cmath> takes to compile.

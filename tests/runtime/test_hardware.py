@@ -17,7 +17,8 @@ def results(device):
     inputs = device.upload(INPUTS)
     warpgroups = device.limits.warpgroups
     kernel = Kernel(SOURCE, "operations", constants(WARPGROUPS=warpgroups), 128, 2048, warpgroups)
-    device.launch(kernel, 1, *map(device.address, [inputs, *outputs]))
+    exact, approximate, sums = map(device.address, outputs)
+    device.launch(kernel, 1, inputs=device.address(inputs), exact=exact, approximate=approximate, sums=sums)
     return list(map(device.download, outputs))
 
 

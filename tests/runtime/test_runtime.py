@@ -7,6 +7,7 @@ import pytest
 
 from cupynn.common.files import replacing
 from cupynn.runtime import discovery, dlpack
+from cupynn.runtime.arguments import Struct
 from cupynn.runtime.device import CPU, CaptureError, Launch
 from cupynn.runtime.kernel import Kernel, literal
 
@@ -26,8 +27,8 @@ def adder(folder, step):
 def test_editing_a_header_gives_a_new_binary(gpu, tmp_path):
     values = gpu.zeros((32,), np.float32)
     for step in (1, 10):
-        gpu.launch(adder(tmp_path, step), 1, gpu.address(values), 0.5)
-    gpu.launch(adder(tmp_path, 10), 0, gpu.address(values), 0.5)
+        gpu.launch(adder(tmp_path, step), 1, values=gpu.address(values), amount=0.5)
+    gpu.launch(adder(tmp_path, 10), 0, values=gpu.address(values), amount=0.5)
     assert gpu.download(values).tolist() == [5.5] * 32
 
 
@@ -37,7 +38,7 @@ def test_a_graph_runs_only_when_replayed(gpu, tmp_path):
     def work():
         fresh, frozen = gpu.zeros((32,), np.float32), gpu.upload(np.full(32, 7, np.float32))
         for memory in (total, fresh):
-            gpu.launch(kernel, 1, gpu.address(memory), 1.0)
+            gpu.launch(kernel, 1, values=gpu.address(memory), amount=1.0)
         return fresh, frozen
 
     graph = gpu.capture(work)
@@ -54,13 +55,27 @@ def test_reading_during_a_capture_is_refused_and_does_no_harm(gpu):
     assert gpu.download(values).tolist() == [0, 1, 2]
 
 
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        ({"amount": 1.0, "values": 0}, "amount is out of order"),
+        ({"values": 0, "amount": 1}, "amount is out of order, or of the wrong type"),
+        ({"values": 0}, "an argument is missing"),
+        ({"values": 0, "amuont": 1.0}, "amuont"),
+    ],
+)
+def test_arguments_that_do_not_match_the_struct_cannot_launch(gpu, tmp_path, arguments, complaint):
+    with pytest.raises(Exception, match=complaint):  # g++ and NVRTC each have their own kind.
+        gpu.launch(adder(tmp_path, 1), 1, **arguments)
+
+
 def test_threads_launch_side_by_side(gpu, tmp_path):
     kernel, results = adder(tmp_path, 1), []
 
     def count():
         values = gpu.zeros((32,), np.float32)
         for _ in range(50):
-            gpu.launch(kernel, 1, gpu.address(values), 1.0)
+            gpu.launch(kernel, 1, values=gpu.address(values), amount=1.0)
         results.append(gpu.download(values)[0])
 
     threads = [threading.Thread(target=count) for _ in range(4)]
@@ -103,8 +118,8 @@ def test_launches_follow_the_current_stream(gpu, tmp_path):
     stream = cupy.cuda.Stream(non_blocking=True)
     stream.begin_capture()  # Only launches on this very stream are recorded and not run.
     with stream:
-        gpu.launch(kernel, 1, gpu.address(values), 1.0)
-    gpu.launch_all([Launch.of(kernel, 1, (gpu.address(values), 2.0))], stream.ptr)
+        gpu.launch(kernel, 1, values=gpu.address(values), amount=1.0)
+    gpu.launch_all([Launch.of(kernel, 1, Struct(values=gpu.address(values), amount=2.0))], stream.ptr)
     graph = stream.end_capture()
     assert not gpu.download(values).any()
     graph.launch()

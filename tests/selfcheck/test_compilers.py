@@ -20,7 +20,7 @@ def test_the_compiler_is_the_one_that_was_asked_for():
 
 @pytest.mark.parametrize("index", range(len(CASES)), ids=[case.name for case in CASES])
 def test_a_case_compiles(index):
-    """The cases take turns at the architectures, and each compiler starts at another."""
+    """The cases rotate through the architectures, and each compiler starts at another."""
     major, minor = compiler.nvrtc_version()
     capabilities = [75, 80, 86, 89, 90, 120][: 5 + ((major, minor) >= (12, 8))]
     capability = capabilities[(index + minor) % len(capabilities)]

@@ -62,7 +62,7 @@ def test_an_interrupt_anywhere_in_an_eager_step_a_capture_or_a_replay(gpu):
 
 def add_one(gpu, kernel):
     values = gpu.zeros((32,), np.float32)
-    gpu.launch(kernel, 1, gpu.address(values), 1.0)
+    gpu.launch(kernel, 1, values=gpu.address(values), amount=1.0)
     return gpu.download(values).tolist()
 
 

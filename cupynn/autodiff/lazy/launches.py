@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cache, lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from cupynn.autodiff.lazy import layout
 from cupynn.autodiff.lazy.expressions import Reduction
 from cupynn.autodiff.lazy.layout import QUAD, Axis, Placement
 from cupynn.autodiff.lazy.program import Program, Step, source
+from cupynn.runtime.arguments import Struct
 from cupynn.runtime.device import Gpu, Memory, Shape
 from cupynn.runtime.kernel import Kernel, c_type, ceil_div, power_of_two_from
 
@@ -49,19 +50,19 @@ def _kernel(
 
 
 @lru_cache(maxsize=_PLANS)
-def _map_plan(shape: Shape, operands: tuple[Placement, ...]) -> tuple[_Indexing, tuple[int, ...]]:
+def _map_plan(shape: Shape, operands: tuple[Placement, ...]) -> tuple[_Indexing, int, Struct]:
     axes = layout.collapsed(layout.axes_of(shape, operands))
     rank = layout.rank_for(axes)
-    return _Indexing(rank, layout.needs_64_bits(axes)), layout.space(axes, rank, len(operands), QUAD)
+    return _Indexing(rank, layout.needs_64_bits(axes)), *layout.space(axes, rank, len(operands), QUAD)
 
 
 def _map(entry: str, program: Program, results: tuple[int, ...], shape: Shape, output: np.dtype) -> None:
     """The program's last operand is the target."""
-    indexing, space = _map_plan(shape, tuple(program.placements))
+    indexing, quads, space = _map_plan(shape, tuple(program.placements))
     kernel = _kernel(
         entry, tuple(program.steps), results, (len(program.addresses), len(program.scalars)), indexing, output
     )
-    program.device.launch(kernel, ceil_div(space[0], THREADS), *program.inputs(), *space)
+    program.device.launch(kernel, ceil_div(quads, THREADS), inputs=program.inputs(), space=space)
 
 
 def write(device: Gpu, target: Memory, array: Array) -> None:
@@ -86,7 +87,7 @@ class _ReducePlan(NamedTuple):
     groups: int  # Blocks across the outputs.
     splits: int  # Blocks that share each output.
     columns: int  # Outputs in a block.
-    arguments: tuple[int, ...]
+    arguments: dict[str, Struct | int]
 
 
 def _power_of_two(at_least: int, at_most: int) -> int:
@@ -106,8 +107,8 @@ def _reduce_plan(shape: Shape, over: tuple[int, ...], operands: tuple[Placement,
         sorted([axes[position] for position in over], key=lambda axis: -max(map(abs, axis.strides)))
     )
     rank = layout.rank_for(kept, reduced)
-    outer, inner = layout.space(kept, rank, len(operands), 1), layout.space(reduced, rank, len(operands), QUAD)
-    outputs, quads = outer[0], inner[0]
+    outputs, outer = layout.space(kept, rank, len(operands), 1)
+    quads, inner = layout.space(reduced, rank, len(operands), QUAD)
     # Neighbouring threads go the way that memory does, so that their loads coalesce.
     if _closeness(reduced) <= _closeness(kept):
         lanes, lane_step = _power_of_two(quads, _WARP if outputs * _WARP >= blocks * THREADS else THREADS), 1
@@ -117,7 +118,8 @@ def _reduce_plan(shape: Shape, over: tuple[int, ...], operands: tuple[Placement,
     groups = ceil_div(outputs, THREADS // lanes)
     splits = max(1, min(blocks // groups, quads // (lanes * _QUADS_PER_LANE)))
     indexing = _Indexing(rank, layout.needs_64_bits([*kept, *reduced]))
-    return _ReducePlan(indexing, groups, splits, THREADS // lanes, (*outer, *inner, lanes, lane_step))
+    arguments: Any = {"kept": outer, "reduced": inner, "lanes": lanes, "lane_step": lane_step}
+    return _ReducePlan(indexing, groups, splits, THREADS // lanes, arguments)
 
 
 def _tickets(device: Gpu, count: int) -> Memory:
@@ -140,6 +142,14 @@ def reduce(
     scratch = []
     if plan.splits > 1:
         scratch = [device.empty((plan.groups, plan.splits, plan.columns), np.int64), _tickets(device, plan.groups)]
-    pointers = [device.address(memory) for memory in scratch] or [0, 0]
-    arguments = *program.inputs(), *plan.arguments, device.address(target), *pointers, 1 / divisor
-    device.launch(kernel, (plan.groups, plan.splits), *arguments)
+    partials, tickets = [device.address(memory) for memory in scratch] or [0, 0]
+    device.launch(
+        kernel,
+        (plan.groups, plan.splits),
+        inputs=program.inputs(),
+        **plan.arguments,
+        output=device.address(target),
+        partials=partials,
+        tickets=tickets,
+        scale=1 / divisor,
+    )

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from cupynn.runtime.arguments import Struct
 from cupynn.runtime.device import Gpu, Memory, Shape
 from cupynn.runtime.kernel import ceil_div, round_up
 
@@ -56,18 +57,19 @@ def needs_64_bits(axes: Sequence[Axis]) -> bool:
     return max(reach, math.prod(axis.size for axis in axes)) >= NARROW_LIMIT
 
 
-def space(axes: Sequence[Axis], rank: int, n_operands: int, width: int) -> tuple[int, ...]:
-    """The members of a `Space` whose points are runs of `width` elements. The first is their count."""
+def space(axes: Sequence[Axis], rank: int, n_operands: int, width: int) -> tuple[int, Struct]:
+    """The number of points, which are runs of `width` elements, and the `Space` of them."""
     padded = [*[Axis(1, (0,) * n_operands)] * (rank - len(axes)), *axes]
     sizes = [*[axis.size for axis in padded[:-1]], ceil_div(padded[-1].size, width)]
-    divisors = [member for size in sizes[1:] for member in _divisor(size)]
-    return math.prod(sizes), padded[-1].size, *divisors, *[stride for axis in padded for stride in axis.strides]
+    points, strides = math.prod(sizes), [list(axis.strides) for axis in padded]
+    divisors = [_divisor(size) for size in sizes[1:]]
+    return points, Struct(points=points, row_length=padded[-1].size, inner_sizes=divisors, strides=strides)
 
 
-def _divisor(size: int) -> tuple[int, int, int]:
+def _divisor(size: int) -> Struct:
     """Granlund and Montgomery's multiplier and shift, which divide any number below 2^31 by `size`."""
     shift = (size - 1).bit_length()
-    return size, ((2**shift - size) << 32) // size + 1, shift
+    return Struct(size=size, multiplier=((2**shift - size) << 32) // size + 1, shift=shift)
 
 
 def _extent(device: Gpu, memory: Memory) -> tuple[int, int]:

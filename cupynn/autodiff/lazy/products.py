@@ -10,7 +10,8 @@ from cupynn.autodiff import dtypes
 from cupynn.autodiff.array import Array
 from cupynn.autodiff.lazy import fusion
 from cupynn.autodiff.lazy.expressions import SUM
-from cupynn.runtime.device import Gpu
+from cupynn.runtime.arguments import Struct
+from cupynn.runtime.device import Gpu, Memory
 from cupynn.runtime.kernel import Kernel, c_type, ceil_div, constants, round_up
 
 _DEPTH, _PADDING = 16, 4
@@ -34,6 +35,12 @@ def _splits(device: Gpu, tiles: int, depth: int, size: int) -> int:
     return max(1, min(max(to_fill, depth // _MAX_CHAIN), _MAX_PARTIALS // size, 2**16 - 1))
 
 
+def _factor(device: Gpu, memory: Memory) -> Struct:
+    batch, length, depth = (0, *device.strides(memory))[-3:]
+    strides = {"batch_stride": batch, "length_stride": length, "depth_stride": depth}
+    return Struct(values=device.address(memory), **strides, length=memory.shape[-2])
+
+
 def matmul(device: Gpu, left: Array, right: Array) -> Array:
     """(rows, depth) by (depth, columns), or a batch of each along one leading axis."""
     *batch, rows, depth = left.shape
@@ -48,10 +55,14 @@ def matmul(device: Gpu, left: Array, right: Array) -> Array:
     splits = ceil_div(depth, chunk)
     output = dtypes.FLOAT32 if splits > 1 and dtype == dtypes.FLOAT16 else dtype
     partials = device.empty((splits, *shape), output)
-    operands = []
-    for memory in (left.memory, right.mT.memory):
-        operands += [device.address(memory), *(0, *device.strides(memory))[-3:], memory.shape[-2]]
     device.launch(
-        _kernel(dtype, output, tile), (tiles, splits), *operands, device.address(partials), matrices, depth, chunk
+        _kernel(dtype, output, tile),
+        (tiles, splits),
+        left=_factor(device, left.memory),
+        right=_factor(device, right.mT.memory),
+        output=device.address(partials),
+        matrices=matrices,
+        depth=depth,
+        chunk=chunk,
     )
     return Array(partials[0], device) if splits == 1 else fusion.reduce(SUM, Array(partials, device), (0,), dtype)

@@ -9,6 +9,7 @@ from cupynn.autodiff import views
 from cupynn.autodiff.array import Array
 from cupynn.autodiff.lazy.expressions import Applied, Constant, Gathered, Viewed
 from cupynn.autodiff.lazy.layout import Placement, placement
+from cupynn.runtime.arguments import Struct, as_word
 from cupynn.runtime.device import Gpu, Memory
 from cupynn.runtime.kernel import c_type, constants
 
@@ -86,9 +87,9 @@ class Program:
             self._loads[key] = self._step("load", memory.dtype, operand)
         return self._loads[key]
 
-    def inputs(self) -> list[int | float]:
-        """The members of `Inputs` in arrays/reader.cuh. C++ has no empty arrays, hence the spare scalar."""
-        return [*self.addresses, *self.scalars, 0]
+    def inputs(self) -> Struct:
+        """`Inputs` in arrays/reader.cuh. C++ has no empty arrays, hence the spare scalar."""
+        return Struct(arrays=self.addresses, scalars=[*map(as_word, self.scalars), 0])
 
 
 def _through(path: Path, memory: Memory) -> Memory:

@@ -17,6 +17,7 @@ from cupynn.autodiff.array import Array, ArrayLike
 from cupynn.autodiff.lazy import fusion
 from cupynn.autodiff.lazy.program import as_int64
 from cupynn.autodiff.ops import conversion, inplace, philox
+from cupynn.runtime.arguments import Struct
 from cupynn.runtime.device import Device, Gpu, Shape
 from cupynn.runtime.discovery import DeviceLike, resolve
 from cupynn.runtime.kernel import Kernel, c_type, ceil_div
@@ -102,7 +103,7 @@ class Generator:
             raise ValueError(f"expected finite bounds with low <= high, got {low} and {high}")
         top = float(np.nextafter(dtype.type(end), dtype.type(start)))  # Rounding must not reach `high`.
         width = float(dtypes.widened(dtype).type(end - start))
-        return self._draw("Uniform", philox.uniform, _shape(size), dtype, start, width, top)
+        return self._draw("Uniform", philox.uniform, _shape(size), dtype, low=start, width=width, top=top)
 
     def normal(self, loc: ArrayLike = 0.0, scale: ArrayLike = 1.0, size: Size = None, *, dtype: Any = None) -> Array:
         """Draws floats from a normal distribution.
@@ -126,7 +127,7 @@ class Generator:
             return loc + scale * self.normal(size=shape, dtype=dtype)
         if not float(scale) >= 0:
             raise ValueError(f"expected a scale of at least 0, got {scale}")
-        return self._draw("Normal", philox.normal, _shape(size), dtype, float(loc), float(scale))
+        return self._draw("Normal", philox.normal, _shape(size), dtype, mean=float(loc), deviation=float(scale))
 
     def integers(self, low: int, high: int | None = None, size: Size = None, *, dtype: Any = None) -> Array:
         """Draws integers uniformly from [low, high).
@@ -151,7 +152,9 @@ class Generator:
         low, high = (0, operator.index(low)) if high is None else (operator.index(low), operator.index(high))
         if not np.iinfo(dtype).min <= low < high <= np.iinfo(dtype).max + 1:
             raise ValueError(f"expected low < high within the range of {dtype}, got {low} and {high}")
-        return self._draw("Integers", philox.integers, _shape(size), dtype, as_int64(low), as_int64(high - low))
+        return self._draw(
+            "Integers", philox.integers, _shape(size), dtype, low=as_int64(low), width=as_int64(high - low)
+        )
 
     def _parameters(
         self, first: ArrayLike, second: ArrayLike, size: Size, dtype: np.dtype
@@ -165,7 +168,7 @@ class Generator:
         return left, right, shape if size is None else _shape(size)
 
     def _draw(
-        self, name: str, twin: Callable[..., np.ndarray], shape: Shape, dtype: np.dtype, *parameters: float
+        self, name: str, twin: Callable[..., np.ndarray], shape: Shape, dtype: np.dtype, **parameters: float
     ) -> Array:
         device, count = self.device, math.prod(shape)
         counters = ceil_div(count, philox.values_per_counter(dtype))
@@ -173,12 +176,19 @@ class Generator:
         if isinstance(device, Gpu):
             kernel, memory = _kernel(name, dtype), device.empty(shape, dtype)
             blocks = min(ceil_div(counters, kernel.threads), 4 * device.limits.multiprocessors)
-            device.launch(kernel, blocks, device.address(memory), count, device.address(state), *parameters)
+            device.launch(
+                kernel,
+                blocks,
+                output=device.address(memory),
+                count=count,
+                state=device.address(state),
+                distribution=Struct(**parameters),
+            )
             return Array(memory, device)
         with _lock:
             seed, first, _ = state.view(np.uint64).tolist()
             state[1] = as_int64(first + counters)
-        values = twin(philox.words(seed, first, counters), dtype, *parameters)
+        values = twin(philox.words(seed, first, counters), dtype, *parameters.values())
         return Array(values[:count].astype(dtype).reshape(shape), device)
 
 

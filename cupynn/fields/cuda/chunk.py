@@ -1,20 +1,17 @@
 """The arrays of a pass as kernel arguments, for a run of rows small enough to keep scratch memory bounded.
 
-Each method that returns a list gives the members of the struct that its docstring names.
+Each method that returns a `Struct` gives the C++ struct that its docstring names.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from cupynn.fields.calculus.numbers import Number
 from cupynn.fields.cuda.variant import ITEM_BYTES, Variant
+from cupynn.runtime.arguments import Struct
 from cupynn.runtime.device import Memory, Queue
-
-Arguments = list[int | float]
-
 
 Strided = tuple[int, ...]  # An address, a row stride and a column stride.
 ABSENT: Strided = ()
@@ -26,9 +23,22 @@ class Gradient(NamedTuple):
     parts: list[int]
     stride: int = 0
 
+    def copies(self, part: int) -> Struct:
+        """GradientCopies."""
+        return Struct(first=self.parts[part], stride=self.stride)
 
-def addresses(queue: Queue, number: Number[Memory]) -> list[int]:
-    return [0 if part is None else queue.address(part) for part in number]
+
+def by_part(members: Iterable[Any]) -> Struct:
+    """Parts."""
+    return Struct(at=list(members))
+
+
+def matrix(part: Strided, first_row: int = 0, item_bytes: int = 0) -> Struct:
+    """Matrix."""
+    address, row_stride, column_stride = part or (0, 0, 0)
+    return Struct(
+        data=address + first_row * row_stride * item_bytes, row_stride=row_stride, column_stride=column_stride
+    )
 
 
 def spread(size: int, parts: Sequence[int], values: Sequence[Memory]) -> list[Memory | None]:
@@ -66,52 +76,63 @@ class Chunk:
     dparams: list[int]
     max_level: int
     loss_total: int
-    residual: int  # Planes of the whole batch's real features, used in place of scratch; or 0.
+    residual: int  # ColumnPairs of the whole batch's real features, used in place of scratch; or 0.
     first_row: int = 0
     rows: int = 0
 
     def scratch(self, place: int) -> int:
         return self.scratch_address + place * self.capacity
 
-    def row_values(self, place: int) -> Arguments:
+    def row_values(self, place: int) -> Struct:
         """RowValues."""
-        return [self.scratch(place), self.capacity]
+        return Struct(values=self.scratch(place), rows=self.capacity)
 
-    def x(self) -> Arguments:
+    def column_pairs(self, place: int) -> Struct:
+        """ColumnPairs."""
+        return Struct(pairs=self.scratch(place), rows=self.capacity)
+
+    def x(self) -> Struct:
         """InputMatrix."""
         return self._inputs(self.x_parts, self.variant.real_bytes)
 
-    def real_x(self) -> Arguments:
+    def real_x(self) -> Struct:
         """Matrix."""
-        return self._inputs(self.x_parts[:1], self.variant.real_bytes)
+        return matrix(self.x_parts[0], self.first_row, self.variant.real_bytes)
 
-    def encoding(self, first_level: int = 0) -> Arguments:
+    def encoding(self, first_level: int = 0) -> Struct:
         """EncodingArguments."""
-        batch = self.rows, self.first_row, self.whole_batch
-        return [*self.x(), *self.params, self.max_level, *batch, first_level]
+        return Struct(
+            x=self.x(),
+            parameters=Struct(parts=by_part(self.params)),
+            max_level=self.max_level,
+            rows=self.rows,
+            first_row=self.first_row,
+            whole_batch=self.whole_batch,
+            first_level=first_level,
+        )
 
-    def y(self) -> Arguments:
+    def y(self) -> Struct:
         """OutputMatrix."""
         return self._outputs(self.y_parts, self.variant.model.n_outputs * ITEM_BYTES[self.variant.output])
 
-    def dx(self) -> Arguments:
+    def dx(self) -> Struct:
         """OutputMatrix."""
         return self._outputs(self.dx_parts, self.variant.model.n_inputs * self.variant.real_bytes)
 
-    def cotangents(self) -> Arguments:
-        """Cotangents."""
-        variant = self.variant
-        if variant.request.loss is None:
-            return self._inputs(self.g_parts, ITEM_BYTES[variant.output])
-        share = 1 / (self.whole_batch * variant.model.n_outputs)
-        return [*self._inputs(self.g_parts, variant.real_bytes), self.loss_total, share]
+    def g(self) -> Struct:
+        """InputMatrix."""
+        return self._inputs(self.g_parts, ITEM_BYTES[self.variant.output])
 
-    def _inputs(self, parts: Sequence[Strided], item_bytes: int) -> Arguments:
-        arguments: Arguments = []
-        for part in parts:
-            address, row_stride, column_stride = part or (0, 0, 0)
-            arguments += (address + self.first_row * row_stride * item_bytes, row_stride, column_stride)
-        return arguments
+    def outputs(self) -> Struct:
+        """Outputs."""
+        if self.variant.request.loss is None:
+            return Struct(y=self.y(), cotangents=Struct(g=self.g()))
+        target, pdf = (matrix(part, self.first_row, self.variant.real_bytes) for part in self.g_parts)
+        share = 1 / (self.whole_batch * self.variant.model.n_outputs)
+        return Struct(y=self.y(), cotangents=Struct(target=target, pdf=pdf, total=self.loss_total, share=share))
 
-    def _outputs(self, parts: list[int], row_bytes: int) -> Arguments:
-        return [address and address + self.first_row * row_bytes for address in parts]
+    def _inputs(self, parts: Sequence[Strided], item_bytes: int) -> Struct:
+        return Struct(parts=by_part([matrix(part, self.first_row, item_bytes) for part in parts]))
+
+    def _outputs(self, parts: list[int], row_bytes: int) -> Struct:
+        return Struct(parts=by_part([address and address + self.first_row * row_bytes for address in parts]))

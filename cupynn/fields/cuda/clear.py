@@ -11,9 +11,11 @@ CLEARED_BY_A_BLOCK = 4096
 
 
 def clear(chunk: Chunk, address: int, count: int) -> None:
-    chunk.queue.launch(_kernel(chunk.variant.model.dtype), ceil_div(count, CLEARED_BY_A_BLOCK), address, count)
+    chunk.queue.launch(
+        _kernel(chunk.variant.model.dtype), ceil_div(count, CLEARED_BY_A_BLOCK), values=address, count=count
+    )
 
 
 @cache
 def _kernel(dtype: str) -> Kernel:
-    return Kernel("fields/clear.cu", "clear", f"using Real = {c_type(dtype)};")
+    return Kernel("fields/clear.cu", "clear", f"using Real = {c_type(dtype)};", namespace="field")

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from cupynn.fields.cuda.chunk import Arguments, Chunk, ScratchLayout
+from cupynn.fields.cuda.chunk import Chunk, ScratchLayout, by_part
 from cupynn.fields.cuda.variant import BLOCK, ITEM_BYTES, Variant
 from cupynn.fields.spec.views import grids
+from cupynn.runtime.arguments import Struct
 
 SCALE_BYTES = 4
 
@@ -40,18 +41,14 @@ class FeatureBuffers:
         self.gradient_parts = [layout.reserve(gradient_bytes) for _ in range(parts)]
         self.backward_scales = layout.reserve(parts * SCALE_BYTES * variant.backward)
 
-    def features(self, chunk: Chunk) -> Arguments:
+    def features(self, chunk: Chunk) -> Struct:
         """Features."""
-        arguments: Arguments = [chunk.scratch(self.real), chunk.capacity, 0, 0]
+        real = chunk.column_pairs(self.real)
         if chunk.residual:
-            arguments[:2] = chunk.residual + chunk.first_row * self.pair_bytes, chunk.whole_batch
-        for place in self.rest:
-            arguments += chunk.row_values(place)
-        return arguments
+            real = Struct(pairs=chunk.residual + chunk.first_row * self.pair_bytes, rows=chunk.whole_batch)
+        return Struct(real=real, rest=by_part([Struct(pairs=0, rows=0), *map(chunk.column_pairs, self.rest)]))
 
-    def gradients(self, chunk: Chunk) -> Arguments:
+    def gradients(self, chunk: Chunk) -> Struct:
         """FeatureGradients."""
-        arguments: Arguments = []
-        for place in (*self.gradient_parts, self.backward_scales):
-            arguments += chunk.row_values(place)
-        return arguments
+        parts = by_part(map(chunk.column_pairs, self.gradient_parts))
+        return Struct(parts=parts, scales=chunk.row_values(self.backward_scales))

@@ -9,12 +9,13 @@ from functools import lru_cache
 from typing import Any
 
 from cupynn.fields.calculus.numbers import REAL
-from cupynn.fields.cuda.chunk import ABSENT, Chunk, Strided
+from cupynn.fields.cuda.chunk import ABSENT, Chunk, Strided, matrix
 from cupynn.fields.cuda.kernels import SCRATCH_BYTES, Kernels
 from cupynn.fields.cuda.mlp.paths import Path
 from cupynn.fields.cuda.source import Source
 from cupynn.fields.cuda.variant import ITEM_BYTES, Variant
 from cupynn.fields.request import Request
+from cupynn.runtime.arguments import Struct
 from cupynn.runtime.device import Limits, Memory, Queue, Shape
 from cupynn.runtime.kernel import ceil_div
 from cupynn.runtime.plan import Addresses, Plan
@@ -111,9 +112,10 @@ class _EncodingLossPlan(Plan):
         rest, count = [given[-1]] * self.request.has_max_level, self.batch * self.request.model.n_outputs
         (values,), _ = self.forward.run(queue, [*given[:2], *rest])
         if count:
-            target, pdf = _placed((self.forms.target, self.forms.pdf), (inputs.target, inputs.pdf))
-            arguments = (*target, *(pdf or (0, 0, 0)), inputs.loss_total, 1 / count)
-            queue.launch(self.kernel, ceil_div(self.batch, LOSS_THREADS), queue.address(values), self.batch, *arguments)
+            target, pdf = map(matrix, _placed((self.forms.target, self.forms.pdf), (inputs.target, inputs.pdf)))
+            cotangents = Struct(target=target, pdf=pdf, total=inputs.loss_total, share=1 / count)
+            blocks = ceil_div(self.batch, LOSS_THREADS)
+            queue.launch(self.kernel, blocks, values=queue.address(values), rows=self.batch, cotangents=cotangents)
         self.backward.launch(queue, addresses._replace(inputs=[*given[:2], queue.address(values), *rest]))
 
 

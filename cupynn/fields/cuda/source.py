@@ -29,14 +29,13 @@ class Source:
     def __init__(self, variant: Variant) -> None:
         self.variant = variant
         self.lines: list[str] = []
-        self.include("scalars.cuh")
         self.alias(Real=c_type(variant.model.dtype), Operand=c_type(variant.operand))
         self.alias(Feature=c_type(variant.feature))
         self.define(FEATURE_GAIN=variant.feature_gain)
         self.define(SLOPES=variant.request.algebra.slopes, DUALS=variant.request.algebra.duals)
 
     def kernel(self, file: str, entry: str, threads: int, shared_bytes: int = 0, warpgroups: bool = False) -> Kernel:
-        return _kernel(f"fields/{file}", entry, "\n".join(self.lines), threads, shared_bytes, warpgroups)
+        return _kernel(f"fields/{file}", entry, "\n".join(self.lines), threads, shared_bytes, warpgroups, "field")
 
     def include(self, header: str) -> None:
         self.lines.append(f'#include "{header}"')

@@ -116,8 +116,17 @@ class AdamUpdate(Update[Adam]):
         return specialise("adam.cu", "adam", self.span.dtype, generated)
 
     def launch(self, gpu: Gpu) -> None:
-        state = map(gpu.address, (self.first_moments, self.second_moments, self.counters))
-        gpu.launch(self.kernel, self.blocks, *self.span_arguments(gpu, self.span), *state, *self.non_matrix)
+        begin, end = self.non_matrix
+        self.launch_on(
+            gpu,
+            self.kernel,
+            self.blocks,
+            first_moments=gpu.address(self.first_moments),
+            second_moments=gpu.address(self.second_moments),
+            counters=gpu.address(self.counters),
+            non_matrix_begin=begin,
+            non_matrix_end=end,
+        )
 
     def compute(self, state: StepState) -> None:
         settings, (begin, end) = self.settings, self.non_matrix

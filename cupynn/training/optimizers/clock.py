@@ -107,14 +107,14 @@ class Clock:
         gpu.launch(
             specialise("inspect.cu", "inspect", gradient.dtype, generated),
             1 + striding_blocks(gpu, ceil_div(n_vectors, _LOADS)),
-            gpu.address(self._counters),
-            gpu.address(self._table),
-            gpu.address(self._states),
-            len(self.schedules),
-            gpu.address(gradient),
-            n_vectors,
-            0 if loss is None else gpu.address(loss),
-            int(clear_loss),
+            clock=gpu.address(self._counters),
+            schedules=gpu.address(self._table),
+            states=gpu.address(self._states),
+            n_states=len(self.schedules),
+            gradient=gpu.address(gradient),
+            n_vectors=n_vectors,
+            loss=0 if loss is None else gpu.address(loss),
+            clear_loss=int(clear_loss),
         )
 
     def addresses(self, gpu: Gpu, index: int) -> tuple[int, int]:

@@ -65,15 +65,15 @@ class NovogradUpdate(GroupedUpdate[Novograd]):
         )
         partial_sums = gpu.empty((len(self.span.groups), length), np.float64)
         for entry, blocks in ("sum_squares", length), ("second_moment", 1), ("step", length):
-            gpu.launch(
+            self.launch_on(
+                gpu,
                 specialise("novograd.cu", entry, self.span.dtype, generated),
                 self.rows_of(blocks),
-                *self.span_arguments(gpu, self.span),
-                gpu.address(self.groups),
-                gpu.address(partial_sums),
-                length,
-                gpu.address(self.second_moments),
-                gpu.address(self.first_moments),
+                groups=gpu.address(self.groups),
+                partial_sums=gpu.address(partial_sums),
+                n_partial_sums=length,
+                second_moments=gpu.address(self.second_moments),
+                first_moments=gpu.address(self.first_moments),
             )
 
     def compute(self, state: StepState) -> None:

@@ -32,7 +32,7 @@ class SGD(Descent):
 
 class SgdUpdate(Update[SGD]):
     def launch(self, gpu: Gpu) -> None:
-        self.launch_elementwise(gpu, "sgd", self.span, self.settings.l2_reg)
+        self.launch_elementwise(gpu, "sgd", self.span, l2_reg=self.settings.l2_reg)
 
     def compute(self, state: StepState) -> None:
         weights = self.span.weights

@@ -86,7 +86,15 @@ class ShampooUpdate(GroupedUpdate[Shampoo]):
 
     def launch(self, gpu: Gpu) -> None:
         generated, scratch = self._constants(), gpu.empty(self.matrices.shape, np.float64)
-        buffers = self.groups, self.offsets, self.first_moments, self.second_moments, self.matrices, scratch
+        buffers = {
+            "groups": self.groups,
+            "offsets": self.offsets,
+            "first_moments": self.first_moments,
+            "second_moments": self.second_moments,
+            "state": self.matrices,
+            "scratch": scratch,
+        }
+        addresses = {name: gpu.address(memory) for name, memory in buffers.items()}
         launches = [("find_direction", self.row_length(gpu))]
         if self.largest_product:
             length = striding_blocks(gpu, self.largest_product)
@@ -98,7 +106,7 @@ class ShampooUpdate(GroupedUpdate[Shampoo]):
             ]
         for entry, blocks in launches:
             kernel = specialise("shampoo.cu", entry, self.span.dtype, generated)
-            gpu.launch(kernel, self.rows_of(blocks), *self.span_arguments(gpu, self.span), *map(gpu.address, buffers))
+            self.launch_on(gpu, kernel, self.rows_of(blocks), self.span, **addresses)
 
     def _constants(self) -> str:
         settings = self.settings

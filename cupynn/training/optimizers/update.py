@@ -10,7 +10,9 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
+from cupynn.runtime.arguments import Struct
 from cupynn.runtime.device import Blocks, Gpu, Memory, Shape
+from cupynn.runtime.kernel import Kernel
 from cupynn.training.kernels import specialise, striding_blocks
 from cupynn.training.optimizers.base import Optimizer
 from cupynn.training.optimizers.clock import Clock, StepState
@@ -94,13 +96,16 @@ class Update(ABC, Generic[Settings]):
         self.state[name] = self.device.zeros(shape or (self.span.size,), dtype or self.span.dtype)
         return self.state[name]
 
-    def span_arguments(self, gpu: Gpu, span: Span) -> tuple[int, ...]:
-        """The `Span` of clock.cuh."""
-        return *self.clock.addresses(gpu, self.index), gpu.address(span.weights), gpu.address(span.gradient), span.size
+    def launch_on(self, gpu: Gpu, kernel: Kernel, blocks: Blocks, span: Span | None = None, **arguments: Any) -> None:
+        """For a kernel whose first argument is the `Span` of clock.cuh. By default that is this update's own."""
+        span, (clock, state) = span or self.span, self.clock.addresses(gpu, self.index)
+        weights, gradient = gpu.address(span.weights), gpu.address(span.gradient)
+        described = Struct(clock=clock, state=state, weights=weights, gradient=gradient, size=span.size)
+        gpu.launch(kernel, blocks, span=described, **arguments)
 
-    def launch_elementwise(self, gpu: Gpu, entry: str, span: Span, *arguments: int | float) -> None:
+    def launch_elementwise(self, gpu: Gpu, entry: str, span: Span, **arguments: int | float) -> None:
         kernel = specialise("elementwise.cu", entry, span.dtype)
-        gpu.launch(kernel, striding_blocks(gpu, span.size), *self.span_arguments(gpu, span), *arguments)
+        self.launch_on(gpu, kernel, striding_blocks(gpu, span.size), span, **arguments)
 
 
 class GroupedUpdate(Update[Settings]):

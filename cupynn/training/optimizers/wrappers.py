@@ -197,7 +197,15 @@ class EmaUpdate(_Averaging[EMA]):
     def launch(self, gpu: Gpu) -> None:
         log_decay = logarithm(self.settings.decay)
         for (span, weights, after), average in self._parts():
-            self.launch_elementwise(gpu, "ema", span, gpu.address(weights), after, gpu.address(average), log_decay)
+            self.launch_elementwise(
+                gpu,
+                "ema",
+                span,
+                source=gpu.address(weights),
+                after=after,
+                average=gpu.address(average),
+                log_decay=log_decay,
+            )
 
     def compute(self, state: StepState) -> None:
         share = (1 - self.settings.decay) / (1 - self.settings.decay**state.step)
@@ -213,8 +221,10 @@ class AverageUpdate(_Averaging[Average]):
         self.samples = self.keep("weights_samples", shape=(self.settings.n_samples, self.span.size))
 
     def launch(self, gpu: Gpu) -> None:
-        state = map(gpu.address, (self.average, self.samples))
-        self.launch_elementwise(gpu, "average", self.span, *state, self.settings.n_samples)
+        average, samples = map(gpu.address, (self.average, self.samples))
+        self.launch_elementwise(
+            gpu, "average", self.span, average=average, samples=samples, n_samples=self.settings.n_samples
+        )
 
     def compute(self, state: StepState) -> None:
         n_samples = self.settings.n_samples
@@ -234,7 +244,7 @@ class LookaheadUpdate(_Averaging[Lookahead]):
     def launch(self, gpu: Gpu) -> None:
         settings = self.settings
         self.launch_elementwise(
-            gpu, "lookahead", self.span, gpu.address(self.average), settings.alpha, settings.n_steps
+            gpu, "lookahead", self.span, slow=gpu.address(self.average), alpha=settings.alpha, n_steps=settings.n_steps
         )
 
     def compute(self, state: StepState) -> None:
@@ -254,7 +264,7 @@ class BatchedUpdate(Update[Batched]):
         self.nested[0].step()
 
     def launch(self, gpu: Gpu) -> None:
-        self.launch_elementwise(gpu, "batched", self.span, gpu.address(self.sum), self.share)
+        self.launch_elementwise(gpu, "batched", self.span, sum=gpu.address(self.sum), share=self.share)
 
     def compute(self, state: StepState) -> None:
         self.sum += self.share * self.span.gradient

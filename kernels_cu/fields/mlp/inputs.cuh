@@ -1,4 +1,4 @@
-// A network's first edge: its inputs, and their gradient. A `Source` has get_pair(row, column).
+// A network's first edge: its inputs, and their gradient. A `Inputs` has get_pair(row, column).
 #pragma once
 #include "fields/mlp/scales.cuh"
 
@@ -7,9 +7,9 @@ DEVICE int64 clamped_row(int64 tile, int quarter, int64 rows) {
     return smaller(tile * BLOCK + row_in_block(quarter), rows - 1);
 }
 
-template <class Source>
-DEVICE NumberPair input_pair(const Source& source, int64 rows, int64 tile, int column, int quarter) {
-    return source.get_pair(clamped_row(tile, quarter, rows), column * BLOCK + column_in_block(quarter));
+template <class Inputs>
+DEVICE NumberPair input_pair(const Inputs& inputs, int64 rows, int64 tile, int column, int quarter) {
+    return inputs.get_pair(clamped_row(tile, quarter, rows), column * BLOCK + column_in_block(quarter));
 }
 
 // Of the hidden layers, whose values are no smaller than their biases. A whole warp calls it.
@@ -24,26 +24,26 @@ DEVICE float largest_hidden_bias(const Real* parameters, const Layer* layers, in
 }
 
 // `width` is in blocks.
-template <class Source>
-DEVICE Scales input_scales(const Source& source, int64 rows, int64 tile, int width, float largest_bias) {
+template <class Inputs>
+DEVICE Scales input_scales(const Inputs& inputs, int64 rows, int64 tile, int width, float largest_bias) {
     Scales scales{};
     if constexpr (SCALED && (PARTS > 1 || SCALES_VALUES)) {
         #pragma unroll 4
         for (int column = 0; column < width; ++column) {
             #pragma unroll
-            for (int q = 0; q < QUARTERS; ++q) scales.observe(input_pair(source, rows, tile, column, q), q);
+            for (int q = 0; q < QUARTERS; ++q) scales.observe(input_pair(inputs, rows, tile, column, q), q);
         }
     }
     scales.choose_for_features(largest_bias);
     return scales;
 }
 
-template <class Source>
-DEVICE Parts<Fragment> input_block(const Source& source, int64 rows, int64 tile, int column, const Scales& scales) {
+template <class Inputs>
+DEVICE Parts<Fragment> input_block(const Inputs& inputs, int64 rows, int64 tile, int column, const Scales& scales) {
     Parts<Fragment> fragments;
     #pragma unroll
     for (int q = 0; q < QUARTERS; ++q) {
-        put_numbers(fragments, q, scales.stored_values(input_pair(source, rows, tile, column, q), q));
+        put_numbers(fragments, q, scales.stored_values(input_pair(inputs, rows, tile, column, q), q));
     }
     return fragments;
 }

@@ -96,8 +96,8 @@ SUMS_HELD, SUMS_SENT = "ResidentGradient<true, true>", "ResidentGradient<false, 
         (520, None, 48, 2, 3, "float16", DUAL, [WALKS]),
         (3, MANY_FEATURES, 48, 2, 3, "float64", REAL, [WALKS]),
         (700, None, 90, 2, 3, "float32", REAL, [WALKS, RING]),
-        (20, None, 90, 2, 3, "float32", REAL, ["HANDS_OVER = true"]),
-        (20, None, 120, 3, 3, "float64", REAL, ["HANDS_OVER = true", RING]),
+        (20, None, 90, 2, 3, "float32", REAL, ["BUFFERS_RESULTS = true"]),
+        (20, None, 120, 3, 3, "float64", REAL, ["BUFFERS_RESULTS = true", RING]),
     ],
 )
 def test_shapes_at_the_edge_of_the_fused_kernel(

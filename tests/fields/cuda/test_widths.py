@@ -18,4 +18,4 @@ def kernels_of_a_step(n_inputs):
 @pytest.mark.parametrize("n_inputs", [17, 32, 64, 128, 256])
 def test_more_than_16_inputs_stay_on_the_fused_path(n_inputs):
     files = kernels_of_a_step(n_inputs)
-    assert files == kernels_of_a_step(16) and files.count("fields/mlp/fused.cu") == 2
+    assert files == kernels_of_a_step(16) and files.count("fields/mlp/fused/network.cu") == 2

@@ -37,7 +37,7 @@ def encoding_type(source: Source, node: model.Encoding) -> str:
 
     match node:
         case model.Grid():
-            return template("grid", "Grid", grid_settings(source, node))
+            return template("grid/grid", "Grid", grid_settings(source, node))
         case model.SphericalHarmonics():
             return template("harmonics", "SphericalHarmonics", int(node.begin), int(node.degree))
         case model.Constant():
@@ -64,7 +64,7 @@ def basis_type(source: Source, node: model.PerInput) -> str:
 
 
 def grid_settings(source: Source, grid: model.Grid) -> str:
-    source.include("fields/encodings/cell.cuh")
+    source.include("fields/encodings/grid/cell.cuh")
     name = source.fresh_name("Settings")
     source.table("Level", f"{name}_LEVELS", map(_level_row, grid.levels))
     alignment = gcd(VECTOR_BYTES // source.variant.real_bytes, grid.n_features, grid.levels[0].offset)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import cached_property
 from math import ceil
 
-from cupynn.fields.cuda.chunk import Arguments, Chunk, addresses, spread
+from cupynn.fields.cuda.chunk import Chunk, by_part, spread
 from cupynn.fields.cuda.encoding.headers import encoding_source, encoding_type
 from cupynn.fields.cuda.encoding.shared_tables import SharedTables
 from cupynn.fields.cuda.features import FeatureBuffers, feature_count, wants_table_gradient
@@ -13,6 +13,7 @@ from cupynn.fields.cuda.source import Source
 from cupynn.fields.cuda.variant import Variant, mask
 from cupynn.fields.spec import views
 from cupynn.fields.spec.model import Constant, Encoding, Grid
+from cupynn.runtime.arguments import Struct
 from cupynn.runtime.kernel import Kernel, ceil_div
 
 THREADS = 256
@@ -64,27 +65,27 @@ class EncodingKernels:
         if self.forward is None:
             return
         if not self.buffers:  # Rows of y are contiguous, so one block writes all of a row while it is in the cache.
-            self._launch(self.forward, chunk, chunk.y(), sliced=False)
+            self._launch(self.forward, chunk, sliced=False, values=chunk.y())
             return
         features = self.buffers.features(chunk)
         first_level = self.shared.gather(chunk, features)
         if first_level < self.levels or not isinstance(self.encoding, Grid):
-            self._launch(self.forward, chunk, features, first_level)
+            self._launch(self.forward, chunk, first_level, values=features)
 
     def pull(self, chunk: Chunk) -> None:
         if not self.variant.backward:
             return
-        g = self.buffers.gradients(chunk) if self.buffers else chunk.cotangents()
+        g = self.buffers.gradients(chunk) if self.buffers else chunk.g()
         if self.to_inputs:
-            self._launch(self.to_inputs, chunk, g + chunk.dx(), sliced=False)
+            self._launch(self.to_inputs, chunk, sliced=False, g=g, dx=chunk.dx())
         if self.to_tables and self.variant.request.deterministic:
             self._pull_in_fixed_point(chunk, g)
         elif self.to_tables:
-            first_level = self.shared.scatter(chunk, [*g, *chunk.dparams])
+            first_level = self.shared.scatter(chunk, Struct(g=g, gradient=by_part(chunk.dparams)))
             if first_level < self.levels:
-                self._launch(self.to_tables[0], chunk, [*g, *chunk.dparams], first_level)
+                self._launch(self.to_tables[0], chunk, first_level, g=g, target=by_part(chunk.dparams))
 
-    def _pull_in_fixed_point(self, chunk: Chunk, g: Arguments) -> None:
+    def _pull_in_fixed_point(self, chunk: Chunk, g: Struct) -> None:
         queue, variant, wanted = chunk.queue, self.variant, self.variant.request.dparams
         begin = min(grid.levels[0].offset for grid in self.grids)
         end = max(grid.levels[-1].offset + grid.levels[-1].size * grid.n_features for grid in self.grids)
@@ -92,18 +93,18 @@ class EncodingKernels:
         largest = queue.zeros((variant.parts,), "int32")
         corners = max((MOST_TAPS if grid.interpolation == "Cubic" else 2) ** grid.n_dims for grid in self.grids)
 
-        def fixed_point() -> Arguments:
-            return [*addresses(queue, (*sums, largest)), (chunk.rows * corners).bit_length()]
-
+        places = by_part([0 if part is None else queue.address(part) for part in sums])
+        fixed = Struct(sums=places, largest=queue.address(largest), headroom_bits=(chunk.rows * corners).bit_length())
         for kernel in self.to_tables:
-            self._launch(kernel, chunk, g + fixed_point())
-        queue.launch(self.to_floats, ceil_div(end - begin, THREADS), *fixed_point(), *chunk.dparams, begin, end)
+            self._launch(kernel, chunk, g=g, target=fixed)
+        blocks, gradient = ceil_div(end - begin, THREADS), by_part(chunk.dparams)
+        queue.launch(self.to_floats, blocks, fixed=fixed, gradient=gradient, begin=begin, end=end)
 
     def _launch(
-        self, kernel: Kernel, chunk: Chunk, arguments: Arguments, first_level: int = 0, sliced: bool = True
+        self, kernel: Kernel, chunk: Chunk, first_level: int = 0, sliced: bool = True, **arguments: Struct
     ) -> None:
         """There are enough slices for each to fit in L2, and more if a small batch needs them to fill the device."""
         blocks = ceil_div(chunk.rows * self.lanes, THREADS)
         to_fill = ceil_div(BLOCKS_TO_FILL * self.variant.limits.multiprocessors, blocks)
         slices = max(1, min(self.levels - first_level, max(self.slices_for_l2, to_fill))) if sliced else 1
-        chunk.queue.launch(kernel, (blocks, slices), *chunk.encoding(first_level), *arguments)
+        chunk.queue.launch(kernel, (blocks, slices), encoding=chunk.encoding(first_level), **arguments)

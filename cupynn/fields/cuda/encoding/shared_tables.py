@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from itertools import takewhile
 
-from cupynn.fields.cuda.chunk import Arguments, Chunk
+from cupynn.fields.cuda.chunk import Chunk
 from cupynn.fields.cuda.encoding.headers import encoding_source, grid_settings
 from cupynn.fields.cuda.features import wants_table_gradient
 from cupynn.fields.cuda.variant import Variant
 from cupynn.fields.spec import views
 from cupynn.fields.spec.model import Grid, Model, side_by_side
+from cupynn.runtime.arguments import Struct
 from cupynn.runtime.kernel import Kernel
 
 THREADS = 1024
@@ -42,7 +43,7 @@ class SharedTables:
             return
         groups = [size for size in (1, 2, 4, 8) if size <= self.grid.n_features and size * max(self.sizes) <= room]
         self.group = max(size for size in groups if size == 1 or size * variant.parts <= MOST_VALUES)
-        self.jobs_per_level = self.grid.n_features // self.group
+        self.groups_per_level = self.grid.n_features // self.group
         if has_network and len(self.sizes) == len(self.grid.levels):  # The caches serve a few small levels well enough.
             self.gathers = self._kernel(scatters=False)
         if wants_table_gradient(variant) and variant.request.dparams == (variant.parts - 1,):
@@ -53,20 +54,18 @@ class SharedTables:
         source.define(COLUMN=self.column, GROUP=self.group, CAPACITY=capacity, SCATTERS=scatters)
         source.alias(Settings=grid_settings(source, self.grid))
         shared_bytes = self.group * capacity * self.variant.real_bytes
-        return source.kernel("encodings/shared_tables.cu", "shared_tables", THREADS, shared_bytes)
+        return source.kernel("encodings/grid/shared_tables.cu", "shared_tables", THREADS, shared_bytes)
 
-    def gather(self, chunk: Chunk, arguments: Arguments) -> int:
+    def gather(self, chunk: Chunk, work: Struct) -> int:
         if not self.gathers or self._worthwhile_levels(chunk.rows) < len(self.sizes):
             return 0
-        return self._launch(self.gathers, chunk, len(self.sizes), arguments)
+        return self._launch(self.gathers, chunk, len(self.sizes), work)
 
-    def scatter(self, chunk: Chunk, arguments: Arguments) -> int:
-        return (
-            self._launch(self.scatters, chunk, self._worthwhile_levels(chunk.rows), arguments) if self.scatters else 0
-        )
+    def scatter(self, chunk: Chunk, work: Struct) -> int:
+        return self._launch(self.scatters, chunk, self._worthwhile_levels(chunk.rows), work) if self.scatters else 0
 
     def _shares(self, levels: int) -> int:
-        return max(1, self.variant.limits.multiprocessors // (levels * self.jobs_per_level))
+        return max(1, self.variant.limits.multiprocessors // (levels * self.groups_per_level))
 
     def _worthwhile_levels(self, rows: int) -> int:
         for levels in range(len(self.sizes) if rows >= LEAST_ROWS else 0, 0, -1):
@@ -74,9 +73,9 @@ class SharedTables:
                 return levels
         return 0
 
-    def _launch(self, kernel: Kernel, chunk: Chunk, levels: int, arguments: Arguments) -> int:
+    def _launch(self, kernel: Kernel, chunk: Chunk, levels: int, work: Struct) -> int:
         if levels:
             chunk.queue.launch(
-                kernel, (levels * self.jobs_per_level, self._shares(levels)), *chunk.encoding(), *arguments
+                kernel, (levels * self.groups_per_level, self._shares(levels)), encoding=chunk.encoding(), work=work
             )
         return levels

@@ -6,15 +6,16 @@ from collections.abc import Callable
 from functools import partial
 from math import gcd
 
-from cupynn.fields.cuda.chunk import Arguments, Chunk, Gradient, ScratchLayout
+from cupynn.fields.cuda.chunk import Chunk, Gradient, ScratchLayout
 from cupynn.fields.cuda.encoding.direct import direct_features
 from cupynn.fields.cuda.features import FeatureBuffers, term_scale_bytes, wants_feature_gradient
 from cupynn.fields.cuda.mlp.packed_weights import PackedWeights
 from cupynn.fields.cuda.mlp.paths import FusedShape
-from cupynn.fields.cuda.mlp.weight_gradient import Blocks, Job, WeightGradient
+from cupynn.fields.cuda.mlp.weight_gradient import Blocks, Problem, WeightGradient
 from cupynn.fields.cuda.source import Source
 from cupynn.fields.cuda.variant import BLOCK, mask
 from cupynn.fields.spec import model
+from cupynn.runtime.arguments import Struct
 from cupynn.runtime.device import Queue
 from cupynn.runtime.kernel import Kernel, ceil_div, literal
 
@@ -72,26 +73,26 @@ class FusedNetwork:
         inputs = [Blocks(0, shape.inputs)] if reads_x else matrices(shape.inputs)
         inputs += matrices(*[shape.hidden] * shape.depth)
         deltas = matrices(*[shape.hidden] * shape.depth, shape.outputs)
-        self.streams = inputs[0].place, inputs[1].place, deltas[0].place, deltas[-1].place
+        self.streams = {"inputs": inputs[0], "values": inputs[1], "deltas": deltas[0], "output_deltas": deltas[-1]}
         scale_bytes = term_scale_bytes(self.variant)
         self.term_scales = layout.reserve(scale_bytes)
         self.last_term_scales = layout.reserve(scale_bytes) if self.variant.parts_apart else self.term_scales
         scales = [*[self.term_scales] * shape.depth, self.last_term_scales]
-        jobs = [Job.of_weights(*each) for each in zip(self.network.layers, deltas, inputs, scales, strict=True)]
+        problems = [Problem.of_weights(*each) for each in zip(self.network.layers, deltas, inputs, scales, strict=True)]
         # One launch gives every matrix the same tiles and shares. Beside wide layers, the first and last waste theirs.
         apart = shape.hidden > (16 if self.variant.scaled else 4)
         launch = partial(WeightGradient, self.variant)
         if not apart and not reads_x:
-            return [launch(jobs)]
-        later = (jobs[-1:], jobs[1:-1]) if apart else (jobs[1:],)
-        return [*[launch(each) for each in later if each], launch(jobs[:1], self.x_padding)]
+            return [launch(problems)]
+        later = (problems[-1:], problems[1:-1]) if apart else (problems[1:],)
+        return [*[launch(each) for each in later if each], launch(problems[:1], self.x_padding)]
 
     def _kernel(self) -> Kernel:
         variant, network, shape = self.variant, self.network, self.shape
         source = Source(variant)
         source.define(INPUT_BLOCKS=shape.inputs, HIDDEN_BLOCKS=shape.hidden, DEPTH=shape.depth, GROUP=shape.group)
         source.define(ROW_TILES=shape.row_tiles, MIN_BLOCKS=shape.blocks_per_multiprocessor)
-        source.define(HANDS_OVER=shape.hands_over, WALKS_INPUTS=shape.walks_inputs)
+        source.define(BUFFERS_RESULTS=shape.buffers_results, WALKS_INPUTS=shape.walks_inputs)
         source.define(GRADIENT_READS_X=self.x_padding is not None)
         source.define(WANTS_INPUT_GRADIENT=wants_feature_gradient(variant), N_INPUTS=variant.model.n_inputs)
         source.define(WANTED_DX=mask(variant.request.dx) * bool(self.direct))
@@ -101,7 +102,7 @@ class FusedNetwork:
         source.activation("OutputActivation", network.output_activation)
         source.outputs()
         for header in ("gradient", "inputs", "kept", "weights"):
-            source.include(f"fields/mlp/fused_{header}.cuh")
+            source.include(f"fields/mlp/fused/{header}.cuh")
         inputs, weights = "EncodedInputs", "HeldWeights"
         if self.direct:
             inputs = f"DirectInputs<{self.direct.declare(source)}>"
@@ -112,7 +113,9 @@ class FusedNetwork:
         gradient = {"none": "NoGradient", "resident": resident, "streamed": "StreamedGradient"}[shape.gradient]
         source.alias(Inputs=inputs, Weights=weights, Gradient=gradient)
         source.lines.append(f"constexpr Keep KEEP = Keep::{shape.keep};")
-        return source.kernel("mlp/fused.cu", "fused_network", 32 * shape.warps, shape.shared_bytes, shape.group > 1)
+        return source.kernel(
+            "mlp/fused/network.cu", "fused_network", 32 * shape.warps, shape.shared_bytes, shape.group > 1
+        )
 
     def _blocks(self, rows: int) -> int:
         return min(self.most_blocks, ceil_div(rows, self.row_multiple))
@@ -122,7 +125,7 @@ class FusedNetwork:
         if self.weight_gradients:
             return max(each.adders(capacity) for each in self.weight_gradients)
         smallest = self.shape.hidden * min(self.shape.inputs, self.shape.hidden, self.shape.outputs)
-        return self._blocks(capacity) * ceil_div(self.shape.warps, smallest)  # Spare warps take turns at a slice.
+        return self._blocks(capacity) * ceil_div(self.shape.warps, smallest)  # Spare warps share a slice.
 
     def extra_bytes(self, capacity: int) -> int:
         """The scratch memory that does not grow with each row: packed weights, and then what warps keep."""
@@ -139,16 +142,30 @@ class FusedNetwork:
             kept += self.packed.bytes
 
         def run(chunk: Chunk) -> None:
-            arguments = buffers.features(chunk) + buffers.gradients(chunk) if buffers else chunk.x() + chunk.dx()
-            arguments += (*chunk.y(), *chunk.cotangents(), *chunk.real_x(), chunk.rows, params[0], extra, kept)
-            queue.launch(self.kernel, self._blocks(chunk.rows), *arguments, *self._gradient_arguments(chunk, gradient))
+            if buffers:
+                inputs = Struct(features=buffers.features(chunk), gradients=buffers.gradients(chunk))
+            else:
+                inputs = Struct(x=chunk.x(), dx=chunk.dx())
+            queue.launch(
+                self.kernel,
+                self._blocks(chunk.rows),
+                inputs=inputs,
+                outputs=chunk.outputs(),
+                x=chunk.real_x(),
+                rows=chunk.rows,
+                parameters=params[0],
+                packed_weights=extra,
+                scratch=kept,
+                gradient=self._gradient_arguments(chunk, gradient),
+            )
             for each in self.weight_gradients:
                 each.add(chunk, gradient)
 
         return run
 
-    def _gradient_arguments(self, chunk: Chunk, gradient: Gradient) -> Arguments:
+    def _gradient_arguments(self, chunk: Chunk, gradient: Gradient) -> Struct:
         if self.weight_gradients:
-            scales = chunk.row_values(self.term_scales) + chunk.row_values(self.last_term_scales)
-            return [*map(chunk.scratch, self.streams), *scales, chunk.capacity // BLOCK]
-        return [gradient.parts[-1], gradient.stride] if self.shape.gradient == "resident" else [0]
+            streams = {name: chunk.scratch(matrix.place) for name, matrix in self.streams.items()}
+            hidden_terms, last_terms = map(chunk.row_values, (self.term_scales, self.last_term_scales))
+            return Struct(**streams, hidden_terms=hidden_terms, last_terms=last_terms, tiles=chunk.capacity // BLOCK)
+        return Struct(gradient=gradient.copies(-1)) if self.shape.gradient == "resident" else Struct(unused=0)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from cupynn.fields.cuda.chunk import Arguments, Chunk
+from cupynn.fields.cuda.chunk import Chunk
 from cupynn.fields.cuda.mlp.weight_gradient import pipeline_stages
 from cupynn.fields.cuda.source import Source
 from cupynn.fields.cuda.variant import BLOCK, Variant, mask
 from cupynn.fields.spec.model import Activation
+from cupynn.runtime.arguments import Struct
 from cupynn.runtime.kernel import ceil_div
 
 WARPS = 4
@@ -20,7 +21,7 @@ def _power_of_two_within(limit: int) -> int:
 def _tiling(variant: Variant, width: int) -> tuple[int, int, int]:
     """A warp's row tiles and columns, and the warps across a block."""
     own_blocks = 8 if variant.operand == "float64" else 16  # The sums fill 128 registers.
-    if variant.parts > 2 and not variant.scaled:  # Compiling the unrolled ending of a large type takes long.
+    if variant.parts > 2 and not variant.scaled:  # Compiling the unrolled epilogue of a large type takes long.
         own_blocks //= 2
     if variant.limits.capability < 80 and not variant.scaled:  # So does compiling Turing's shuffles.
         own_blocks = 4
@@ -34,9 +35,9 @@ def _tiling(variant: Variant, width: int) -> tuple[int, int, int]:
 
 
 class LayerProduct:
-    """Gives a result `width` blocks wide to an ending of `layer_endings.cuh`."""
+    """Gives a result `width` blocks wide to an epilogue of `layered/epilogues.cuh`."""
 
-    def __init__(self, variant: Variant, ending: str, width: int, activation: Activation) -> None:
+    def __init__(self, variant: Variant, epilogue: str, width: int, activation: Activation) -> None:
         self.width = width
         warpgroups = variant.has_warpgroups and variant.has_room and variant.parts <= 2 and width > 4
         row_tiles, columns, warps_across = (2 // variant.parts, 8, 1) if warpgroups else _tiling(variant, width)
@@ -54,10 +55,10 @@ class LayerProduct:
         source.define(WARPGROUPS=warpgroups)
         source.scales(activation)
         source.coordinates()
-        source.include("fields/mlp/layer_endings.cuh")
-        source.alias(Ending=ending)
-        self.kernel = source.kernel("mlp/layer.cu", "layer", 32 * WARPS, stages * stage_bytes, warpgroups)
+        source.include("fields/mlp/layered/epilogues.cuh")
+        source.alias(Epilogue=epilogue)
+        self.kernel = source.kernel("mlp/layered/layer.cu", "layer", 32 * WARPS, stages * stage_bytes, warpgroups)
 
-    def launch(self, chunk: Chunk, rows: int, products: Arguments, ending: Arguments) -> None:
+    def launch(self, chunk: Chunk, rows: int, products: list[Struct], epilogue: Struct) -> None:
         blocks = rows // self.block_rows * ceil_div(self.width, self.block_columns)
-        chunk.queue.launch(self.kernel, blocks, *products, self.width, *ending)
+        chunk.queue.launch(self.kernel, blocks, products=products, width=self.width, epilogue=epilogue)

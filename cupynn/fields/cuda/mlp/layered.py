@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
-from cupynn.fields.cuda.chunk import Arguments, Chunk, Gradient, ScratchLayout
+from cupynn.fields.cuda.chunk import Chunk, Gradient, ScratchLayout, by_part
 from cupynn.fields.cuda.encoding.direct import direct_features
 from cupynn.fields.cuda.features import (
     SCALE_BYTES,
@@ -17,16 +17,18 @@ from cupynn.fields.cuda.features import (
 )
 from cupynn.fields.cuda.mlp.layer_product import LayerProduct
 from cupynn.fields.cuda.mlp.packed_weights import PackedWeights
-from cupynn.fields.cuda.mlp.weight_gradient import Blocks, Job, WeightGradient
+from cupynn.fields.cuda.mlp.weight_gradient import Blocks, Problem, WeightGradient
 from cupynn.fields.cuda.source import Source
 from cupynn.fields.cuda.variant import BLOCK, Variant
 from cupynn.fields.spec.model import Activation, Layer, Network
+from cupynn.runtime.arguments import Struct
 from cupynn.runtime.device import Queue
 from cupynn.runtime.kernel import Kernel, ceil_div, round_up
 
 EDGE_THREADS = 64
 EDGE_ROWS = EDGE_THREADS // 32 * BLOCK
 NO_ROWS = Blocks(0, 0)
+NO_MATRIX = Struct(blocks=0, width=0)
 
 
 class _Matrix(NamedTuple):
@@ -49,6 +51,7 @@ class LayeredNetwork:
         self.direct = direct_features(variant)
         self.buffers = FeatureBuffers(variant, layout, has_values=not self.direct)
         self._reserve(network, layout)
+        self.no_product = Struct(rows=NO_MATRIX, weights=by_part([0] * variant.parts))
         self.packed = PackedWeights(variant)
         self.places: dict[_Matrix, int] = {}
         for layer, forward in itertools.product(self.layers, (True, False) if variant.backward else (True,)):
@@ -61,8 +64,8 @@ class LayeredNetwork:
         self.packed.finish()
         self.weight_gradients = [self._weight_gradient(i) for i in range(len(self.layers)) if variant.request.dparams]
 
-        def product(ending: str, width: int, activation: Activation = Activation("None")) -> LayerProduct:  # noqa: B008
-            return LayerProduct(variant, ending, width, activation)
+        def product(epilogue: str, width: int, activation: Activation = Activation("None")) -> LayerProduct:  # noqa: B008
+            return LayerProduct(variant, epilogue, width, activation)
 
         hidden = self.values[-1].width
         self.to_values = product("ToHiddenValues", hidden, network.activation)
@@ -83,7 +86,7 @@ class LayeredNetwork:
             return Blocks.reserve(layout, ceil_div(columns, BLOCK), variant.parts * item_bytes)
 
         def hidden_layers(distinct: int) -> list[Blocks]:
-            """One matrix for each hidden layer, taking turns among `distinct` buffers."""
+            """One matrix for each hidden layer, in rotation among `distinct` buffers."""
             pool = [matrix(layer.n_out) for layer in self.layers[:-1][:distinct]]
             return [pool[index % distinct] for index in range(len(self.layers) - 1)]
 
@@ -109,10 +112,11 @@ class LayeredNetwork:
         deltas, scales = (
             (self.last_deltas, self.last_term_scales) if is_last else (self.deltas[index], self.term_scales)
         )
-        jobs = [Job.of_weights(layer, deltas, self.values[index], scales)]
+        problems = [Problem.of_weights(layer, deltas, self.values[index], scales)]
         if layer.skip is not None:
-            jobs.append(Job(deltas, self.values[0], scales, (layer.skip, -1, layer.n_out, self.layers[0].n_in)))
-        return WeightGradient(self.variant, jobs)
+            target = Struct(weights=layer.skip, bias=-1, rows=layer.n_out, columns=self.layers[0].n_in)
+            problems.append(Problem(deltas, self.values[0], scales, target))
+        return WeightGradient(self.variant, problems)
 
     def _edge_kernel(self, name: str, network: Network) -> Kernel:
         source = Source(self.variant)
@@ -120,17 +124,17 @@ class LayeredNetwork:
         if name == "layer_outputs":
             source.activation("OutputActivation", network.output_activation)
             source.outputs()
-            return source.kernel("mlp/layer_outputs.cu", name, EDGE_THREADS)
+            return source.kernel("mlp/layered/outputs.cu", name, EDGE_THREADS)
         layers = network.layers if self.variant.scales_biases else [Layer(0, 0, 0)]  # Other models share the kernel.
         source.layers("LAYERS", layers)
         source.define(DEPTH=len(layers) - 1)
         if self.direct:
             source.define(N_INPUTS=self.variant.model.n_inputs)
-            source.alias(Source=self.direct.declare(source))
+            source.alias(Inputs=self.direct.declare(source))
         else:
             source.include("fields/buffers.cuh")
-            source.alias(Source="Features")
-        return source.kernel("mlp/layer_inputs.cu", name, EDGE_THREADS)
+            source.alias(Inputs="Features")
+        return source.kernel("mlp/layered/inputs.cu", name, EDGE_THREADS)
 
     def adders(self, capacity: int) -> int:
         """How many may add to one weight's gradient in a launch."""
@@ -151,47 +155,69 @@ class LayeredNetwork:
 
         return run
 
-    def _product(self, chunk: Chunk, parameters: _Parameters, rows: Blocks, matrix: _Matrix) -> Arguments:
+    def _product(self, chunk: Chunk, parameters: _Parameters, rows: Blocks, matrix: _Matrix) -> Struct:
         """Product. A skip that the layer does not have is an empty one."""
         place = self.places.get(matrix)
         if place is None:
-            return [0] * (2 + self.variant.parts)
-        return [*rows.arguments(chunk), *[address + place for address in parameters.blocks]]
+            return self.no_product
+        return Struct(rows=rows.arguments(chunk), weights=by_part([address + place for address in parameters.blocks]))
 
-    def _forward_ending(self, chunk: Chunk, parameters: _Parameters, index: int) -> Arguments:
-        """ForwardEnding."""
-        layer = self.layers[index]
-        bias = *parameters.values, layer.bias or 0, 0 if layer.bias is None else layer.n_out
+    def _forward_epilogue(self, chunk: Chunk, parameters: _Parameters, index: int, **results: Struct) -> Struct:
+        """ForwardEpilogue, and the members that its subclass adds."""
+        layer, values = self.layers[index], Struct(parts=by_part(parameters.values))
         reader = layer.skip if index else layer.weights
-        matrix = -1 if reader is None else reader, layer.n_out, self.layers[0].n_in
-        return [*bias, *chunk.real_x(), chunk.rows, *matrix, *chunk.row_values(self.forward_scales)]
+        return Struct(
+            bias=Struct(parameters=values, offset=layer.bias or 0, count=0 if layer.bias is None else layer.n_out),
+            x=chunk.real_x(),
+            rows=chunk.rows,
+            matrix=-1 if reader is None else reader,
+            neurons=layer.n_out,
+            features=self.layers[0].n_in,
+            forward=chunk.row_values(self.forward_scales),
+            **results,
+        )
 
     def _forward(self, chunk: Chunk, parameters: _Parameters) -> None:
-        rows, scales = round_up(chunk.rows, self.row_multiple), chunk.row_values(self.forward_scales)
-        features = chunk.x() if self.direct else self.buffers.features(chunk)
-        inputs = features + [chunk.rows, parameters.values[0]] + scales + self.values[0].arguments(chunk)
-        chunk.queue.launch(self.load_inputs, rows // EDGE_ROWS, *inputs)
+        rows = round_up(chunk.rows, self.row_multiple)
+        chunk.queue.launch(
+            self.load_inputs,
+            rows // EDGE_ROWS,
+            features=Struct(x=chunk.x()) if self.direct else self.buffers.features(chunk),
+            rows=chunk.rows,
+            parameters=parameters.values[0],
+            forward=chunk.row_values(self.forward_scales),
+            inputs=self.values[0].arguments(chunk),
+        )
         for index, layer in enumerate(self.layers):
-            products = self._product(chunk, parameters, self.values[index], _Matrix(layer, False, True))
-            products += self._product(chunk, parameters, self.values[0], _Matrix(layer, True, True))
-            ending = self._forward_ending(chunk, parameters, index)
+            main = self._product(chunk, parameters, self.values[index], _Matrix(layer, False, True))
+            skip = self._product(chunk, parameters, self.values[0], _Matrix(layer, True, True))
             if index + 1 == len(self.layers):
-                self.to_sums.launch(chunk, rows, products, [*ending, *self.sums.arguments(chunk)])
+                product, results = self.to_sums, {"result": self.sums.arguments(chunk)}
             else:
                 values, kept = self.values[index + 1], self.kept[index]
-                kept_arguments: Arguments = [0, 0] if kept == values else kept.arguments(chunk)
-                self.to_values.launch(chunk, rows, products, [*ending, *values.arguments(chunk), *kept_arguments])
-        outputs = chunk.y() + chunk.cotangents() + [chunk.rows] + self.sums.arguments(chunk)
-        outputs += self.deltas[-1].arguments(chunk) + scales
-        outputs += chunk.row_values(self.buffers.backward_scales) + chunk.row_values(self.term_scales)
-        outputs += self.last_deltas.arguments(chunk) + chunk.row_values(self.last_term_scales)
-        chunk.queue.launch(self.finish_outputs, rows // EDGE_ROWS, *outputs)
+                kept_matrix = NO_MATRIX if kept == values else kept.arguments(chunk)
+                product, results = self.to_values, {"values": values.arguments(chunk), "kept": kept_matrix}
+            product.launch(chunk, rows, [main, skip], self._forward_epilogue(chunk, parameters, index, **results))
+        self._finish(chunk, rows)
+
+    def _finish(self, chunk: Chunk, rows: int) -> None:
+        chunk.queue.launch(
+            self.finish_outputs,
+            rows // EDGE_ROWS,
+            outputs=chunk.outputs(),
+            rows=chunk.rows,
+            sums=self.sums.arguments(chunk),
+            deltas=self.deltas[-1].arguments(chunk),
+            forward=chunk.row_values(self.forward_scales),
+            backward=chunk.row_values(self.buffers.backward_scales),
+            term_scales=chunk.row_values(self.term_scales),
+            last_deltas=self.last_deltas.arguments(chunk),
+            last_term_scales=chunk.row_values(self.last_term_scales),
+        )
 
     def _backward(self, chunk: Chunk, parameters: _Parameters) -> None:
-        rows = round_up(chunk.rows, self.row_multiple)
-        scales = chunk.row_values(self.forward_scales) + chunk.row_values(self.buffers.backward_scales)
-        no_product: Arguments = [0] * (2 + self.variant.parts)
-        reached_features = False
+        rows, reached_features = round_up(chunk.rows, self.row_multiple), False
+        forward, backward = map(chunk.row_values, (self.forward_scales, self.buffers.backward_scales))
         for index, layer in reversed(list(enumerate(self.layers))):
             main, skip = (
                 self._product(chunk, parameters, self.deltas[index], _Matrix(layer, each, False))
@@ -200,9 +226,10 @@ class LayeredNetwork:
             if self.weight_gradients:
                 self.weight_gradients[index].add(chunk, parameters.gradient)
             if index:
-                ending = scales + self.kept[index - 1].arguments(chunk) + self.deltas[index - 1].arguments(chunk)
-                self.to_deltas.launch(chunk, rows, main + no_product, ending)
+                kept, deltas = self.kept[index - 1].arguments(chunk), self.deltas[index - 1].arguments(chunk)
+                epilogue = Struct(forward=forward, backward=backward, kept=kept, deltas=deltas)
+                self.to_deltas.launch(chunk, rows, [main, self.no_product], epilogue)
             if self.to_features and (index == 0 or layer.skip is not None):
-                products = skip + (no_product if index else main)
-                self.to_features.launch(chunk, rows, products, [*self.buffers.gradients(chunk), int(reached_features)])
+                epilogue = Struct(gradients=self.buffers.gradients(chunk), add=int(reached_features))
+                self.to_features.launch(chunk, rows, [skip, self.no_product if index else main], epilogue)
                 reached_features = True

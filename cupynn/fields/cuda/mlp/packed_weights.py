@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from cupynn.fields.cuda.chunk import by_part
 from cupynn.fields.cuda.source import Source
 from cupynn.fields.cuda.variant import BLOCK, Variant
 from cupynn.fields.spec.model import Layer
@@ -61,7 +62,7 @@ class PackedWeights:
         source.include("fields/mlp/layer_shape.cuh")
         source.define(GRID=bool(self.step))
         source.table("StoredMatrix", "MATRICES", self.matrices)
-        self.kernel = source.kernel("mlp/pack_weights.cu", "pack_weights", THREADS)
+        self.kernel = source.kernel("mlp/weights/pack_weights.cu", "pack_weights", THREADS)
         return self
 
     def pack(self, queue: Queue, params: list[int], address: int) -> list[int]:
@@ -69,5 +70,5 @@ class PackedWeights:
         present = self.variant.request.params
         parts = [address + present.index(i) * self.part_bytes if i in present else 0 for i in range(len(params))]
         blocks = ceil_div(32 * self.largest, BLOCKS_FOR_A_WARP * THREADS), len(self.matrices), len(params)
-        queue.launch(self.kernel, blocks, *params, *parts)
+        queue.launch(self.kernel, blocks, parameters=by_part(params), blocks=by_part(parts))
         return parts

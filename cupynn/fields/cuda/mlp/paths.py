@@ -29,7 +29,7 @@ MOST_INPUTS_HELD_IN_FULL = 8
 
 @dataclass(frozen=True)
 class FusedShape:
-    """The constants of `fused.cu`, and what they cost. Widths are in blocks."""
+    """The constants of `fused/network.cu`, and what they cost. Widths are in blocks."""
 
     variant: Variant
     inputs: int
@@ -42,7 +42,7 @@ class FusedShape:
     keep: Literal["Nothing", "Signs", "AsInputs", "InShared", "InScratch"] = "Nothing"
     holds_weights: bool = True
     holds_sums: bool = False
-    hands_over: bool = False
+    buffers_results: bool = False
     walks_inputs: bool = False
     group: int = 1  # Blocks of columns in a product: 4 on warpgroups.
 
@@ -72,7 +72,7 @@ class FusedShape:
         """An estimate."""
         fragment, block_of_sums = 2 * self.variant.operand_bytes, 2 * self.variant.real_bytes
         operands = self.hidden if self.walks_inputs else max(self.hidden, self.inputs)
-        results = (self.hidden - self.group + 1) * (not self.hands_over)
+        results = (self.hidden - self.group + 1) * (not self.buffers_results)
         layer = fragment * (operands + results) + block_of_sums * self.group
         first_layer = (fragment + block_of_sums * (1 + self.hidden)) * self.walks_inputs
         last_layer = fragment * self.hidden + block_of_sums * self.outputs
@@ -82,7 +82,7 @@ class FusedShape:
     @property
     def shared_bytes(self) -> int:
         kept = self.depth * self.hidden
-        for_each_slab = kept * (self.keep == "InShared") + self.hidden * self.hands_over
+        for_each_slab = kept * (self.keep == "InShared") + self.hidden * self.buffers_results
         if self.gradient == "resident" and self.keep == "AsInputs":
             for_each_slab += self.inputs + kept + self.outputs
         elif self.gradient == "resident":
@@ -173,10 +173,12 @@ def _other_candidates(bare: FusedShape, signs: bool) -> Iterator[FusedShape]:
         variants = [replace(bare, gradient="streamed", keep="Signs")] * signs
         variants.append(replace(bare, gradient="streamed", keep="AsInputs"))
     unrolls = bare.variant.scaled or bare.hidden <= WIDEST_UNROLLED_IN_FULL
-    handovers = (False, True) if unrolls else (True,)
-    for variant, group, hands_over, holds_weights in product(variants, _groups(bare), handovers, (True, False)):
+    bufferings = (False, True) if unrolls else (True,)
+    for variant, group, buffers_results, holds_weights in product(variants, _groups(bare), bufferings, (True, False)):
         for warps in (4, 8) if holds_weights else (8, 4):
-            yield replace(variant, holds_weights=holds_weights, hands_over=hands_over, warps=warps, group=group)
+            yield replace(
+                variant, holds_weights=holds_weights, buffers_results=buffers_results, warps=warps, group=group
+            )
 
 
 def _groups(bare: FusedShape) -> tuple[int, ...]:
@@ -193,8 +195,8 @@ def _resident_candidates(bare: FusedShape) -> Iterator[FusedShape]:
         for shape in replace(bare, keep="AsInputs"), bare:
             for row_tiles, warps, group in product(range(bare.row_tiles, 0, -1), (4, 8), _groups(bare)):
                 yield replace(shape, holds_sums=True, row_tiles=row_tiles, warps=warps, group=group)
-    # Adding the sums to global memory on each trip pays only if the trip is long beside that: if it has many more rows
+    # Adding the sums to global memory in each iteration pays only if that is long enough: if it has many more rows
     # than a layer has neurons, or slow products.
     if bare.warps * bare.slabs >= 4 * bare.hidden or not scaled:
         for group in _groups(bare):
-            yield replace(bare, hands_over=True, group=group)  # Unrolled, its code would outgrow the cache.
+            yield replace(bare, buffers_results=True, group=group)  # Unrolled, its code would outgrow the cache.

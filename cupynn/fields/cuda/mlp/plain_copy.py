@@ -7,11 +7,12 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from cupynn.fields.cuda.chunk import Chunk, Gradient
+from cupynn.fields.cuda.chunk import Chunk, Gradient, by_part
 from cupynn.fields.cuda.clear import clear
 from cupynn.fields.cuda.source import Source
 from cupynn.fields.cuda.variant import Variant, mask
 from cupynn.fields.spec.model import Layer, Network
+from cupynn.runtime.arguments import Struct
 from cupynn.runtime.kernel import Kernel, ceil_div, round_up
 
 THREADS = 128
@@ -38,7 +39,9 @@ class PlainCopy:
             self.variant = replace(variant, request=replace(variant.request, params=everything, dparams=dparams))
         self.forward = self._kernel(False, self.variant.request.params)
         self.backward = self._kernel(True, self.variant.request.dparams)
-        self.sum_copies = Source(variant).kernel("mlp/sum_copies.cu", "sum_copies", 512, 512 * variant.real_bytes)
+        self.sum_copies = Source(variant).kernel(
+            "mlp/weights/sum_copies.cu", "sum_copies", 512, 512 * variant.real_bytes
+        )
         self.blocks = ceil_div(32 * max(layer.n_out for layer in network.layers), THREADS), len(network.layers)
 
     def _place(self, layer: Layer) -> Layer:
@@ -63,7 +66,7 @@ class PlainCopy:
         begins, ends = ([column for column in columns if column + side not in columns] for side in (-1, 1))
         ranges = [(begin, end + 1) for begin, end in zip(begins, ends, strict=True)]
         source.table("ColumnRange", "CONSTANT_COLUMNS", ranges or [(0, 0)])  # C++ has no empty arrays.
-        return source.kernel("mlp/plain_copy.cu", "plain_copy", THREADS)
+        return source.kernel("mlp/weights/plain_copy.cu", "plain_copy", THREADS)
 
     def _bytes(self, copies: int) -> int:
         return round_up(copies * self.size * self.variant.real_bytes, ALIGNMENT)
@@ -82,12 +85,16 @@ class PlainCopy:
         for part in variant.request.dparams:
             gradient[part], address = address, address + self._bytes(copies)
             clear(chunk, gradient[part], copies * self.size)
-        chunk.queue.launch(self.forward, self.blocks, *chunk.params, *plain, *[0] * variant.parts)
+        self._launch(self.forward, chunk, plain, [0] * variant.parts)
         return plain, Gradient(gradient, self.size * (copies > 1))
 
     def pull(self, chunk: Chunk, gradient: Gradient, copies: int) -> None:
         for part in gradient.parts:
             if part and copies > 1:
-                chunk.queue.launch(self.sum_copies, ceil_div(self.size, 32), part, self.size, copies)
+                chunk.queue.launch(self.sum_copies, ceil_div(self.size, 32), values=part, size=self.size, copies=copies)
         if self.original.request.dparams:
-            chunk.queue.launch(self.backward, self.blocks, *chunk.params, *gradient.parts, *chunk.dparams)
+            self._launch(self.backward, chunk, gradient.parts, chunk.dparams)
+
+    def _launch(self, kernel: Kernel, chunk: Chunk, plain: list[int], gradient: list[int]) -> None:
+        parameters = Struct(parts=by_part(chunk.params))
+        chunk.queue.launch(kernel, self.blocks, parameters=parameters, plain=by_part(plain), gradient=by_part(gradient))

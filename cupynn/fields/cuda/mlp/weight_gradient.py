@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from cupynn.fields.cuda.chunk import Arguments, Chunk, Gradient, ScratchLayout
+from cupynn.fields.cuda.chunk import Chunk, Gradient, ScratchLayout
 from cupynn.fields.cuda.features import SCALE_BYTES
 from cupynn.fields.cuda.source import Source
 from cupynn.fields.cuda.variant import BLOCK, RESERVED_SHARED_BYTES, Variant
 from cupynn.fields.spec.model import Activation, Layer
+from cupynn.runtime.arguments import Struct
 from cupynn.runtime.kernel import ceil_div
 
 WARPS_ON_A_MULTIPROCESSOR = 8
-MOST_JOBS = 8  # In one launch.
-JOB_ARGUMENTS = 11
+MOST_PROBLEMS = 8  # In one launch.
 LEAST_TILES = 16  # For a block; fewer would spend more on the closing atomics than on the product.
 
 
@@ -29,20 +29,23 @@ class Blocks(NamedTuple):
         """`number_bytes` is the size of all the parts of one value."""
         return cls(layout.reserve(width * BLOCK * number_bytes), width)
 
-    def arguments(self, chunk: Chunk) -> Arguments:
+    def arguments(self, chunk: Chunk) -> Struct:
         """BlockMatrix."""
-        return [chunk.scratch(self.place), self.width]
+        return Struct(blocks=chunk.scratch(self.place), width=self.width)
 
 
-class Job(NamedTuple):
+class Problem(NamedTuple):
+    """One matrix's gradient. A launch takes a group of them."""
+
     deltas: Blocks
     inputs: Blocks
     term_scales: int  # A place in scratch memory.
-    target: tuple[int, int, int, int]  # GradientTarget.
+    target: Struct  # GradientTarget.
 
     @classmethod
-    def of_weights(cls, layer: Layer, deltas: Blocks, inputs: Blocks, term_scales: int) -> Job:
-        target = layer.weights, -1 if layer.bias is None else layer.bias, layer.n_out, layer.n_in
+    def of_weights(cls, layer: Layer, deltas: Blocks, inputs: Blocks, term_scales: int) -> Problem:
+        bias = -1 if layer.bias is None else layer.bias
+        target = Struct(weights=layer.weights, bias=bias, rows=layer.n_out, columns=layer.n_in)
         return cls(deltas, inputs, term_scales, target)
 
 
@@ -55,11 +58,14 @@ def pipeline_stages(variant: Variant, stage_bytes: int, blocks: int) -> int:
 
 
 class WeightGradient:
-    """With `x_padding`, there is one job, whose inputs are not in scratch but are x, then columns of that value."""
+    """With `x_padding`, there is one problem, whose inputs are not in scratch but are x, then columns of that value."""
 
-    def __init__(self, variant: Variant, jobs: Sequence[Job], x_padding: float | None = None) -> None:
+    def __init__(self, variant: Variant, problems: Sequence[Problem], x_padding: float | None = None) -> None:
         self.variant, self.x_padding = variant, x_padding
-        height, width = max(job.deltas.width for job in jobs), max(job.inputs.width for job in jobs)
+        height, width = (
+            max(problem.deltas.width for problem in problems),
+            max(problem.inputs.width for problem in problems),
+        )
         warpgroups = variant.has_warpgroups and min(height, width) > 4
         if warpgroups:
             own_height, own_width, down, across = 2, 8, 4, 2 if width > 8 else 1
@@ -73,7 +79,7 @@ class WeightGradient:
         self.region = down * own_height, across * own_width
         blocks = WARPS_ON_A_MULTIPROCESSOR // (down * across)
         self.most_blocks = blocks * variant.limits.multiprocessors
-        self.batches = [jobs[first : first + MOST_JOBS] for first in range(0, len(jobs), MOST_JOBS)]
+        self.batches = [problems[first : first + MOST_PROBLEMS] for first in range(0, len(problems), MOST_PROBLEMS)]
 
         roomy = variant.scaled and variant.has_room
         terms = max(1, (96 // blocks if roomy else 0) // sum(self.region))
@@ -83,38 +89,50 @@ class WeightGradient:
         source = Source(variant)
         source.scales(Activation("None"))
         source.define(HEIGHT=own_height, WIDTH=own_width, WARPS_ACROSS=across, TERMS_PER_STEP=terms)
-        source.define(STAGES=stages, MIN_BLOCKS=blocks, MOST_JOBS=MOST_JOBS, WARPGROUPS=warpgroups)
+        source.define(STAGES=stages, MIN_BLOCKS=blocks, MOST_PROBLEMS=MOST_PROBLEMS, WARPGROUPS=warpgroups)
         source.define(READS_X=x_padding is not None)
         shared_bytes = stages * stage_bytes + 32 * variant.parts
         self.kernel = source.kernel(
-            "mlp/weight_gradient.cu", "weight_gradient", 32 * down * across, shared_bytes, warpgroups
+            "mlp/weights/weight_gradient.cu", "weight_gradient", 32 * down * across, shared_bytes, warpgroups
         )
 
-    def _regions(self, job: Job) -> int:
-        return ceil_div(job.deltas.width, self.region[0]) * ceil_div(job.inputs.width, self.region[1])
+    def _regions(self, problem: Problem) -> int:
+        return ceil_div(problem.deltas.width, self.region[0]) * ceil_div(problem.inputs.width, self.region[1])
 
-    def _most_shares(self, jobs: Sequence[Job], rows: int) -> int:
-        return max(1, min(self.most_blocks // sum(map(self._regions, jobs)), ceil_div(rows, LEAST_TILES * BLOCK)))
+    def _most_shares(self, problems: Sequence[Problem], rows: int) -> int:
+        return max(1, min(self.most_blocks // sum(map(self._regions, problems)), ceil_div(rows, LEAST_TILES * BLOCK)))
 
     def adders(self, capacity: int) -> int:
-        return max(self._most_shares(jobs, capacity) for jobs in self.batches)
+        return max(self._most_shares(problems, capacity) for problems in self.batches)
 
     def add(self, chunk: Chunk, gradient: Gradient) -> None:
         tiles = ceil_div(chunk.rows, BLOCK)
-        for jobs in self.batches:
-            tiles_per_share = ceil_div(tiles, self._most_shares(jobs, chunk.rows))
-            arguments: Arguments = [tiles, tiles_per_share]
-            for job in jobs:
-                arguments += (
-                    *job.deltas.arguments(chunk),
-                    *job.inputs.arguments(chunk),
-                    *chunk.row_values(job.term_scales),
-                    *job.target,
-                    self._regions(job),
-                )
-            arguments += [0] * (JOB_ARGUMENTS * (MOST_JOBS - len(jobs)))
-            arguments += (*chunk.real_x(), chunk.rows, self.variant.model.n_inputs, float(self.x_padding or 0))
-            blocks = sum(map(self._regions, jobs)), ceil_div(tiles, tiles_per_share)
+        x = Struct(
+            x=chunk.real_x(), rows=chunk.rows, columns=self.variant.model.n_inputs, padding=float(self.x_padding or 0)
+        )
+        for problems in self.batches:
+            tiles_per_share = ceil_div(tiles, self._most_shares(problems, chunk.rows))
+            described = [self._arguments(chunk, problem) for problem in problems]
+            described += described[-1:] * (MOST_PROBLEMS - len(problems))  # No block reaches these.
+            blocks = sum(map(self._regions, problems)), ceil_div(tiles, tiles_per_share)
             for part, address in enumerate(gradient.parts):
                 if address:
-                    chunk.queue.launch(self.kernel, blocks, address, gradient.stride, part, *arguments)
+                    chunk.queue.launch(
+                        self.kernel,
+                        blocks,
+                        gradient=gradient.copies(part),
+                        part=part,
+                        tiles=tiles,
+                        tiles_per_share=tiles_per_share,
+                        problems=described,
+                        x=x,
+                    )
+
+    def _arguments(self, chunk: Chunk, problem: Problem) -> Struct:
+        return Struct(
+            deltas=problem.deltas.arguments(chunk),
+            inputs=problem.inputs.arguments(chunk),
+            term_scales=chunk.row_values(problem.term_scales),
+            target=problem.target,
+            regions=self._regions(problem),
+        )

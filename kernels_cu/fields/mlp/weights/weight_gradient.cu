@@ -3,23 +3,23 @@
 // WARPS_ACROSS wide. The more matrices a launch has, the longer each share is, and the fewer atomics there are at the
 // end.
 //
-// Generated: HEIGHT, WIDTH, WARPS_ACROSS, TERMS_PER_STEP, STAGES, WARPGROUPS, MOST_JOBS, READS_X, MIN_BLOCKS.
+// Generated: HEIGHT, WIDTH, WARPS_ACROSS, TERMS_PER_STEP, STAGES, WARPGROUPS, MOST_PROBLEMS, READS_X, MIN_BLOCKS.
 #include "generated.cuh"
-#include "fields/mlp/gradient_slice.cuh"
+#include "fields/mlp/weights/gradient_slice.cuh"
 #include "fields/mlp/inputs.cuh"
 #include "fields/mlp/pipeline.cuh"
 
 constexpr int REGION_HEIGHT = WARPS / WARPS_ACROSS * HEIGHT, REGION_WIDTH = WARPS_ACROSS * WIDTH;
 constexpr int TERMS_AT_ONCE = WARPGROUPS ? TERMS_PER_STEP : 1;
 
-struct Job {
+struct Problem {
     BlockMatrix deltas, inputs;
     RowValues term_scales;
     GradientTarget target;
     int64 regions;
 };
 
-// With READS_X, the only job's inputs are x itself, and padding. A copy as blocks would double the traffic.
+// With READS_X, the only problem's inputs are x itself, and padding. A copy as blocks would double the traffic.
 struct PaddedX {
     Matrix<Real> x;  // Its pairs are aligned.
     int64 rows, columns;
@@ -42,7 +42,7 @@ struct Arguments {
     GradientCopies gradient;
     int64 part;  // The top one, where there are scales.
     int64 tiles, tiles_per_share;
-    Job jobs[MOST_JOBS];
+    Problem problems[MOST_PROBLEMS];
     PaddedX x;
 };
 
@@ -81,14 +81,15 @@ DEVICE float largest_term_scale(const RowValues& scales, int64 first_row, int ro
 KERNEL(weight_gradient, Arguments, MIN_BLOCKS) {
     Shared& shared = shared_memory<Shared>();
     int index = 0, region = blockIdx.x;
-    while (region >= args.jobs[index].regions) region -= args.jobs[index++].regions;
-    const Job job = args.jobs[index];
-    const int height = job.deltas.width, width = job.inputs.width, across = ceil_div(width, REGION_WIDTH);
+    while (region >= args.problems[index].regions) region -= args.problems[index++].regions;
+    const Problem problem = args.problems[index];
+    const int height = problem.deltas.width, width = problem.inputs.width, across = ceil_div(width, REGION_WIDTH);
     const int region_m = region / across * REGION_HEIGHT, region_n = region % across * REGION_WIDTH;
     const int own_m = warp_id() % (WARPS / WARPS_ACROSS) * HEIGHT, own_n = warp_id() / (WARPS / WARPS_ACROSS) * WIDTH;
     const int64 first_tile = blockIdx.y * args.tiles_per_share;
     const int tiles = smaller(args.tiles_per_share, args.tiles - first_tile);
-    const float largest = SCALED ? largest_term_scale(job.term_scales, first_tile * BLOCK, tiles * BLOCK, shared) : 1;
+    const float largest =
+        SCALED ? largest_term_scale(problem.term_scales, first_tile * BLOCK, tiles * BLOCK, shared) : 1;
     const int wanted = SCALED ? TOP : args.part;
     int part;  // Of the deltas.
     float scale = largest;  // Of the sums.
@@ -101,14 +102,14 @@ KERNEL(weight_gradient, Arguments, MIN_BLOCKS) {
             }
             return;
         }
-        const Block* inputs = &job.inputs.block(first_tile, quotient(wanted, part), 0);
+        const Block* inputs = &problem.inputs.block(first_tile, quotient(wanted, part), 0);
         copy_blocks<TERMS_PER_STEP * REGION_WIDTH>(stage.inputs, inputs, [&](uint32 i) {
             const int tile = step * TERMS_PER_STEP + i / REGION_WIDTH, n = region_n + i % REGION_WIDTH;
             return tile < tiles && n < width ? tile * PARTS * width + n : -1;
         });
     };
     const auto fetch = [&](int step, Stage& stage) {
-        const Block* deltas = &job.deltas.block(first_tile, part, 0);
+        const Block* deltas = &problem.deltas.block(first_tile, part, 0);
         copy_blocks<TERMS_PER_STEP * REGION_HEIGHT>(stage.deltas, deltas, [&](uint32 i) {
             const int tile = step * TERMS_PER_STEP + i / REGION_HEIGHT, m = region_m + i % REGION_HEIGHT;
             return tile < tiles && m < height ? tile * PARTS * height + m : -1;
@@ -119,14 +120,14 @@ KERNEL(weight_gradient, Arguments, MIN_BLOCKS) {
             const int64 first_row = (first_tile + smaller(tile, tiles - 1)) * BLOCK;
             #pragma unroll
             for (int i = 0; i <= SCALES_BIASES; ++i) {
-                const float* scales = &job.term_scales.at(first_row + row, i ? PARTS : part);
+                const float* scales = &problem.term_scales.at(first_row + row, i ? PARTS : part);
                 copy_async(&stage.scales[threadIdx.x / 4][i][row], scales, tile < tiles);
             }
         }
     };
 
     GradientSlice<HEIGHT, WIDTH> slice = {};
-    const bool has_bias = job.target.bias >= 0 && region_n + own_n == 0;
+    const bool has_bias = problem.target.bias >= 0 && region_n + own_n == 0;
     const bool has_work = (WARPGROUPS || region_m + own_m < height) && region_n + own_n < width;
     const auto use = [&](int, const Stage& stage) {
         if (!has_work) return;
@@ -157,5 +158,5 @@ KERNEL(weight_gradient, Arguments, MIN_BLOCKS) {
         }
         run_pipeline<WARPGROUPS>(shared.stages, ceil_div(tiles, TERMS_PER_STEP), fetch, use);
     }
-    slice.add_to(args.gradient.copy(blockIdx.y), job.target, region_m + own_m, region_n + own_n, scale);
+    slice.add_to(args.gradient.copy(blockIdx.y), problem.target, region_m + own_m, region_n + own_n, scale);
 }

@@ -1,7 +1,7 @@
 // How the weights reach shared memory. Every launch rounds the parameters anew, so no 16-bit copy can be stale.
 #pragma once
 #include "fields/mlp/coordinates.cuh"
-#include "fields/mlp/fused_shape.cuh"
+#include "fields/mlp/fused/shape.cuh"
 #include "fields/mlp/pipeline.cuh"
 
 struct alignas(16) Biases {
@@ -66,7 +66,7 @@ struct HeldWeights {
         return {matrix(layer), !BACKWARD ? WIDTH : layer ? HIDDEN_BLOCKS : INPUT_BLOCKS, first, k};
     }
 
-    DEVICE void end_trip() {}
+    DEVICE void end_tiles() {}
     DEVICE void finish() {}
 
 private:
@@ -75,8 +75,8 @@ private:
     }
 };
 
-// For a network too large to hold, the weights pass through a ring of stages, again on each trip. pack_weights.cu has
-// laid them out in STEPS steps, in the order of their use, with each panel at a multiple of its size.
+// For a network too large to hold, the weights pass through a ring of stages, again in each iteration. pack_weights.cu
+// has laid them out in STEPS steps, in the order of their use, with each panel at a multiple of its size.
 template <int STEPS, int STEP_BLOCKS, int RING>
 struct PassingWeights {
     struct Storage { Block stages[RING][STEP_BLOCKS]; };
@@ -101,7 +101,7 @@ struct PassingWeights {
         return {storage.stages[stage] + used - SIZE, PITCH, 0, 0};
     }
 
-    DEVICE void end_trip() { used = STEP_BLOCKS; }
+    DEVICE void end_tiles() { used = STEP_BLOCKS; }
     DEVICE void finish() { wait_for_copies<0>(); }
 
 private:

@@ -1,13 +1,14 @@
 // A whole network, forward and backward, on tensor cores. A warp owns ROW_TILES tiles of 16 rows, and carries them
 // through every layer in registers. Blocks stay resident until the batch is done.
 //
-// Generated: Inputs, Weights, Gradient, KEEP, HANDS_OVER, WALKS_INPUTS, GRADIENT_READS_X, WANTS_INPUT_GRADIENT,
+// Generated: Inputs, Weights, Gradient, KEEP, BUFFERS_RESULTS, WALKS_INPUTS, GRADIENT_READS_X, WANTS_INPUT_GRADIENT,
 // MIN_BLOCKS.
+#pragma once
 #include "generated.cuh"
-#include "fields/mlp/fused_gradient.cuh"
-#include "fields/mlp/fused_inputs.cuh"
-#include "fields/mlp/fused_kept.cuh"
-#include "fields/mlp/fused_weights.cuh"
+#include "fields/mlp/fused/gradient.cuh"
+#include "fields/mlp/fused/inputs.cuh"
+#include "fields/mlp/fused/kept.cuh"
+#include "fields/mlp/fused/weights.cuh"
 
 constexpr bool HAS_GRADIENT = !is_same<Gradient, NoGradient>;
 
@@ -17,7 +18,7 @@ constexpr bool WRITES_INPUTS_EARLY = WRITES_EARLY && !GRADIENT_READS_X;
 
 // Registers can only be indexed by constants. Elsewhere a loop keeps the code small, and quick to compile.
 constexpr int LAYER_UNROLL = Gradient::INDEXES_REGISTERS ? larger(MIDDLE_LAYERS, 1) : 1;
-constexpr int COLUMN_UNROLL = HANDS_OVER ? 1 : HIDDEN_BLOCKS / GROUP;
+constexpr int COLUMN_UNROLL = BUFFERS_RESULTS ? 1 : HIDDEN_BLOCKS / GROUP;
 
 struct Arguments {
     Inputs inputs;
@@ -30,11 +31,11 @@ struct Arguments {
     Gradient::Arguments gradient;
 };
 
-// With HANDS_OVER, a layer's result waits in memory until its input is done with, so that a loop can compute it and
-// only one of the two takes registers. Beside a resident gradient's stage there is no room, so it borrows other
+// With BUFFERS_RESULTS, a layer's result waits in memory until its input is done with, so that a loop can compute it
+// and only one of the two takes registers. Beside a resident gradient's stage there is no room, so it borrows other
 // buffers.
-constexpr bool BORROWS = HANDS_OVER && HAS_GRADIENT && !WRITES_EARLY;
-struct Handover { Block blocks[WARPS][LAYER_BLOCKS]; };
+constexpr bool BORROWS = BUFFERS_RESULTS && HAS_GRADIENT && !WRITES_EARLY;
+struct ResultBuffer { Block blocks[WARPS][LAYER_BLOCKS]; };
 
 struct Shared {
     Weights::Storage weights;
@@ -42,15 +43,16 @@ struct Shared {
     SplitWeights<> split_weights;
     Gradient::Storage gradient;
     KeptStorage<KEEP> kept;
-    Choose<HANDS_OVER && !BORROWS, Handover, NoStorage> handover;
+    Choose<BUFFERS_RESULTS && !BORROWS, ResultBuffer, NoStorage> result_buffer;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-// One warp's trip through the network. It is a template only so that `if constexpr` discards what does not apply.
+// One iteration of a warp: its tiles go through the whole network. It is a template only so that `if constexpr`
+// discards what does not apply.
 template <class Storage>
-class Trip {
+class WarpTiles {
 public:
-    DEVICE Trip(const Arguments& args, Storage& shared, Weights& weights, Gradient& gradient, int64 tile)
+    DEVICE WarpTiles(const Arguments& args, Storage& shared, Weights& weights, Gradient& gradient, int64 tile)
         : args(args), shared(shared), weights(weights), gradient(gradient), tile(tile) {}
 
     // Returns this lane's share of a named loss.
@@ -75,7 +77,7 @@ public:
             }
             backward_first_layer(deltas);
         }
-        weights.end_trip();
+        weights.end_tiles();
         return loss;
     }
 
@@ -105,7 +107,7 @@ private:
             args.outputs.cotangents.prefetch_row(own_row(args.rows, tile));
             if constexpr (!WALKS_INPUTS) args.inputs.prefetch_tiles(args.rows, tile + gridDim.x * WARPS * ROW_TILES);
         }
-        gradient.begin_trip(tile);
+        gradient.begin_tiles(tile);
     }
 
     struct SplitRows { Fragment at[ROW_TILES][larger(COORDINATE_BLOCKS, 1)]; };
@@ -138,7 +140,7 @@ private:
         const SplitRows coordinates = load_coordinates();
         begin();
         if constexpr (WRITES_INPUTS_EARLY) inputs.write_to(gradient.inputs(0));
-        return collect(handover(gradient.inputs(1)), [&](int first, const auto& put) {
+        return collect(result_buffer(gradient.inputs(1)), [&](int first, const auto& put) {
             auto sums = product<false, GROUP, Inputs::ALL_VARY>(0, first, inputs);
             add_low_parts(sums, first, coordinates);
             activate_all(0, first, sums, put);
@@ -191,24 +193,24 @@ private:
         else return kept(layer).get(r, column);
     }
 
-    DEVICE Block* handover(Block* borrowed) const {
-        if constexpr (HANDS_OVER && !BORROWS) return shared.handover.blocks[warp_id()];
+    DEVICE Block* result_buffer(Block* borrowed) const {
+        if constexpr (BUFFERS_RESULTS && !BORROWS) return shared.result_buffer.blocks[warp_id()];
         else return borrowed;
     }
 
     // Gathers a hidden layer from the blocks that produce(first column, put) gives to put(r, column, block).
     template <class Produce>
-    DEVICE Rows<HIDDEN_BLOCKS> collect(Block* handover, const Produce& produce) {
+    DEVICE Rows<HIDDEN_BLOCKS> collect(Block* result_buffer, const Produce& produce) {
         Rows<HIDDEN_BLOCKS> rows;
-        const BlockMatrix waiting{handover, HIDDEN_BLOCKS};  // NVRTC 12.1 cannot parse this as a temporary below.
+        const BlockMatrix waiting{result_buffer, HIDDEN_BLOCKS};  // NVRTC 12.1 cannot parse this as a temporary below.
         #pragma unroll (COLUMN_UNROLL)
         for (int first = 0; first < HIDDEN_BLOCKS; first += GROUP) {
             produce(first, [&](int r, int column, const Parts<Fragment>& block) {
-                if constexpr (HANDS_OVER) waiting.put(r, column, block);
+                if constexpr (BUFFERS_RESULTS) waiting.put(r, column, block);
                 else rows.at[r][column] = block;
             });
         }
-        if constexpr (HANDS_OVER) rows.read_from(handover);
+        if constexpr (BUFFERS_RESULTS) rows.read_from(result_buffer);
         return rows;
     }
 
@@ -237,7 +239,7 @@ private:
     }
 
     DEVICE Rows<HIDDEN_BLOCKS> forward_layer(int layer, const Rows<HIDDEN_BLOCKS>& inputs) {
-        return collect(handover(gradient.inputs(1)), [&](int first, const auto& put) {
+        return collect(result_buffer(gradient.inputs(1)), [&](int first, const auto& put) {
             activate_all(layer, first, product<false, GROUP>(layer, first, inputs), put);
         });
     }
@@ -276,7 +278,8 @@ private:
     // From one layer's deltas to those of the layer before.
     template <bool ALL_VARY = true, int WIDTH>
     DEVICE Rows<HIDDEN_BLOCKS> backward_layer(int layer, const Rows<WIDTH>& deltas) {
-        const Rows<HIDDEN_BLOCKS> earlier = collect(handover(kept(layer - 1).blocks), [&](int first, const auto& put) {
+        Block* buffer = result_buffer(kept(layer - 1).blocks);
+        const Rows<HIDDEN_BLOCKS> earlier = collect(buffer, [&](int first, const auto& put) {
             Parts<Fragment> recalled[GROUP * ROW_TILES];  // Asked for first, so that the product hides the wait.
             #pragma unroll
             for (int i = 0; i < GROUP * ROW_TILES; ++i) {
@@ -302,7 +305,7 @@ private:
         gradient.begin_layer(0, deltas);
         if constexpr (HAS_GRADIENT && !WRITES_EARLY) load_inputs().write_to(gradient.inputs(0));
         if constexpr (WANTS_INPUT_GRADIENT) {
-            #pragma unroll (HANDS_OVER || WALKS_INPUTS ? 1 : INPUT_BLOCKS)
+            #pragma unroll (BUFFERS_RESULTS || WALKS_INPUTS ? 1 : INPUT_BLOCKS)
             for (int column = 0; column < INPUT_BLOCKS; ++column) {
                 const auto sums = product<true, 1>(0, column, deltas);
                 #pragma unroll
@@ -315,7 +318,8 @@ private:
     }
 };
 
-KERNEL(fused_network, Arguments, MIN_BLOCKS) {
+// The whole block must call it.
+DEVICE void run_network(const Arguments& args) {
     constexpr int BLOCK_TILES = WARPS * ROW_TILES;
     Shared& shared = shared_memory<Shared>();
     Weights weights(shared.weights, args.parameters, args.packed_weights);
@@ -325,7 +329,7 @@ KERNEL(fused_network, Arguments, MIN_BLOCKS) {
     Gradient gradient(args.gradient, shared.gradient);
     Real loss = 0;
     for (int64 first = blockIdx.x * BLOCK_TILES; first * BLOCK < args.rows; first += gridDim.x * BLOCK_TILES) {
-        loss += Trip<Shared>(args, shared, weights, gradient, first + warp_id() * ROW_TILES).run();
+        loss += WarpTiles<Shared>(args, shared, weights, gradient, first + warp_id() * ROW_TILES).run();
     }
     weights.finish();
     gradient.finish();

@@ -1,11 +1,11 @@
 // Features to scaled blocks, for layer.cu. A warp owns a tile.
 //
-// Generated: Source (Features, or DirectFeatures), LAYERS, DEPTH.
+// Generated: Inputs (Features, or DirectFeatures), LAYERS, DEPTH.
 #include "generated.cuh"
 #include "fields/mlp/inputs.cuh"
 
 struct Arguments {
-    Source features;
+    Inputs features;
     int64 rows;
     const Real* parameters;
     RowValues forward;

@@ -2,8 +2,8 @@
 // `inputs(layer)`. Going backward, it calls begin_backward for the last layer and begin_layer for each other, with its
 // deltas, and end_layer once its input is written.
 #pragma once
-#include "fields/mlp/fused_shape.cuh"
-#include "fields/mlp/gradient_slice.cuh"
+#include "fields/mlp/fused/shape.cuh"
+#include "fields/mlp/weights/gradient_slice.cuh"
 
 constexpr int input_blocks(int layer) { return layer ? HIDDEN_BLOCKS : INPUT_BLOCKS; }
 
@@ -19,7 +19,7 @@ struct NoGradient {
 
     DEVICE NoGradient(const Arguments&, Storage&) {}
     DEVICE Block* inputs(int) const { return nullptr; }
-    DEVICE void begin_trip(int64) {}
+    DEVICE void begin_tiles(int64) {}
     DEVICE void begin_backward(const BackwardStart&, const RowScales&) {}
     DEVICE void begin_layer(int, const Rows<HIDDEN_BLOCKS>&) {}
     DEVICE void end_layer(int) {}
@@ -46,7 +46,7 @@ struct StreamedGradient {
                      : args.inputs + tile * PARTS * INPUT_BLOCKS;
     }
 
-    DEVICE void begin_trip(int64 first_tile) { tile = first_tile; }
+    DEVICE void begin_tiles(int64 first_tile) { tile = first_tile; }
 
     DEVICE void begin_backward(const BackwardStart& start, const RowScales& forward) {
         #pragma unroll
@@ -66,12 +66,12 @@ struct StreamedGradient {
 };
 
 // How a block's warps share a gradient of M x N blocks: in slices as square as can be, since a slice loads a fragment
-// for each of its rows and columns. Warps that are left over take turns with the batch's rows.
+// for each of its rows and columns. Warps that are left over each take a share of the rows.
 struct Split {
-    int down = 1, across = 1, turns = WARPS;
+    int down = 1, across = 1, shares = WARPS;
 
     constexpr Split(int m, int n) {
-        for (; turns > 1 && ceil_div(m, down) * ceil_div(n, across) > 1; turns /= 2) {
+        for (; shares > 1 && ceil_div(m, down) * ceil_div(n, across) > 1; shares /= 2) {
             (ceil_div(m, down) >= ceil_div(n, across) ? down : across) *= 2;
         }
     }
@@ -79,7 +79,7 @@ struct Split {
 
 // The warps stage their inputs and deltas in shared memory, and each sums one slice of every layer's gradient in
 // registers. With EVERY_LAYER, each layer's input has a stage of its own. With HOLDS_SUMS, the sums stay in registers
-// over all the rows that the block ever sees; without, they go to global memory after each layer of each trip.
+// over all the rows that the block ever sees; without, they go to global memory after each layer of each iteration.
 template <bool EVERY_LAYER, bool HOLDS_SUMS>
 struct ResidentGradient {
     static constexpr bool INDEXES_REGISTERS = HOLDS_SUMS;
@@ -109,25 +109,25 @@ struct ResidentGradient {
 
     template <int M, int N>
     struct LayerGradient {
-        static constexpr int DOWN = Split(M, N).down, ACROSS = Split(M, N).across, TURNS = Split(M, N).turns;
-        static constexpr int HEIGHT = ceil_div(M, DOWN), WIDTH = ceil_div(N, ACROSS), TILES = TERMS / PARTS / TURNS;
+        static constexpr int DOWN = Split(M, N).down, ACROSS = Split(M, N).across, SHARES = Split(M, N).shares;
+        static constexpr int HEIGHT = ceil_div(M, DOWN), WIDTH = ceil_div(N, ACROSS), TILES = TERMS / PARTS / SHARES;
         GradientSlice<HEIGHT, WIDTH> slice = {};
 
         static DEVICE int first_m() { return warp_id() % DOWN * HEIGHT; }
         static DEVICE int first_n() { return warp_id() / DOWN % ACROSS * WIDTH; }
-        static DEVICE int turn() { return warp_id() / (DOWN * ACROSS); }
+        static DEVICE int share() { return warp_id() / (DOWN * ACROSS); }
 
         // Blocks past the matrix's edge repeat the last one, and are dropped in the end.
         template <int SIZE, int SLICES>
         static DEVICE int within(int block) { return SIZE % SLICES ? smaller(block, SIZE - 1) : block; }
 
         DEVICE void add_term(Storage& stage, int layer, int tile, int part) {
-            const Block* left = stage.deltas_of(layer) + ((turn() * TILES + tile) * PARTS + part) * M;
-            const Block* right = stage.inputs_of(layer) + ((turn() * TILES + tile) * PARTS + quotient(TOP, part)) * N;
+            const Block* left = stage.deltas_of(layer) + ((share() * TILES + tile) * PARTS + part) * M;
+            const Block* right = stage.inputs_of(layer) + ((share() * TILES + tile) * PARTS + quotient(TOP, part)) * N;
             slice.template add<1>(
                 [&](int, int m) { return load_left<true>(left[within<M, DOWN>(first_m() + m)]); },
                 [&](int, int n) -> const Block& { return right[within<N, ACROSS>(first_n() + n)]; },
-                [&](int) { return stage.ones + (turn() * TILES + tile) * BLOCK; }, HAS_BIAS && part == TOP);
+                [&](int) { return stage.ones + (share() * TILES + tile) * BLOCK; }, HAS_BIAS && part == TOP);
         }
 
         DEVICE void add(Storage& stage, int layer) {
@@ -151,7 +151,7 @@ struct ResidentGradient {
 
         DEVICE void add_to(const GradientCopies& gradient, const Layer& layer, float scale) const {
             const GradientTarget target = {layer.weights, HAS_BIAS ? layer.bias : -1, layer.n_out, layer.n_in};
-            slice.add_to(gradient.copy(turn() * gridDim.x + blockIdx.x), target, first_m(), first_n(), scale);
+            slice.add_to(gradient.copy(share() * gridDim.x + blockIdx.x), target, first_m(), first_n(), scale);
         }
     };
 
@@ -161,14 +161,14 @@ struct ResidentGradient {
     LayerGradient<HIDDEN_BLOCKS, HIDDEN_BLOCKS> middle[HOLDS_SUMS ? larger(MIDDLE_LAYERS, 1) : 1];
     LayerGradient<OUTPUT_BLOCKS, HIDDEN_BLOCKS> last;
     float scale = SMALLEST_TERM_SCALE;  // Of the sums: the largest of any term so far.
-    Number last_scales, hidden_scales;  // Of each part on this trip, in the last layer and in the others.
+    Number last_scales, hidden_scales;  // Of each part in this iteration, in the last layer and in the others.
     Pair<Operand> factors[ROW_TILES][PARTS][2];  // From each row's scale to the one in use.
 
     DEVICE ResidentGradient(const Arguments& args, Storage& stage) : args(args), stage(stage) {}
 
     DEVICE Block* inputs(int layer) const { return stage.inputs_of(layer) + warp_id() * SLABS * input_blocks(layer); }
 
-    DEVICE void begin_trip(int64) { sync_block(); }  // The last trip's first layer has been summed.
+    DEVICE void begin_tiles(int64) { sync_block(); }  // The last iteration's first layer has been summed.
 
     DEVICE void begin_backward(const BackwardStart& start, const RowScales& forward) {
         #pragma unroll

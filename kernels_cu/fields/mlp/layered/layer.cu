@@ -1,9 +1,10 @@
-// One layer of a network of any size, in any precision, in either direction: a tiled product with a fused ending.
+// One layer of a network of any size, in any precision, in either direction: a tiled product with a fused epilogue.
 // A warp owns ROW_TILES tiles (every part of them) by COLUMNS blocks; a block's warps form a grid WARPS_ACROSS wide.
 //
-// Generated: Ending, ROW_TILES, COLUMNS, WARPS_ACROSS, DEPTH_PER_STEP, STAGES, WARPGROUPS, PARAMETER_PARTS, MIN_BLOCKS.
+// Generated: Epilogue, ROW_TILES, COLUMNS, WARPS_ACROSS, DEPTH_PER_STEP, STAGES, WARPGROUPS, PARAMETER_PARTS,
+// MIN_BLOCKS.
 #include "generated.cuh"
-#include "fields/mlp/layer_endings.cuh"
+#include "fields/mlp/layered/epilogues.cuh"
 #include "fields/mlp/pipeline.cuh"
 #include "fields/mlp/products.cuh"
 
@@ -19,7 +20,7 @@ struct Product {
 struct Arguments {
     Product products[2];
     int64 width;  // Of the result, in blocks.
-    Ending ending;
+    Epilogue epilogue;
 };
 
 struct Stage {
@@ -78,15 +79,15 @@ KERNEL(layer, Arguments, MIN_BLOCKS) {
     for (int r = 0; r < ROW_TILES; ++r) {
         const int64 tile = first_tile + warp_id() / WARPS_ACROSS * ROW_TILES + r;
         const int column = first_column + warp_id() % WARPS_ACROSS * COLUMNS;
-        const auto scales = args.ending.scales(tile);
-        decltype(args.ending.recall(0, 0)) recalled[COLUMNS];
+        const auto scales = args.epilogue.scales(tile);
+        decltype(args.epilogue.recall(0, 0)) recalled[COLUMNS];
         #pragma unroll
         for (int n = 0; n < COLUMNS; ++n) {
-            recalled[n] = args.ending.recall(tile, smaller(column + n, int(args.width) - 1));
+            recalled[n] = args.epilogue.recall(tile, smaller(column + n, int(args.width) - 1));
         }
         #pragma unroll
         for (int n = 0; n < COLUMNS; ++n) {
-            if (column + n < args.width) args.ending.finish(tile, column + n, sums[r][n], scales, recalled[n]);
+            if (column + n < args.width) args.epilogue.finish(tile, column + n, sums[r][n], scales, recalled[n]);
         }
     }
 }

@@ -3,7 +3,7 @@
 // Generated: N_INPUTS, WANTED_DX.
 #pragma once
 #include "fields/encodings/bases.cuh"
-#include "fields/mlp/fused_shape.cuh"
+#include "fields/mlp/fused/shape.cuh"
 
 // From an encoding's own kernels.
 struct EncodedInputs {

@@ -4,7 +4,7 @@
 //
 // Generated: Settings, COLUMN (the grid's first), GROUP, CAPACITY (in entries), SCATTERS, Cotangent.
 #include "generated.cuh"
-#include "fields/encodings/cell.cuh"
+#include "fields/encodings/grid/cell.cuh"
 #include "fields/encodings/table_gradients.cuh"
 
 constexpr int GROUPS = Settings::FEATURES / GROUP, ALIGNMENT = smaller(Settings::ALIGNMENT, GROUP);
@@ -22,7 +22,7 @@ struct Arguments {
     Choose<SCATTERS, Scatter, Features> work;
 };
 
-struct Job {
+struct SharedLevel {
     const EncodingArguments& encoding;
     Table& table = shared_memory<Table>();
     const int l = blockIdx.x / GROUPS, first_feature = blockIdx.x % GROUPS * GROUP;
@@ -109,4 +109,4 @@ struct Job {
     }
 };
 
-KERNEL(shared_tables, Arguments, 1) { Job{args.encoding}.run(args.work); }
+KERNEL(shared_tables, Arguments, 1) { SharedLevel{args.encoding}.run(args.work); }

@@ -2,7 +2,7 @@
 //
 // Generated: KEEP.
 #pragma once
-#include "fields/mlp/fused_shape.cuh"
+#include "fields/mlp/fused/shape.cuh"
 
 enum class Keep {
     Nothing,    // There is no backward pass.

@@ -3,8 +3,8 @@
 // A grid's Settings: BEGIN, DIMS, FEATURES, LEVELS, ALIGNMENT (of entries, in values), HASH, STOCHASTIC, Interpolation
 // and level(l).
 #pragma once
-#include "fields/encodings/hashes.cuh"
-#include "fields/encodings/interpolations.cuh"
+#include "fields/encodings/grid/hashes.cuh"
+#include "fields/encodings/grid/interpolations.cuh"
 #include "fields/encodings/sample.cuh"
 
 template <class Settings>

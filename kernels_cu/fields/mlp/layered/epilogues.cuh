@@ -24,8 +24,9 @@ struct Bias {
     }
 };
 
-// What both forward endings add to a product: the bias, and the coordinates' low parts if the layer reads the features.
-struct ForwardEnding {
+// What both forward epilogues add to a product: the bias, and the coordinates' low parts if the layer reads the
+// features.
+struct ForwardEpilogue {
     Bias bias;
     Matrix<Real> x;
     int64 rows;
@@ -45,7 +46,7 @@ struct ForwardEnding {
     }
 };
 
-struct ToHiddenValues : ForwardEnding {
+struct ToHiddenValues : ForwardEpilogue {
     BlockMatrix values, kept;  // `kept` is null if no backward pass follows, or if it can use `values`.
 
     DEVICE void finish(int64 tile, int column, Parts<Sums>& sums, const Scales& scales, int) const {
@@ -56,7 +57,7 @@ struct ToHiddenValues : ForwardEnding {
     }
 };
 
-struct ToOutputSums : ForwardEnding {
+struct ToOutputSums : ForwardEpilogue {
     BlockMatrixOf<Real> result;
 
     DEVICE void finish(int64 tile, int column, Parts<Sums>& sums, const Scales& scales, int) const {

@@ -1,6 +1,6 @@
 // Multiresolution grids, with their tables in global memory.
 #pragma once
-#include "fields/encodings/cell.cuh"
+#include "fields/encodings/grid/cell.cuh"
 
 template <class Settings>
 struct Grid {
