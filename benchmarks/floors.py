@@ -15,7 +15,6 @@ from __future__ import annotations
 from benchmarks.workloads import LOSSES, WORKLOADS, Workload, eikonal, poisson, squared_error, uniform
 from cupynn.apps.sdf.training import GPU_RECIPE, Recipe
 from cupynn.fields.spec.layout import build_model
-from cupynn.fields.spec.views import grids
 
 COPY_BYTES_PER_MS = {"H100": 3.0e9, "H200": 4.2e9}  # Counting reads and writes.
 MATRIX_FLOPS_PER_MS = 790e9  # Large products in half, on either card.
@@ -55,7 +54,7 @@ def stages(row: str, card: str) -> dict[str, float] | None:
     model = build_model(workload.n_inputs, workload.n_outputs, workload.encoding, workload.network)
     trains = kind != "infer"
     weights = sum(layer.n_in * layer.n_out for layer in model.network.layers) if model.network else 0
-    corners = workload.batch * sum(len(grid.levels) * 2**grid.n_dims for grid in grids(model))
+    corners = workload.batch * sum(len(encoding.tables) * encoding.corners for encoding in model.trainable)
     step = {
         "batch": 4 * workload.batch * (workload.n_inputs + workload.n_outputs) / copy_rate,
         "matrices": 2 * weights * workload.batch * (_products(name, workload) if trains else 1) / MATRIX_FLOPS_PER_MS,

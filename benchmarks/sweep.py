@@ -22,8 +22,7 @@ import cupynn as cn
 from benchmarks.measure import on_gpu, release_memory
 from benchmarks.rows import Step
 from benchmarks.timing import milliseconds_per_step
-from cupynn.fields.spec.model import Grid
-from cupynn.fields.spec.views import grids
+from cupynn.fields.encodings.grid.encoding import Grid
 
 OUTPUTS = 16
 PRECISIONS = ("float16", "bfloat16", "float32", "float64")
@@ -100,7 +99,7 @@ def torch_steps(point: Point, field: cn.Field) -> tuple[Step, Step]:
     import torch
 
     precision, dtype = getattr(torch, point.precision), getattr(torch, field.params.dtype.name)
-    grid = next(iter(grids(field._model)), None)
+    grid = next((each for each in field._model.trainable if isinstance(each, Grid)), None)
     encode, tables = _torch_grid(grid, dtype) if grid else (lambda x: x, [])
     widths = [grid.width if grid else point.inputs, *[point.width] * point.depth, OUTPUTS]
     linears = [torch.nn.Linear(*shape, bias=False, device="cuda", dtype=dtype) for shape in pairwise(widths)]

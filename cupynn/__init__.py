@@ -1,4 +1,4 @@
-"""Neural fields as run-time-compiled CUDA kernels, with correct derivatives of any order."""
+"""Neural fields as run-time-compiled CUDA kernels, with correct higher derivatives."""
 
 import sys as _sys
 
@@ -6,23 +6,10 @@ from cupynn import _moved
 from cupynn import autodiff as _autodiff
 from cupynn._version import __version__
 from cupynn.autodiff import *  # noqa: F403 (arrays, their functions and the transforms)
+from cupynn.fields import encodings as _encodings
+from cupynn.fields.encodings import *  # noqa: F403
 from cupynn.fields.field import Field, load
-from cupynn.fields.spec.config import (
-    MLP,
-    NRC,
-    Composite,
-    DenseGrid,
-    Empty,
-    Frequency,
-    HashGrid,
-    Identity,
-    OneBlob,
-    Sine,
-    Softplus,
-    SphericalHarmonics,
-    TiledGrid,
-    TriangleWave,
-)
+from cupynn.fields.spec.config import MLP, Sine, Softplus
 from cupynn.training import losses, optimizers
 from cupynn.training.optimizers.adam import Adam
 from cupynn.training.optimizers.schedules import CosineDecay
@@ -31,8 +18,7 @@ from cupynn.training.trainer import Trainer
 __all__ = ["__version__"]
 __all__ += _autodiff.__all__
 __all__ += ["MLP", "Field", "Sine", "Softplus", "load"]
-__all__ += ["DenseGrid", "HashGrid", "TiledGrid"]
-__all__ += ["NRC", "Composite", "Empty", "Frequency", "Identity", "OneBlob", "SphericalHarmonics", "TriangleWave"]
+__all__ += _encodings.__all__
 __all__ += ["Adam", "CosineDecay", "Trainer", "losses", "optimizers"]
 
 _moved.keep_old_paths(_sys.modules[__name__])

@@ -21,7 +21,7 @@ from cupynn.fields.spec.config import EncodingLike, NetworkLike
 from cupynn.fields.spec.dicts import FIELD_KEYS, parse_encoding, parse_network
 from cupynn.fields.spec.layout import build_model
 from cupynn.fields.spec.model import Model
-from cupynn.fields.spec.views import blocks, grids
+from cupynn.fields.spec.views import blocks
 from cupynn.fields.summary import html_table
 from cupynn.runtime.device import Device, Gpu
 from cupynn.runtime.discovery import DeviceLike, resolve
@@ -87,7 +87,7 @@ class Field:
 
     def _place(self, device: Device, deterministic: bool, max_level: int | None = None) -> None:
         self._device, self._deterministic = device, deterministic
-        self._levels = MaxLevel(self._checked_max_level(max_level), device) if grids(self._model) else None
+        self._levels = MaxLevel(self._checked_max_level(max_level), device) if self._model.n_levels else None
         self._request = Request(self._model, y=(0,), has_max_level=bool(self._levels), deterministic=deterministic)
 
     def __call__(self, x: ArrayLike, params: ArrayLike | None = None) -> Array:
@@ -246,7 +246,7 @@ class Field:
 
     def _checked_max_level(self, value: int | None) -> int:
         if value is None:
-            return max(len(grid.levels) for grid in grids(self._model))
+            return self._model.n_levels
         return checks.max_level("max_level", value)
 
     @property

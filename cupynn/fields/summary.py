@@ -7,16 +7,11 @@ import math
 from collections.abc import Iterable
 
 from cupynn.fields.spec.model import Model
-from cupynn.fields.spec.views import blocks, named_levels
-
-_ADDRESSING = {"dense": "", "hashed": ", hashed", "first_entry": ", reads only its first entry"}
+from cupynn.fields.spec.views import blocks, tables
 
 
 def html_table(title: str, model: Model) -> str:
-    notes = {
-        name: f"resolution {level.resolution:,}{_ADDRESSING[level.addressing]}"
-        for name, _, level in named_levels(model)
-    }
+    notes = {name: table.note for name, table in tables(model).items()}
     rows = [_row("th", ("View", "Shape", "Parameters", ""))]
     for name, (_, shape) in blocks(model).items():
         sizes = " × ".join(f"{size:,}" for size in shape)

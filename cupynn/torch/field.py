@@ -77,7 +77,7 @@ class Field(torch.nn.Module):
         self.n_params = model.n_params
         self.metadata: dict[str, Any] = {}
         self.params = torch.nn.Parameter(params)
-        self._n_levels = self._max_level = max((len(grid.levels) for grid in views.grids(model)), default=None)
+        self._n_levels = self._max_level = model.n_levels or None
         # Not a buffer: DistributedDataParallel would rewrite that before every forward pass, and spoil earlier ones.
         self._device_max_level = self._max_level_on(params.device)
 

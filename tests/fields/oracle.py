@@ -9,7 +9,11 @@ import math
 import torch
 import torch.nn.functional as F
 
-from cupynn.fields.spec import model as m
+from cupynn.fields.encodings.base import Constant
+from cupynn.fields.encodings.composite import Concatenation, Reduction
+from cupynn.fields.encodings.grid.encoding import Grid
+from cupynn.fields.encodings.harmonics import Harmonics
+from cupynn.fields.encodings.per_input import FrequencyBasis, IdentityBasis, OneBlobBasis, TriangleWaveBasis
 
 WORD = 2**32 - 1
 PRIMES = (1958374283, 2654435761, 805459861, 3674653429, 2097192037, 1434869437, 2165219737)
@@ -89,16 +93,16 @@ def _preactivations(network, features, params):
 
 def _encode(node, x, params, dtype, max_level):
     match node:
-        case m.Constant():
+        case Constant():
             return x.new_full((len(x), node.width), node.value)
-        case m.Concatenation() | m.Reduction():
+        case Concatenation() | Reduction():
             children = [_encode(child, x, params, dtype, max_level) for child in node.children]
-            if isinstance(node, m.Concatenation):
+            if isinstance(node, Concatenation):
                 return torch.cat([x[:, :0], *children], 1)
             return sum(children) if node.operation == "Sum" else math.prod(children)
-        case m.SphericalHarmonics():
+        case Harmonics():
             return _spherical_harmonics(node.degree, *(2 * x[:, node.begin : node.begin + 3] - 1).unbind(1))
-        case m.Grid():
+        case Grid():
             x = x[:, node.begin : node.begin + node.n_dims]
             levels = [_grid_level(node, level, x, params, dtype) for level in node.levels[:max_level]]
             return F.pad(torch.cat([x[:, :0], *levels], 1), (0, node.width - len(levels) * node.n_features))
@@ -110,17 +114,17 @@ def _each_input(node, x):
         return torch.arange(n, dtype=x.dtype, device=x.device)
 
     match node:
-        case m.Identity():
+        case IdentityBasis():
             return x * node.scale + node.offset
-        case m.Frequency():
+        case FrequencyBasis():
             angle = 2 ** arange(node.n_frequencies) * math.pi * x
             return torch.stack([angle.sin(), angle.cos()], -1)
-        case m.TriangleWave():
+        case TriangleWaveBasis():
             k = arange(node.n_frequencies)
             v = 2 ** (k - 1) * x + k / 4
             offset = v - v.detach().floor() - 0.5
             return 4 * torch.where(offset < 0, -offset, offset) - 1
-        case m.OneBlob():
+        case OneBlobBasis():
             n, k = node.n_bins, arange(node.n_bins)
 
             def integral(edge):

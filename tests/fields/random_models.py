@@ -3,6 +3,7 @@
 import random
 from dataclasses import replace
 
+from cupynn.fields import encodings
 from cupynn.fields.spec import config
 from cupynn.fields.spec.layout import build_model
 
@@ -37,10 +38,10 @@ def _encoding(rng, n_inputs, depth):
 
     reduction, count = rng.choice(["Concatenation", "Concatenation", "Sum", "Product"]), rng.choice([2, 2, 3])
     if reduction == "Concatenation":
-        empty = config.Empty(n_dims_to_encode=1, dims_to_encode_begin=0)
-        return config.Composite([child() for _ in range(count)] + [empty] * (rng.random() < 0.2))
+        empty = encodings.Empty(n_dims_to_encode=1, dims_to_encode_begin=0)
+        return encodings.Composite([child() for _ in range(count)] + [empty] * (rng.random() < 0.2))
     while True:  # Until the children's widths are equal.
-        composite = config.Composite([child() for _ in range(count)], reduction)
+        composite = encodings.Composite([child() for _ in range(count)], reduction)
         try:
             build_model(n_inputs, None, composite, None)
             return composite
@@ -51,23 +52,23 @@ def _encoding(rng, n_inputs, depth):
 def _leaf(rng, n_dims):
     formulas = rng.choice(["clean", "tcnn", "tcnn_jit"])
     choices = [
-        config.Identity(*rng.choice([(1, 0), (2, -1)])),
-        config.Frequency(rng.randint(1, 4)),
-        config.TriangleWave(rng.randint(1, 4)),
-        config.OneBlob(rng.choice([4, 8, 64] if n_dims == 1 else [2, 4, 8]), formulas=formulas),
+        encodings.Identity(*rng.choice([(1, 0), (2, -1)])),
+        encodings.Frequency(rng.randint(1, 4)),
+        encodings.TriangleWave(rng.randint(1, 4)),
+        encodings.OneBlob(rng.choice([4, 8, 64] if n_dims == 1 else [2, 4, 8]), formulas=formulas),
     ]
     if n_dims == 3:
-        choices += [config.SphericalHarmonics(rng.randint(2, 8), formulas=formulas)] * 2
+        choices += [encodings.SphericalHarmonics(rng.randint(2, 8), formulas=formulas)] * 2
     if n_dims > 7:
-        return rng.choice([*choices, *[config.NRC(rng.randint(1, 3), formulas=formulas)] * 4])
+        return rng.choice([*choices, *[encodings.NRC(rng.randint(1, 3), formulas=formulas)] * 4])
     return _grid(rng, n_dims) if rng.random() < 0.55 else rng.choice(choices)
 
 
 def _grid(rng, n_dims):
-    kind = rng.choice([config.HashGrid] * 3 + [config.TiledGrid] + [config.DenseGrid] * (n_dims < 4))
-    table = {"log2_hashmap_size": rng.randint(3, 7), "hash": rng.choice(HASHES)} if kind is config.HashGrid else {}
+    kind = rng.choice([encodings.HashGrid] * 3 + [encodings.TiledGrid] + [encodings.DenseGrid] * (n_dims < 4))
+    table = {"log2_hashmap_size": rng.randint(3, 7), "hash": rng.choice(HASHES)} if kind is encodings.HashGrid else {}
     return kind(
-        n_levels=rng.randint(1, 3 if kind is config.DenseGrid else 4),
+        n_levels=rng.randint(1, 3 if kind is encodings.DenseGrid else 4),
         n_features_per_level=rng.choice([1, 2, 2, 4, 8]),
         base_resolution=rng.randint(2, 5 if n_dims < 4 else 3),
         per_level_scale=rng.uniform(1.3, 2),

@@ -9,11 +9,19 @@ import re
 import numpy as np
 import pytest
 
-from cupynn.fields.spec import config, model
-from cupynn.fields.spec.config import MLP, Composite, DenseGrid, Frequency, HashGrid, Identity, OneBlob, Sine, Softplus
+from cupynn.fields import encodings
+from cupynn.fields.encodings import Composite, DenseGrid, Frequency, HashGrid, Identity, OneBlob
+from cupynn.fields.encodings.base import Constant
+from cupynn.fields.encodings.composite import Reduction
+from cupynn.fields.encodings.grid.encoding import Grid
+from cupynn.fields.encodings.grid.shape import Level
+from cupynn.fields.encodings.harmonics import Harmonics
+from cupynn.fields.encodings.per_input import FrequencyBasis, IdentityBasis, OneBlobBasis
+from cupynn.fields.spec import config
+from cupynn.fields.spec.config import MLP, Sine, Softplus
 from cupynn.fields.spec.dicts import parse_encoding, parse_network, to_dict
 from cupynn.fields.spec.layout import build_model
-from cupynn.fields.spec.model import Activation, Constant, leaves
+from cupynn.fields.spec.model import Activation
 from cupynn.fields.spec.views import blocks
 from tests.fields.random_models import random_config
 
@@ -39,7 +47,7 @@ def alone(n_inputs, encoding, **options):
 
 
 def columns(n_inputs, encoding, network=None):
-    return list(leaves(build_model(n_inputs, network and 1, encoding, network).encoding))
+    return list(build_model(n_inputs, network and 1, encoding, network).encoding.leaves())
 
 
 def scale_for(finest, n_levels):
@@ -108,7 +116,7 @@ def test_the_last_level_has_the_resolution_asked_for(config_, finest):
     "config_", [DenseGrid(n_levels=1), HashGrid(n_levels=1, max_resolution=64), grid(1, 19, 16, 1)]
 )
 def test_one_level_has_the_base_resolution(config_):
-    assert alone(2, config_).encoding.levels == (model.Level(15.0, 16, 256, 0, "dense"),)
+    assert alone(2, config_).encoding.levels == (Level(15.0, 16, 256, 0, "dense"),)
 
 
 def test_addressing_changes_where_a_level_stops_fitting():
@@ -116,26 +124,26 @@ def test_addressing_changes_where_a_level_stops_fitting():
         return [level.addressing for level in alone(4, config_).encoding.levels]
 
     assert addressing(HashGrid(n_levels=3, base_resolution=4, log2_hashmap_size=12)) == ["dense", "dense", "hashed"]
-    assert addressing(config.TiledGrid(n_levels=3, base_resolution=4, per_level_scale=8)) == ["dense"] * 2 + [
+    assert addressing(encodings.TiledGrid(n_levels=3, base_resolution=4, per_level_scale=8)) == ["dense"] * 2 + [
         "first_entry"
     ]
 
 
 def test_dicts_have_the_padding_quirks_and_classes_do_not():
-    harmonics, ones = model.SphericalHarmonics(0, 3), Constant(7, 1.0)
+    harmonics, ones = Harmonics(0, 3), Constant(7, 1.0)
     keys = {"otype": "SphericalHarmonics", "degree": 3}
     assert columns(3, keys, MLP()) == [ones, harmonics]
-    assert columns(3, keys | JIT, MLP()) == columns(3, config.SphericalHarmonics(3), MLP()) == [harmonics, ones]
+    assert columns(3, keys | JIT, MLP()) == columns(3, encodings.SphericalHarmonics(3), MLP()) == [harmonics, ones]
     empty = {"otype": "Composite", "nested": [{"otype": "Identity", "n_dims_to_encode": 2}, {"otype": "Empty"}]}
-    assert columns(3, empty, MLP()) == [model.Identity(0, 2), Constant(14, 1.0)]
-    assert columns(3, empty | JIT, MLP()) == [model.Identity(0, 2), Constant(14, 0.0)]
+    assert columns(3, empty, MLP()) == [IdentityBasis(0, 2), Constant(14, 1.0)]
+    assert columns(3, empty | JIT, MLP()) == [IdentityBasis(0, 2), Constant(14, 0.0)]
     assert columns(3, SMALL, MLP())[1:] == [Constant(8, 0.0)]
-    assert columns(3, None, MLP()) == [model.Identity(0, 3), Constant(13, 1.0)]
+    assert columns(3, None, MLP()) == [IdentityBasis(0, 3), Constant(13, 1.0)]
 
 
 def test_one_blob_wraps_only_where_tiny_cuda_nn_stores_rows():
     def wrap(encoding, network=None):
-        return next(leaf.wrap for leaf in columns(2, encoding, network) if isinstance(leaf, model.OneBlob))
+        return next(leaf.wrap for leaf in columns(2, encoding, network) if isinstance(leaf, OneBlobBasis))
 
     blob = {"otype": "OneBlob", "n_bins": 64, "n_dims_to_encode": 1}
     table = grid(32, 4, 2, 1.1, n_dims_to_encode=1)
@@ -148,23 +156,23 @@ def test_one_blob_wraps_only_where_tiny_cuda_nn_stores_rows():
 
 def test_a_grid_can_pass_its_inputs_through():
     found = columns(5, Composite([reading(2, Identity()), dataclasses.replace(SMALL, include_input=True)]), MLP())
-    assert [type(leaf) for leaf in found[:2]] == [model.Identity, model.Grid]
-    assert found[2:] == [model.Identity(2, 3), Constant(3, 1.0)]
+    assert [type(leaf) for leaf in found[:2]] == [IdentityBasis, Grid]
+    assert found[2:] == [IdentityBasis(2, 3), Constant(3, 1.0)]
 
 
 def test_composites_overlap_nest_and_drop_children_without_inputs():
     inner = Composite([reading(1, Frequency(1), begin=1), reading(2, Identity(), begin=0)], reduction="Product")
     outer = Composite([reading(1, Identity()), reading(0, SMALL), reading(2, inner, begin=3), reading(1, Identity())])
-    product = model.Reduction("Product", (model.Frequency(4, 1, 1), model.Identity(3, 2)))
-    assert alone(7, outer).encoding.children == (model.Identity(0, 1), product, model.Identity(5, 1))
+    product = Reduction((FrequencyBasis(4, 1, 1), IdentityBasis(3, 2)), "Product")
+    assert alone(7, outer).encoding.children == (IdentityBasis(0, 1), product, IdentityBasis(5, 1))
 
 
 def test_padding_goes_to_every_child_of_a_reduction():
     total = Composite([reading(2, Identity()), Identity()], reduction="Sum")
     assert columns(4, total, MLP()) == [
-        model.Identity(0, 2),
+        IdentityBasis(0, 2),
         Constant(14, 1.0),
-        model.Identity(2, 2),
+        IdentityBasis(2, 2),
         Constant(14, 1.0),
     ]
 
@@ -181,7 +189,7 @@ def test_dicts_are_read_as_people_write_them_and_left_alone():
     network = {"otype": "cutlassmlp", "activation": "Leaky ReLU", "output_activation": "softplus", "n_output_dims": 9}
     network |= {"cupynn": {"output_beta": 3, "skips": [np.int32(2)]}}
     before = copy.deepcopy((encoding, network))
-    tiled = config.TiledGrid(n_levels=4, per_level_scale=1.5, base_resolution=4, stochastic_interpolation=True)
+    tiled = encodings.TiledGrid(n_levels=4, per_level_scale=1.5, base_resolution=4, stochastic_interpolation=True)
     assert parse_encoding(encoding) == tiled and type(parse_encoding(encoding).base_resolution) is int
     assert parse_network(network) == MLP(activation="LeakyReLU", output_activation=Softplus(3), skips=(2,))
     assert build_model(np.int64(3), np.uint8(2), encoding, network).n_outputs == 2
@@ -321,7 +329,7 @@ def test_impossible_networks_are_refused(network, message):
         ((3, 5, SMALL, None), "must be None or the encoding's width, 8, got 5"),
         ((3, 1, None, MLP(), "half"), "precision must be one of float16, bfloat16, float32, float64"),
         ((3, 1, SMALL, MLP(bias=True, init="sphere")), "include_input=True"),
-        ((3, 1, config.Empty(), MLP(weight_norm=True)), "weight_norm needs an encoding with at least one feature"),
+        ((3, 1, encodings.Empty(), MLP(weight_norm=True)), "weight_norm needs an encoding with at least one feature"),
     ],
 )
 def test_impossible_combinations_are_refused(arguments, message):

@@ -8,9 +8,10 @@ import pytest
 
 from cupynn.fields.calculus import pcg
 from cupynn.fields.calculus.numbers import REAL
+from cupynn.fields.encodings import Composite, Frequency, HashGrid, Identity
 from cupynn.fields.request import Request
 from cupynn.fields.spec import initial
-from cupynn.fields.spec.config import MLP, Composite, Frequency, HashGrid, Identity, Sine, Softplus
+from cupynn.fields.spec.config import MLP, Sine, Softplus
 from cupynn.fields.spec.dicts import parse_network
 from cupynn.fields.spec.layout import build_model
 from cupynn.fields.spec.views import blocks

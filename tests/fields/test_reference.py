@@ -8,11 +8,14 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
+from cupynn.fields import encodings
+from cupynn.fields.activations import ACTIVATIONS
 from cupynn.fields.calculus.numbers import REAL, Algebra
+from cupynn.fields.encodings.grid.addressing import random_words
+from cupynn.fields.encodings.grid.encoding import Grid
+from cupynn.fields.encodings.grid.positions import locate
+from cupynn.fields.encodings.grid.shape import Level
 from cupynn.fields.reference import passes
-from cupynn.fields.reference.activations import ACTIVATIONS
-from cupynn.fields.reference.addressing import random_words
-from cupynn.fields.reference.positions import locate
 from cupynn.fields.request import Request
 from cupynn.fields.spec import config
 from cupynn.fields.spec import model as m
@@ -131,18 +134,18 @@ def grid_model(n_dims, interpolation="Linear", hash="CoherentPrime", precision="
     ]
     levels, offset = [], 0
     for scale, resolution, size, addressing in shapes:
-        levels.append(m.Level(float(np.float32(scale)), resolution, size, offset, addressing))
+        levels.append(Level(float(np.float32(scale)), resolution, size, offset, addressing))
         offset += 2 * size
-    grid = m.Grid(0, n_dims, 2, tuple(levels), interpolation, hash, stochastic)
+    grid = Grid(0, n_dims, 2, tuple(levels), interpolation, hash, stochastic)
     return m.Model(n_dims, grid.width, offset, grid, None, precision)
 
 
 def test_random_models_cover_every_feature():
     models = [random_model(seed) for seed in SEEDS]
-    leaves = [leaf for model in models for leaf in m.leaves(model.encoding)]
-    grids = [leaf for leaf in leaves if isinstance(leaf, m.Grid)]
+    leaves = [leaf for model in models for leaf in model.encoding.leaves()]
+    grids = [leaf for leaf in leaves if isinstance(leaf, Grid)]
     networks = [model.network for model in models if model.network]
-    assert {type(leaf) for leaf in leaves} == set(m.Leaf.__args__)
+    assert len({type(leaf) for leaf in leaves}) == 7
     assert {grid.interpolation for grid in grids} == set(INTERPOLATIONS)
     assert {grid.hash for grid in grids if grid.levels[-1].addressing == "hashed"} == set(HASHES)
     assert {network.activation.name for network in networks if len(network.layers) > 1} == set(ACTIVATIONS)
@@ -212,7 +215,9 @@ def test_an_empty_batch_has_a_zero_parameter_gradient(seed):
 
 
 @pytest.mark.parametrize("network", [None, config.MLP(3, 1, "Tanh", bias=True, skips=[1])])
-@pytest.mark.parametrize("encoding", [config.Empty(), config.Frequency(0), config.SphericalHarmonics(1)], ids=repr)
+@pytest.mark.parametrize(
+    "encoding", [encodings.Empty(), encodings.Frequency(0), encodings.SphericalHarmonics(1)], ids=repr
+)
 def test_encodings_that_ignore_their_inputs(encoding, network):
     model = build_model(3, network and 2, encoding, network, "float64")
     rng = np.random.default_rng(0)
@@ -337,7 +342,7 @@ def test_activations_keep_their_digits_in_the_tails(name):
     x = np.array([-20, -7.25, -0.625, 0.03125, 1.75, 9, 20], np.float32)
     with mpmath.workdps(60):
         expected = np.array([[float(d) for d in mpmath.diffs(EXACT[name], float(point), 6)] for point in x]).T
-    for wanted, actual in zip(expected, ACTIVATIONS[name](x, 3.0), strict=False):
+    for wanted, actual in zip(expected, ACTIVATIONS[name].twin(x, 3.0), strict=False):
         assert actual.dtype == np.float32
         np.testing.assert_allclose(actual, wanted, rtol=3e-4)
 
@@ -347,13 +352,15 @@ def test_activations_keep_their_digits_in_the_tails(name):
 def test_activations_are_finite_for_any_finite_input(name, dtype):
     sizes = np.array([0, 1e-40, 1, 88, 104, 750, 1e10, 1e30, np.finfo(dtype).max], dtype)
     with np.errstate(all="ignore"):
-        for _, derivative in zip(range(7), ACTIVATIONS[name](np.concatenate([sizes, -sizes]), 100.0), strict=False):
+        for _, derivative in zip(
+            range(7), ACTIVATIONS[name].twin(np.concatenate([sizes, -sizes]), 100.0), strict=False
+        ):
             assert np.isfinite(derivative).all()
 
 
 def test_high_octaves_of_a_triangle_wave_keep_their_phase_in_float32():
     x = np.random.default_rng(0).uniform(-2, 2, (200, 1)).astype(np.float32)
-    model = build_model(1, None, config.TriangleWave(26), None, "float32")
+    model = build_model(1, None, encodings.TriangleWave(26), None, "float32")
     (y,) = run(None, Request(model, REAL, y=(0,)), Operands([x], [np.zeros(0, np.float32)])).y
     expected = oracle.evaluate(model, torch.tensor(x).double(), torch.zeros(0).double())
     np.testing.assert_allclose(y, expected, atol=1e-6)

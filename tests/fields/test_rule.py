@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 from cupynn.fields.calculus.numbers import REAL, Algebra
+from cupynn.fields.encodings import HashGrid
 from cupynn.fields.primitive import FIELD
 from cupynn.fields.request import MAX_ORDER, Request
-from cupynn.fields.spec.config import MLP, HashGrid
+from cupynn.fields.spec.config import MLP
 from cupynn.fields.spec.layout import build_model
 
 GRID = HashGrid(n_levels=2, base_resolution=3, log2_hashmap_size=4, interpolation="Cubic", include_input=True)

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from cupynn.fields.spec.config import MLP, HashGrid
+from cupynn.fields.encodings import HashGrid
+from cupynn.fields.spec.config import MLP
 from cupynn.fields.spec.layout import build_model
 from cupynn.runtime.device import CPU
 from cupynn.training import optimizers

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from cupynn.fields.cuda.chunk import Chunk, ScratchLayout, by_part
 from cupynn.fields.cuda.variant import BLOCK, ITEM_BYTES, Variant
-from cupynn.fields.spec.views import grids
 from cupynn.runtime.arguments import Struct
 
 SCALE_BYTES = 4
@@ -21,7 +20,7 @@ def term_scale_bytes(variant: Variant) -> int:
 
 
 def wants_table_gradient(variant: Variant) -> bool:
-    return bool(variant.request.dparams) and bool(grids(variant.model))
+    return bool(variant.request.dparams) and bool(variant.model.trainable)
 
 
 def wants_feature_gradient(variant: Variant) -> bool:

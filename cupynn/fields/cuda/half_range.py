@@ -6,8 +6,11 @@ weights ignore the steep features, or because each layer flattens what it gets. 
 
 from __future__ import annotations
 
-from math import log2, pi
+from math import log2
 
+from cupynn.fields.encodings.base import Constant
+from cupynn.fields.encodings.composite import side_by_side
+from cupynn.fields.encodings.per_input import IdentityBasis
 from cupynn.fields.spec import model
 
 BITS = 22  # Below its scale, a value still has about two digits.
@@ -15,20 +18,6 @@ FLATTENING_BITS = 14  # Depth shrinks every delta, so the first layers' gradient
 MOST_GROWTH_BITS = 3
 MOST_COORDINATES = 16  # More unencoded inputs than this are another network's features, which are 16 bits anyway.
 MOST_SCALED_INPUTS = 128  # Choosing a row's scale reads its inputs once more.
-
-# What a layer of Xavier weights takes from a slope. Small inputs see a smooth ramp's middle, where its slope is 1/2.
-_BITS_PER_LAYER = {
-    "None": 0.0,
-    "Exponential": 0.0,
-    "Tanh": 0.25,
-    "ReLU": 0.5,
-    "LeakyReLU": 0.5,
-    "SiLU": 1.0,
-    "Softplus": 1.0,
-    "Squareplus": 1.0,
-    "Sigmoid": 2.0,
-}
-_THROUGH_ZERO = {"None", "Tanh", "ReLU", "LeakyReLU", "SiLU", "Sine"}
 
 
 def beyond_float16(field: model.Model, order: int) -> str | None:
@@ -55,61 +44,34 @@ def small_row_size(field: model.Model) -> float:
 
     Fresh tables hold 1e-4, where float16 is running out of digits, and each layer then shrinks that further.
     """
-    network, leaves = field.network, list(model.leaves(field.encoding))
-    if network is None or network.activation.name not in _THROUGH_ZERO or abs(network.activation.parameter) > 1:
+    network, leaves = field.network, list(field.encoding.leaves())
+    if network is None or not network.activation.kind.through_zero or abs(network.activation.parameter) > 1:
         return 0.0
-    if not is_all_tables(field) and leaves != [model.Identity(0, min(field.n_inputs, MOST_SCALED_INPUTS))]:
+    if not is_all_tables(field) and leaves != [IdentityBasis(0, min(field.n_inputs, MOST_SCALED_INPUTS))]:
         return 0.0
     return 4.0 if _flattening(network) > 6 else 0.25  # The lower one leaves more room for a network that amplifies.
 
 
 def is_all_tables(field: model.Model) -> bool:
-    """Whether every feature comes from grids, but for padding with zeros."""
-    leaves = model.leaves(field.encoding)
-    return all(isinstance(leaf, model.Grid) or leaf == model.Constant(leaf.width, 0.0) for leaf in leaves)
-
-
-def multiplies_tables(encoding: model.Encoding) -> bool:
-    """The product of two fresh tables is below float16's smallest number."""
-    if not isinstance(encoding, model.Concatenation | model.Reduction):
-        return False
-    is_product = isinstance(encoding, model.Reduction) and encoding.operation == "Product"
-    return is_product or any(map(multiplies_tables, encoding.children))
+    """Whether every feature comes from tables, but for padding with zeros."""
+    return all(leaf.tables or leaf == Constant(leaf.width, 0.0) for leaf in field.encoding.leaves())
 
 
 def coordinates(field: model.Model) -> list[tuple[int, int, float, float]]:
     """The inputs that reach the network unencoded: each one's index, column, scale and offset."""
     found, column = [], 0
-    for child in model.side_by_side(field.encoding):
-        if isinstance(child, model.Identity):
+    for child in side_by_side(field.encoding):
+        if isinstance(child, IdentityBasis):
             found += [(child.begin + axis, column + axis, child.scale, child.offset) for axis in range(child.n_dims)]
         column += child.width
     return found if len(found) <= MOST_COORDINATES else []
 
 
 def _flattening(network: model.Network) -> float:
-    activation, depth = network.activation, len(network.layers) - 1
-    if activation.name == "Sine":
-        return depth * max(-log2(activation.parameter), 0.0)
-    return depth * _BITS_PER_LAYER[activation.name]
+    return (len(network.layers) - 1) * network.activation.kind.bits_per_layer(network.activation.parameter)
 
 
 def _distance(field: model.Model, network: model.Network, order: int) -> float:
-    activation, steepest = network.activation, max([1.0, *map(_steepness, model.leaves(field.encoding))])
-    curvature = {"Softplus": activation.parameter / 4, "Sine": activation.parameter}.get(activation.name, 1.0)
+    steepest = max(1.0, field.encoding.steepness)
+    curvature = network.activation.kind.curvature(network.activation.parameter)
     return order * log2(steepest) + max(order, 1) * _flattening(network) + (order > 1) * log2(max(curvature, 1))
-
-
-def _steepness(leaf: model.Leaf) -> float:
-    match leaf:
-        case model.Grid():
-            return max(level.scale for level in leaf.levels)
-        case model.Frequency() | model.TriangleWave():
-            return pi * 2.0 ** (leaf.n_frequencies - 1)
-        case model.OneBlob():
-            return leaf.n_bins
-        case model.SphericalHarmonics():
-            return leaf.degree**2
-        case model.Identity():
-            return abs(leaf.scale)
-    return 0.0

@@ -12,7 +12,7 @@ from cupynn.fields.calculus.numbers import REAL
 from cupynn.fields.cuda.chunk import ABSENT, Chunk, Strided, matrix
 from cupynn.fields.cuda.kernels import SCRATCH_BYTES, Kernels
 from cupynn.fields.cuda.mlp.paths import Path
-from cupynn.fields.cuda.source import Source
+from cupynn.fields.cuda.source import FieldSource
 from cupynn.fields.cuda.variant import ITEM_BYTES, Variant
 from cupynn.fields.request import Request
 from cupynn.runtime.arguments import Struct
@@ -103,7 +103,7 @@ class _EncodingLossPlan(Plan):
         self.forward = _PassPlan(replace(plain, y=(0,), dparams=()), limits, batch, [*forms[:2], *rest])
         g = 0, request.model.n_outputs, 1
         self.backward = _PassPlan(replace(plain, g=(0,)), limits, batch, [*forms[:2], g, *rest])
-        source = Source(Variant(request, limits))
+        source = FieldSource(Variant(request, limits))
         source.outputs()
         self.kernel = source.kernel("encodings/loss.cu", "encoding_loss", LOSS_THREADS)
 

@@ -1,34 +1,27 @@
-"""Writes the few lines of CUDA that specialise a kernel. Only numbers and known names reach them."""
+"""The generated lines that several kernels of a field share."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import cache
 
 from cupynn.fields.cuda import half_range
 from cupynn.fields.cuda.variant import Variant, mask
 from cupynn.fields.spec.model import Activation, Layer
-from cupynn.runtime.kernel import Kernel, c_type, constants, literal
+from cupynn.runtime.kernel import Kernel, c_type
+from cupynn.runtime.source import Source, known
 
-_PLAIN_ACTIVATIONS = {"None", "ReLU", "LeakyReLU", "Exponential", "Sigmoid", "SiLU", "Squareplus", "Tanh"}
-_TUNED_ACTIVATIONS = {"Sine", "Softplus"}
 _LOSSES = {"L2", "RelativeL2", "RelativeL2Luminance", "L1", "RelativeL1", "MAPE", "SMAPE", "CrossEntropy", "Variance"}
 
 _kernel = cache(Kernel)  # Fields that specialise a kernel alike share it.
 
 
-def known(name: str, names: Iterable[str]) -> str:
-    if name not in names:
-        raise ValueError(f"expected one of {', '.join(sorted(names))}, got {name!r}")
-    return name
-
-
-class Source:
+class FieldSource(Source):
     """The text of `generated.cuh`. It starts with the number type, which every field kernel needs."""
 
     def __init__(self, variant: Variant) -> None:
+        super().__init__()
         self.variant = variant
-        self.lines: list[str] = []
         self.alias(Real=c_type(variant.model.dtype), Operand=c_type(variant.operand))
         self.alias(Feature=c_type(variant.feature))
         self.define(FEATURE_GAIN=variant.feature_gain)
@@ -37,28 +30,6 @@ class Source:
     def kernel(self, file: str, entry: str, threads: int, shared_bytes: int = 0, warpgroups: bool = False) -> Kernel:
         return _kernel(f"fields/{file}", entry, "\n".join(self.lines), threads, shared_bytes, warpgroups, "field")
 
-    def include(self, header: str) -> None:
-        self.lines.append(f'#include "{header}"')
-
-    def define(self, **values: bool | int | float) -> None:
-        self.lines += constants(**values).splitlines()
-
-    def alias(self, **types: str) -> None:
-        self.lines += [f"using {name} = {meaning};" for name, meaning in types.items()]
-
-    def fresh_name(self, stem: str) -> str:
-        return f"{stem}{len(self.lines)}"
-
-    def number(self, value: float) -> str:
-        """A type that carries a real number, since C++17 has no template arguments of that kind."""
-        name = self.fresh_name("Value")
-        self.lines.append(f"struct {name} {{ static constexpr double VALUE = {literal(float(value))}; }};")
-        return name
-
-    def table(self, kind: str, name: str, rows: Iterable[Sequence[bool | int | float]]) -> None:
-        entries = "".join(f"    {{{', '.join(map(literal, row))}}},\n" for row in rows)
-        self.lines.append(f"CONSTANT {kind} {name}[] = {{\n{entries}}};")
-
     def layers(self, name: str, layers: Iterable[Layer]) -> None:
         self.include("fields/mlp/layer_shape.cuh")
         rows = [(each.n_in, each.n_out, each.weights, each.bias, each.skip, each.gain) for each in layers]
@@ -66,9 +37,8 @@ class Source:
 
     def activation(self, alias: str, activation: Activation) -> None:
         self.include("fields/activations.cuh")
-        name = known(activation.name, _PLAIN_ACTIVATIONS | _TUNED_ACTIVATIONS)
-        argument = f"<{self.number(activation.parameter)}>" if name in _TUNED_ACTIVATIONS else ""
-        self.alias(**{alias: f"activations::{name}{argument}"})
+        argument = f"<{self.number(activation.parameter)}>" if activation.kind.parameter else ""
+        self.alias(**{alias: f"activations::{activation.kind.name}{argument}"})
 
     def scales(self, activation: Activation) -> None:
         """What mlp/scales.cuh needs. `activation` is the hidden layers', or any one if the kernel applies none."""

@@ -81,7 +81,7 @@ class Variant:
     @cached_property
     def feature(self) -> str:
         """The type in which an encoding leaves its values for the network."""
-        is_tiny = self.small_row_size and half_range.multiplies_tables(self.model.encoding)
+        is_tiny = self.small_row_size and self.model.encoding.is_product
         return self.model.dtype if is_tiny else self.operand
 
     @cached_property

@@ -7,9 +7,8 @@ from itertools import count, islice
 
 import numpy as np
 
+from cupynn.fields.calculus.chunk import Chunk
 from cupynn.fields.calculus.jets import Derivatives, Jet, Series, concatenate
-from cupynn.fields.reference.activations import ACTIVATIONS
-from cupynn.fields.reference.chunk import Chunk
 from cupynn.fields.spec.model import Activation, Layer, Network
 
 
@@ -98,7 +97,7 @@ def _activate(linear: Linear, activation: Activation, inputs: Jet, chunk: Chunk,
 
     def derivatives(how_many: int) -> list[np.ndarray]:
         z = linear.apply(inputs, (0,)).real
-        return list(islice(ACTIVATIONS[activation.name](z, activation.parameter), how_many))
+        return list(islice(activation.derivatives(z), how_many))
 
     if chunk.keeps_memo and (linear.layer, needed) not in chunk.memo:
         needed += 1  # The next pass will differentiate this one.

@@ -9,15 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from cupynn.fields.calculus.chunk import Chunk, Memo
 from cupynn.fields.calculus.jets import Jet, ring_for
 from cupynn.fields.calculus.numbers import REAL
-from cupynn.fields.reference.chunk import Chunk, Memo
-from cupynn.fields.reference.encodings import encode
-from cupynn.fields.reference.grid import n_corners
 from cupynn.fields.reference.network import Mlp
 from cupynn.fields.request import Inputs, Request
 from cupynn.fields.spec.model import Model
-from cupynn.fields.spec.views import grids
 
 CHUNK_ELEMENTS = 2**17  # In a chunk's widest array: enough to hide Python's overhead, and still in cache.
 RESIDUAL_BYTES = 40 * 2**20  # Chunks past this much are recomputed.
@@ -98,8 +95,8 @@ def _run(
 
 def _run_chunk(request: Request, mlp: Mlp | None, chunk: Chunk, g: Jet) -> Jet:
     """Adds to the chunk's gradients, and returns the wanted components of y."""
-    y, pull_encoding = encode(request.model.encoding, chunk)
-    needs_encoding = bool(request.dx) or (bool(request.dparams) and bool(grids(request.model)))
+    y, pull_encoding = request.model.encoding.encode(chunk)
+    needs_encoding = bool(request.dx) or (bool(request.dparams) and bool(request.model.trainable))
     if mlp:
         y, g = mlp.run(y, g, chunk, wants_y=bool(request.y), wants_input_gradient=needs_encoding)
     if g.parts and needs_encoding:
@@ -115,7 +112,7 @@ def _columns(number: Jet, model: Model) -> Jet:
 def _chunk_rows(model: Model) -> int:
     """The same for every pass over a model, so that they can share a residual."""
     widths = [layer.n_out for layer in model.network.layers] if model.network else []
-    corners = [n_corners(grid) * len(grid.levels) for grid in grids(model)]
+    corners = [encoding.corners * len(encoding.tables) for encoding in model.trainable]
     widest = max(16, model.encoding.width, *widths, *corners)
     fewest = min(256, 8 * CHUNK_ELEMENTS // widest)  # A wide model leaves the cache before it takes short loops.
     return max(CHUNK_ELEMENTS // widest, fewest, 1)

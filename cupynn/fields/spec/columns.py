@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from cupynn.common import checks
-from cupynn.fields.levels import grid_levels, to_float32
-from cupynn.fields.spec import config, model
-from cupynn.fields.spec.config import Composite, EncodingConfig, GridConfig
+from cupynn.fields.encodings import NRC, Composite, Identity, OneBlob, TriangleWave
+from cupynn.fields.encodings.base import Constant, Encoding, EncodingConfig
+from cupynn.fields.encodings.composite import Concatenation, Reduction, side_by_side
+from cupynn.fields.encodings.per_input import IdentityBasis
 from cupynn.runtime.kernel import round_up
 
 
@@ -41,24 +41,17 @@ class Part:
 
 def plan(encoding: EncodingConfig, begin: int, n_dims: int) -> Part:
     """Lays out `encoding` over the `n_dims` inputs from `begin` on."""
-    name = type(encoding).__name__
     match encoding:
         case Composite():
             return _plan_composite(encoding, begin, n_dims)
-        case config.NRC():
+        case NRC():
             if n_dims < 8:
                 raise ValueError(f"NRC takes at least 8 inputs, got {n_dims}")
-            waves = config.TriangleWave(encoding.n_frequencies, n_dims_to_encode=3)
-            blobs = config.OneBlob(encoding.n_bins, n_dims_to_encode=5, formulas=encoding.formulas)
-            return _plan_composite(Composite([waves, blobs, config.Identity()]), begin, n_dims)
-        case GridConfig():
-            if n_dims > checks.MAX_GRID_INPUTS:
-                raise ValueError(f"{name} takes 1 to {checks.MAX_GRID_INPUTS} inputs, got {n_dims}")
-            width = encoding.n_levels * encoding.n_features_per_level + n_dims * encoding.include_input
-            return Part(encoding, begin, n_dims, width, encoding.n_features_per_level)
-        case config.SphericalHarmonics() if n_dims != 3:
-            raise ValueError(f"{name} takes 3 inputs, got {n_dims}")
-    return Part(encoding, begin, n_dims, _parameter_free(encoding, begin, n_dims).width)
+            waves = TriangleWave(encoding.n_frequencies, n_dims_to_encode=3)
+            blobs = OneBlob(encoding.n_bins, n_dims_to_encode=5, formulas=encoding.formulas)
+            return _plan_composite(Composite([waves, blobs, Identity()]), begin, n_dims)
+    width = sum(each.width for each in encoding._place(begin, n_dims, 0, row_major=False))
+    return Part(encoding, begin, n_dims, width, encoding._alignment)
 
 
 def _plan_composite(composite: Composite, begin: int, n_dims: int) -> Part:
@@ -103,12 +96,12 @@ def _input_ranges(composite: Composite, n_dims: int) -> list[tuple[EncodingConfi
 
 
 class Emitter:
-    """Turns parts into the model's nodes, handing out parameters from `offset` on."""
+    """Turns parts into encodings, handing out parameters from `offset` on."""
 
     def __init__(self, offset: int) -> None:
         self.offset = offset
 
-    def emit(self, part: Part, row_major: bool) -> model.Encoding:
+    def emit(self, part: Part, row_major: bool) -> Encoding:
         """`row_major` is how tiny-cuda-nn would store the features, on which its OneBlob's values depend."""
         encoding = part.config
         if isinstance(encoding, Composite):
@@ -116,82 +109,49 @@ class Emitter:
                 return _concatenate([self.emit(child, row_major) for child in part.children])
             children = [self.emit(child, prefers_rows(part)) for child in part.children]
             operation: Any = encoding.reduction
-            return model.Reduction(operation, tuple(children)) if part.width and children[1:] else children[0]
-        if isinstance(encoding, GridConfig):
-            return self._emit_grid(encoding, part)
-        formulas = encoding.formulas if isinstance(encoding, config.QuirkyConfig) else "clean"
-        values = _parameter_free(encoding, part.begin, part.n_dims, wrap=row_major and formulas == "tcnn")
-        zeros = isinstance(encoding, config.Empty) and formulas == "tcnn_jit"
-        padding = model.Constant(part.width - values.width, 0.0 if zeros else 1.0)
-        padding_first = isinstance(encoding, config.SphericalHarmonics) and formulas == "tcnn"
-        return _concatenate([padding, values] if padding_first else [values, padding])
-
-    def _emit_grid(self, grid: GridConfig, part: Part) -> model.Encoding:
-        levels = grid_levels(grid, part.n_dims, self.offset)
-        self.offset += grid.n_features_per_level * sum(level.size for level in levels)
-        interpolation: Any = grid.interpolation
-        hash_: Any = grid.hash if isinstance(grid, config.HashGrid) else "CoherentPrime"
-        n_features, stochastic = grid.n_features_per_level, grid.stochastic_interpolation
-        values = model.Grid(part.begin, part.n_dims, n_features, levels, interpolation, hash_, stochastic)
-        inputs = model.Identity(part.begin, part.n_dims * grid.include_input)
-        padding = model.Constant(part.width - values.width - inputs.width, float(grid.include_input))
-        return _concatenate([values, inputs, padding])
+            return Reduction(tuple(children), operation) if part.width and children[1:] else children[0]
+        values = encoding._place(part.begin, part.n_dims, self.offset, row_major)
+        self.offset += sum(table.size for each in values for table in each.tables)
+        return _concatenate(encoding._padded(values, part.width - sum(each.width for each in values)))
 
 
 def prefers_rows(part: Part) -> bool:
     """Whether tiny-cuda-nn stores this part sample by sample on its way into a network or a reduction."""
     while part.children:
         part = part.children[0]
-    return not isinstance(part.config, GridConfig | config.SphericalHarmonics)
+    return part.config._prefers_rows
 
 
-def find_coordinates(encoding: model.Encoding) -> list[tuple[int, model.Identity]]:
+def find_coordinates(encoding: Encoding) -> list[tuple[int, IdentityBasis]]:
     """For each input that reaches the network as it is, one column that holds it, and that column's encoding."""
     found, column = {}, 0
-    for child in encoding.children if isinstance(encoding, model.Concatenation) else (encoding,):
-        if isinstance(child, model.Identity) and child.scale:
+    for child in side_by_side(encoding):
+        if isinstance(child, IdentityBasis) and child.scale:
             found.update({child.begin + axis: (column + axis, child) for axis in range(child.n_dims)})
         column += child.width
     return list(found.values())
 
 
-def padding(encoding: model.Encoding) -> np.ndarray:
+def padding(encoding: Encoding) -> np.ndarray:
     """Which columns are constant."""
-    if isinstance(encoding, model.Concatenation):
+    if isinstance(encoding, Concatenation):
         return np.concatenate([padding(child) for child in encoding.children])
-    if isinstance(encoding, model.Reduction):
+    if isinstance(encoding, Reduction):
         return np.logical_and.reduce([padding(child) for child in encoding.children])
-    return np.full(encoding.width, isinstance(encoding, model.Constant))
+    return np.full(encoding.width, isinstance(encoding, Constant))
 
 
-def columns_of_ones(encoding: model.Encoding) -> tuple[int, ...]:
+def columns_of_ones(encoding: Encoding) -> tuple[int, ...]:
     """The constant columns, unless all the padding is zeros."""
-    has_ones = any(isinstance(leaf, model.Constant) and leaf.value for leaf in model.leaves(encoding))
+    has_ones = any(isinstance(leaf, Constant) and leaf.value for leaf in encoding.leaves())
     return tuple(np.flatnonzero(padding(encoding)).tolist()) if has_ones else ()
 
 
-def _parameter_free(encoding: EncodingConfig, begin: int, n_dims: int, wrap: bool = False) -> model.Leaf:
-    match encoding:
-        case config.Identity():
-            return model.Identity(begin, n_dims, to_float32(encoding.scale), to_float32(encoding.offset))
-        case config.Frequency():
-            return model.Frequency(begin, n_dims, encoding.n_frequencies)
-        case config.TriangleWave():
-            return model.TriangleWave(begin, n_dims, encoding.n_frequencies)
-        case config.OneBlob():
-            return model.OneBlob(begin, n_dims, encoding.n_bins, min(encoding.n_bins, 32) if wrap else 0)
-        case config.SphericalHarmonics():
-            return model.SphericalHarmonics(begin, encoding.degree)
-        case config.Empty():
-            return model.Constant(0, 1.0)
-    raise ValueError(f"{type(encoding).__name__} is not an encoding that cupynn can compute")
-
-
-def _concatenate(children: list[model.Encoding]) -> model.Encoding:
-    flat: list[model.Encoding] = []
+def _concatenate(children: list[Encoding]) -> Encoding:
+    flat: list[Encoding] = []
     for child in children:
         if child.width:
-            flat += child.children if isinstance(child, model.Concatenation) else [child]
+            flat += side_by_side(child)
     if len(flat) > 1:
-        return model.Concatenation(tuple(flat))
-    return flat[0] if flat else model.Constant(0, 1.0)
+        return Concatenation(tuple(flat))
+    return flat[0] if flat else Constant(0, 1.0)

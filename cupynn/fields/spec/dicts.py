@@ -13,29 +13,20 @@ from typing import Any
 
 from cupynn.common import checks
 from cupynn.common.config import Config
+from cupynn.fields import encodings
+from cupynn.fields.encodings import NRC, Composite, DenseGrid, HashGrid, TiledGrid
+from cupynn.fields.encodings.base import EncodingConfig, check_formulas
+from cupynn.fields.encodings.grid.configs import GridConfig
 from cupynn.fields.spec import config
-from cupynn.fields.spec.config import MLP, Composite, EncodingConfig, EncodingLike, NetworkLike
+from cupynn.fields.spec.config import MLP, EncodingLike, NetworkLike
 from cupynn.fields.spec.model import Model
 
 EXTENSIONS = "cupynn"
 FIELD_KEYS = ("n_input_dims", "n_output_dims", "encoding", "network", "precision")
 
-_GRIDS = {"Hash": config.HashGrid, "Dense": config.DenseGrid, "Tiled": config.TiledGrid, "Tile": config.TiledGrid}
-_ENCODINGS: dict[str, type[EncodingConfig]] = {
-    "HashGrid": config.HashGrid,
-    "DenseGrid": config.DenseGrid,
-    "TiledGrid": config.TiledGrid,
-    "Grid": config.HashGrid,
-    "Frequency": config.Frequency,
-    "TriangleWave": config.TriangleWave,
-    "OneBlob": config.OneBlob,
-    "SphericalHarmonics": config.SphericalHarmonics,
-    "Identity": config.Identity,
-    "Empty": config.Empty,
-    "Composite": Composite,
-    "NRC": config.NRC,
-    "OneBlobFrequency": config.NRC,
-}
+_GRIDS = {"Hash": HashGrid, "Dense": DenseGrid, "Tiled": TiledGrid, "Tile": TiledGrid}
+_ENCODINGS: dict[str, type[EncodingConfig]] = {name: getattr(encodings, name) for name in encodings.__all__}
+_ENCODINGS |= {"Grid": HashGrid, "OneBlobFrequency": NRC}
 _NETWORKS = ("FullyFusedMLP", "CutlassMLP", "MegakernelMLP", "MLP")
 _GRID_WIDTH_KEYS = ("n_features", "n_grid_features")
 # Keys that tiny-cuda-nn reads from any grid. Its `fixed_point_pos` has no effect without JIT fusion, and none here.
@@ -94,13 +85,14 @@ def to_dict(source: EncodingConfig | MLP | None) -> dict[str, Any] | None:
     for key in dataclasses.fields(source):
         value = getattr(source, key.name)
         if value is not None:
-            (extensions if key.metadata["extension"] else result)[key.name] = value
+            (extensions if key.metadata["extension"] else result)[key.name] = (
+                list(value) if isinstance(value, tuple) else value
+            )
     if "max_resolution" in extensions:
         result.pop("per_level_scale", None)
     if isinstance(source, Composite):
         result["nested"] = [to_dict(child) for child in result["nested"]]
     if isinstance(source, MLP):
-        extensions["skips"] = list(source.skips)
         for extension, (name, kind, parameter) in _ACTIVATION_KEYS.items():
             if isinstance(result[name], kind):
                 extensions[extension] = getattr(result[name], parameter)
@@ -130,11 +122,11 @@ class _EncodingParser:
 
     def _from_dict(self, source: Mapping[str, Any], formulas: str) -> tuple[EncodingConfig, str]:
         kind = _ENCODINGS[checks.one_of(*_ENCODINGS)("the encoding's otype", source.get("otype", "OneBlob"))]
-        is_grid = issubclass(kind, config.GridConfig)
+        is_grid = issubclass(kind, GridConfig)
         if is_grid and "type" in source:
             kind = _GRIDS[checks.one_of(*_GRIDS)("the grid's type", source["type"])]
         values = _read(source, kind, _GRID_KEYS if is_grid else (), ("formulas",), self.lenient)
-        values["formulas"] = config.check_formulas("the encoding's formulas", values.get("formulas", formulas))
+        values["formulas"] = check_formulas("the encoding's formulas", values.get("formulas", formulas))
         if is_grid:
             _resolve_grid_keys(values)
         return _build(kind, values), values["formulas"]
@@ -170,7 +162,7 @@ def _read(
     if not lenient:
         _refuse_unknown(source, keys, f"for {kind.__name__}", extension_keys, "under")
         return {**values, **extensions}
-    reals = {"per_level_scale", "scale", "offset"}
+    reals = {key.name for key in fields if "float" in str(key.type)}
     floats = [key for key, value in values.items() if isinstance(value, float) and math.isfinite(value)]
     return {**values, **{key: int(values[key]) for key in floats if key not in reals}, **extensions}
 

@@ -10,19 +10,14 @@ import numpy as np
 
 from cupynn.common.checks import MAX_PARAMS
 from cupynn.fields.calculus import pcg
-from cupynn.fields.reference.activations import ACTIVATIONS
+from cupynn.fields.encodings.base import Encoding, Piece
 from cupynn.fields.spec.columns import find_coordinates, padding
-from cupynn.fields.spec.model import Activation, Encoding, Grid, Layer, Model, Network
-from cupynn.fields.spec.views import grids
-from cupynn.runtime.kernel import ceil_div, round_up
+from cupynn.fields.spec.model import Activation, Layer, Model, Network
+from cupynn.runtime.kernel import round_up
 
 SPHERE_CENTRE, SPHERE_RADIUS = 0.5, 0.3
-_TABLE_BOUND = np.float32(1e-4)
 _FIT_POINTS = 512
 _FIT_RIDGE = 1e-2  # Keeps the fitted weights near the size of the others.
-_PIECE = 1 << 22  # Values made at a time, so that the host never holds a table that is bound for a GPU.
-
-Piece = tuple[int, np.ndarray]  # An offset, and the float32 values that go there.
 
 
 def initial_params(model: Model, seed: int = 1337, init: str = "xavier") -> np.ndarray:
@@ -37,21 +32,8 @@ def initial_pieces(model: Model, seed: int, init: str) -> Iterator[Piece]:
     if model.network:
         for layer, values in zip(model.network.layers, _network(model, model.network, seed, init), strict=True):
             yield from values.pieces(layer)
-    for grid in grids(model):
-        yield from _table(grid, seed)
-
-
-def _table(grid: Grid, seed: int) -> Iterator[Piece]:
-    """tiny-cuda-nn's threads take four draws each, and write one to each quarter of the table."""
-    first, count = grid.levels[0].offset, grid.n_features * sum(level.size for level in grid.levels)
-    quarter = round_up(ceil_div(count, 4), 128)
-    for draw in range(4):
-        length = min(quarter, count - draw * quarter)
-        for start in range(0, length, _PIECE):
-            values = pcg.uniform(seed, first + 4 * start + draw, min(_PIECE, length - start), stride=4)
-            values -= np.float32(0.5)  # Exact, so the product rounds once, as a fused multiply-add does.
-            values *= 2 * _TABLE_BOUND
-            yield first + draw * quarter + start, values
+    for encoding in model.trainable:
+        yield from encoding.initial_values(seed)
 
 
 @dataclass
@@ -129,10 +111,8 @@ def _siren(encoding: Encoding, network: Network, index: int, seed: int) -> _Laye
 
 
 def _magnification(activation: Activation) -> float:
-    """A soft ramp is a parabola at the scale of the unit cube, so the first layer magnifies the cube."""
-    if activation.name == "Softplus":
-        return min(max(40 / activation.parameter, 1), 40)
-    return {"Squareplus": 4, "SiLU": 16}.get(activation.name, 1)
+    assert activation.kind.magnification  # `MLP` allows a sphere only with a ramp.
+    return activation.kind.magnification(activation.parameter)
 
 
 def _sphere(encoding: Encoding, network: Network, index: int, seed: int) -> _LayerValues:
@@ -173,7 +153,7 @@ def _fit_sphere(model: Model, network: Network, layers: list[_LayerValues], seed
     for values in layers[:-1]:
         sums = hidden @ values.weights.T + features[:, : values.skip.shape[1]] @ values.skip.T + values.bias
         with np.errstate(over="ignore"):
-            hidden = next(ACTIVATIONS[activation.name](sums, activation.parameter))
+            hidden = next(activation.derivatives(sums))
 
     magnification = _magnification(activation)
     distances, hidden = radii - SPHERE_RADIUS, hidden / magnification

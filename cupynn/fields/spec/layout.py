@@ -6,8 +6,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from cupynn.common import checks
+from cupynn.fields.activations import ACTIVATIONS
+from cupynn.fields.encodings import Identity
+from cupynn.fields.encodings.base import EncodingConfig
 from cupynn.fields.spec import columns, config
-from cupynn.fields.spec.config import MLP, EncodingConfig, EncodingLike, NetworkLike
+from cupynn.fields.spec.config import MLP, EncodingLike, NetworkLike
 from cupynn.fields.spec.dicts import field_dict, parse_encoding, parse_network
 from cupynn.fields.spec.model import Activation, Layer, Model, Network, Precision
 from cupynn.runtime.kernel import round_up
@@ -34,7 +37,7 @@ def build_model(
     if encoding is None and mlp is None:
         raise ValueError("a field needs an encoding, a network or both")
     parsed = parse_encoding(encoding, lenient=lenient)
-    part = _plan(parsed or config.Identity(), n_inputs)
+    part = _plan(parsed or Identity(), n_inputs)
     if mlp is None:
         model = _without_network(part, n_output_dims, checked_precision)
     else:
@@ -114,11 +117,8 @@ def _layers(mlp: MLP, widths: Sequence[int], matrices: Sequence[int], offset: in
 
 
 def _activation(activation: str | config.Softplus | config.Sine | None) -> Activation:
-    if isinstance(activation, config.Softplus):
-        return Activation("Softplus", activation.beta)
-    if isinstance(activation, config.Sine):
-        return Activation("Sine", activation.omega)
-    return Activation(str(activation))
+    kind = ACTIVATIONS[config.activation_name(activation)]
+    return Activation(kind.name, getattr(activation, kind.parameter)) if kind.parameter else Activation(kind.name)
 
 
 def _within_limit(model: Model) -> Model:

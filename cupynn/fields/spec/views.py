@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections import Counter
 from typing import NamedTuple
 
-from cupynn.fields.spec.model import Grid, Level, Model, leaves
+from cupynn.fields.encodings.base import Table
+from cupynn.fields.spec.model import Model
 
 
 class Block(NamedTuple):
@@ -18,14 +19,15 @@ class Block(NamedTuple):
         return slice(self.offset, self.offset + math.prod(self.shape))
 
 
-def grids(model: Model) -> list[Grid]:
-    return [leaf for leaf in leaves(model.encoding) if isinstance(leaf, Grid)]
-
-
-def named_levels(model: Model) -> Iterator[tuple[str, Grid, Level]]:
-    for index, grid in enumerate(grids(model)):
-        for number, level in enumerate(grid.levels):
-            yield f"grid{index}.level{number}", grid, level
+def tables(model: Model) -> dict[str, Table]:
+    """Encodings of each kind are numbered from 0."""
+    found: dict[str, Table] = {}
+    counts = Counter[str]()
+    for encoding in model.trainable:
+        prefix = f"{encoding.name}{counts[encoding.name]}"
+        found |= {f"{prefix}.level{number}": table for number, table in enumerate(encoding.tables)}
+        counts[encoding.name] += 1
+    return found
 
 
 def blocks(model: Model) -> dict[str, Block]:
@@ -42,6 +44,5 @@ def blocks(model: Model) -> dict[str, Block]:
         for kind, (offset, shape) in kinds.items():
             if offset is not None:
                 found[f"layer{index}.{kind}"] = Block(offset, shape)
-    for name, grid, level in named_levels(model):
-        found[name] = Block(level.offset, (level.size, grid.n_features))
+    found |= {name: Block(table.offset, table.shape) for name, table in tables(model).items()}
     return dict(sorted(found.items(), key=lambda item: item[1].offset))

@@ -9,7 +9,7 @@ from typing import Literal
 import numpy as np
 
 from cupynn.fields.spec.model import Model
-from cupynn.fields.spec.views import blocks
+from cupynn.fields.spec.views import blocks, tables
 from cupynn.runtime.device import Device, Memory
 from cupynn.runtime.kernel import round_up
 
@@ -18,7 +18,7 @@ _ALIGNMENT = 64  # Elements. Each gradient starts on a cache line, and its buffe
 
 @dataclass(frozen=True)
 class Group:
-    """A matrix, a bias or gain, a grid level, or a plain array."""
+    """A matrix, a bias or gain, an encoding's level, or a plain array."""
 
     kind: Literal["network", "table", "array"]
     begin: int
@@ -72,9 +72,9 @@ def field_groups(model: Model) -> tuple[Group, ...]:
     """Each reaches to the next, so that the last matrix keeps its surplus rows."""
     named = [(name, block) for name, block in blocks(model).items() if all(block.shape)]
     ends = [block.offset for _, block in named[1:]] + [model.n_params]
-    groups = []
+    groups, levels = [], tables(model)
     for (name, (begin, shape)), end in zip(named, ends, strict=False):
-        if name.startswith("grid"):
+        if name in levels:
             groups.append(Group("table", begin, end))
         else:
             groups.append(Group("network", begin, end, rows=(end - begin) // shape[1] if len(shape) == 2 else 0))

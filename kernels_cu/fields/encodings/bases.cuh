@@ -44,7 +44,7 @@ struct TriangleWave {
     }
 };
 
-// The mass that a quartic blob at x, and its copies at x ± 1, have in bin k. cupynn/fields/spec/model.py defines WRAP.
+// The mass that a quartic blob at x, and its copies at x ± 1, have in bin k. Python's OneBlobBasis defines WRAP.
 template <int BINS, int WRAP>
 struct OneBlob {
     static constexpr int COUNT = BINS;

@@ -20,9 +20,9 @@ struct EncodingArguments {
     DEVICE int active_levels() const { return max_level ? *max_level : 0x7fffffff; }
 };
 
-// A launch is cut into slices along blockIdx.y, so that the tables of one fit in L2. The first also has everything but
-// grids. Levels are dealt out in turn: coarse ones are bound by arithmetic and fine ones by L2, so a mix overlaps the
-// two.
+// A launch is cut into slices along blockIdx.y, so that the tables of one fit in L2. The first also has everything that
+// has no levels. Levels are dealt out in turn: coarse ones are bound by arithmetic and fine ones by L2, so a mix
+// overlaps the two.
 struct Sample {
     const EncodingArguments& arguments;
     int64 row;  // Lanes past the end repeat the last row, so that they can take part in shuffles.
@@ -51,6 +51,13 @@ struct Sample {
 // Unrolling keeps indices constant and arrays in registers, but the work of compiling grows with the number type.
 constexpr int unroll_up_to(int budget, int count) {
     return PARTS <= 6 && count * PARTS <= budget ? larger(count, 1) : 1;
+}
+
+// How many values one access can move, in a table at `offset` whose entries have `features` values.
+constexpr int table_alignment(int features, int64 offset) {
+    int values = 16 / sizeof(Real);
+    while (features % values || offset % values) values /= 2;
+    return values;
 }
 
 // The sink for one row of a buffer.

@@ -6,20 +6,18 @@ from functools import cached_property
 from math import ceil
 
 from cupynn.fields.cuda.chunk import Chunk, by_part, spread
-from cupynn.fields.cuda.encoding.headers import encoding_source, encoding_type
 from cupynn.fields.cuda.encoding.shared_tables import SharedTables
+from cupynn.fields.cuda.encoding.source import encoding_source
 from cupynn.fields.cuda.features import FeatureBuffers, feature_count, wants_table_gradient
-from cupynn.fields.cuda.source import Source
+from cupynn.fields.cuda.source import FieldSource
 from cupynn.fields.cuda.variant import Variant, mask
-from cupynn.fields.spec import views
-from cupynn.fields.spec.model import Constant, Encoding, Grid
+from cupynn.fields.encodings.base import Constant, Encoding
 from cupynn.runtime.arguments import Struct
 from cupynn.runtime.kernel import Kernel, ceil_div
 
 THREADS = 256
 L2_SHARE = 1 / 6  # For the tables of one slice. Hopper's L2 is two halves that each keep a copy.
 BLOCKS_TO_FILL = 8  # On each multiprocessor.
-MOST_TAPS = 4
 
 
 class EncodingKernels:
@@ -30,10 +28,10 @@ class EncodingKernels:
         self.encoding: Encoding = variant.model.encoding
         if buffers and not self.encoding.width:
             self.encoding = Constant(feature_count(variant), 0.0)
-        self.grids = grids = views.grids(variant.model)
-        self.lanes = 2 if grids else 1
-        self.levels = max((len(grid.levels) for grid in grids), default=1)
-        table_values = sum(level.size * grid.n_features for grid in grids for level in grid.levels)
+        self.tables = [table for encoding in variant.model.trainable for table in encoding.tables]
+        self.lanes = max(leaf.lanes for leaf in self.encoding.leaves())
+        self.levels = max(variant.model.n_levels, 1)
+        table_values = sum(table.size for table in self.tables)
         self.slices_for_l2 = ceil(table_values * variant.real_bytes / (L2_SHARE * variant.limits.l2_bytes))
         self.shared = SharedTables(variant, has_network=bool(buffers))
 
@@ -49,7 +47,7 @@ class EncodingKernels:
     def _kernel(self, name: str, target: str | None = None, **values: int) -> Kernel:
         source = encoding_source(self.variant, self.lanes, bool(self.buffers), name != "encode", bool(target))
         source.define(**values)
-        source.alias(Encoding=encoding_type(source, self.encoding))
+        source.alias(Encoding=self.encoding.cuda_type(source))
         if target:
             source.include("fields/encodings/table_gradients.cuh")
             source.alias(Target=target)
@@ -57,7 +55,7 @@ class EncodingKernels:
 
     @cached_property
     def to_floats(self) -> Kernel:
-        source = Source(self.variant)
+        source = FieldSource(self.variant)
         source.define(WANTED_DPARAMS=mask(self.variant.request.dparams))
         return source.kernel("encodings/fixed_to_float.cu", "fixed_to_float", THREADS)
 
@@ -69,7 +67,7 @@ class EncodingKernels:
             return
         features = self.buffers.features(chunk)
         first_level = self.shared.gather(chunk, features)
-        if first_level < self.levels or not isinstance(self.encoding, Grid):
+        if first_level < self.levels or not self.encoding.tables:
             self._launch(self.forward, chunk, first_level, values=features)
 
     def pull(self, chunk: Chunk) -> None:
@@ -87,12 +85,10 @@ class EncodingKernels:
 
     def _pull_in_fixed_point(self, chunk: Chunk, g: Struct) -> None:
         queue, variant, wanted = chunk.queue, self.variant, self.variant.request.dparams
-        begin = min(grid.levels[0].offset for grid in self.grids)
-        end = max(grid.levels[-1].offset + grid.levels[-1].size * grid.n_features for grid in self.grids)
+        begin, end = self.tables[0].offset, self.tables[-1].offset + self.tables[-1].size
         sums = spread(variant.parts, wanted, [queue.zeros((end,), "int64") for _ in wanted])
         largest = queue.zeros((variant.parts,), "int32")
-        corners = max((MOST_TAPS if grid.interpolation == "Cubic" else 2) ** grid.n_dims for grid in self.grids)
-
+        corners = max(encoding.corners for encoding in variant.model.trainable)
         places = by_part([0 if part is None else queue.address(part) for part in sums])
         fixed = Struct(sums=places, largest=queue.address(largest), headroom_bits=(chunk.rows * corners).bit_length())
         for kernel in self.to_tables:

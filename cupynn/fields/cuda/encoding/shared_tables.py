@@ -5,11 +5,12 @@ from __future__ import annotations
 from itertools import takewhile
 
 from cupynn.fields.cuda.chunk import Chunk
-from cupynn.fields.cuda.encoding.headers import encoding_source, grid_settings
+from cupynn.fields.cuda.encoding.source import encoding_source
 from cupynn.fields.cuda.features import wants_table_gradient
 from cupynn.fields.cuda.variant import Variant
-from cupynn.fields.spec import views
-from cupynn.fields.spec.model import Grid, Model, side_by_side
+from cupynn.fields.encodings.composite import side_by_side
+from cupynn.fields.encodings.grid.encoding import Grid
+from cupynn.fields.spec.model import Model
 from cupynn.runtime.arguments import Struct
 from cupynn.runtime.kernel import Kernel
 
@@ -20,9 +21,9 @@ ROWS_FOR_AN_ENTRY = 1  # In each block, to repay moving the table in or out.
 
 
 def _only_grid(model: Model) -> tuple[Grid, int] | None:
-    """The grid and its first column, if there is just one and its values are not combined with others."""
-    children, grids = side_by_side(model.encoding), views.grids(model)
-    if len(grids) != 1 or grids[0] not in children:
+    """The grid and its first column, if nothing else has tables and its values are not combined with others."""
+    children, grids = side_by_side(model.encoding), model.trainable
+    if len(grids) != 1 or not isinstance(grids[0], Grid) or grids[0] not in children:
         return None
     return grids[0], sum(child.width for child in children[: children.index(grids[0])])
 
@@ -52,7 +53,7 @@ class SharedTables:
     def _kernel(self, scatters: bool) -> Kernel:
         source, capacity = encoding_source(self.variant, 1, self.has_network, True, scatters), max(self.sizes)
         source.define(COLUMN=self.column, GROUP=self.group, CAPACITY=capacity, SCATTERS=scatters)
-        source.alias(Settings=grid_settings(source, self.grid))
+        source.alias(Settings=self.grid.cuda_settings(source))
         shared_bytes = self.group * capacity * self.variant.real_bytes
         return source.kernel("encodings/grid/shared_tables.cu", "shared_tables", THREADS, shared_bytes)
 

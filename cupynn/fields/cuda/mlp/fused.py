@@ -12,7 +12,7 @@ from cupynn.fields.cuda.features import FeatureBuffers, term_scale_bytes, wants_
 from cupynn.fields.cuda.mlp.packed_weights import PackedWeights
 from cupynn.fields.cuda.mlp.paths import FusedShape
 from cupynn.fields.cuda.mlp.weight_gradient import Blocks, Problem, WeightGradient
-from cupynn.fields.cuda.source import Source
+from cupynn.fields.cuda.source import FieldSource
 from cupynn.fields.cuda.variant import BLOCK, mask
 from cupynn.fields.spec import model
 from cupynn.runtime.arguments import Struct
@@ -89,7 +89,7 @@ class FusedNetwork:
 
     def _kernel(self) -> Kernel:
         variant, network, shape = self.variant, self.network, self.shape
-        source = Source(variant)
+        source = FieldSource(variant)
         source.define(INPUT_BLOCKS=shape.inputs, HIDDEN_BLOCKS=shape.hidden, DEPTH=shape.depth, GROUP=shape.group)
         source.define(ROW_TILES=shape.row_tiles, MIN_BLOCKS=shape.blocks_per_multiprocessor)
         source.define(BUFFERS_RESULTS=shape.buffers_results, WALKS_INPUTS=shape.walks_inputs)

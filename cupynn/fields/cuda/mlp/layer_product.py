@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from cupynn.fields.cuda.chunk import Chunk
 from cupynn.fields.cuda.mlp.weight_gradient import pipeline_stages
-from cupynn.fields.cuda.source import Source
+from cupynn.fields.cuda.source import FieldSource
 from cupynn.fields.cuda.variant import BLOCK, Variant, mask
 from cupynn.fields.spec.model import Activation
 from cupynn.runtime.arguments import Struct
@@ -49,7 +49,7 @@ class LayerProduct:
         stage_bytes = stage_blocks * variant.block_bytes
         stages = pipeline_stages(variant, stage_bytes, BLOCKS_PER_MULTIPROCESSOR)
 
-        source = Source(variant)
+        source = FieldSource(variant)
         source.define(ROW_TILES=row_tiles, COLUMNS=columns, WARPS_ACROSS=warps_across, DEPTH_PER_STEP=depth_per_step)
         source.define(STAGES=stages, MIN_BLOCKS=BLOCKS_PER_MULTIPROCESSOR, PARAMETER_PARTS=mask(variant.request.params))
         source.define(WARPGROUPS=warpgroups)

@@ -18,7 +18,7 @@ from cupynn.fields.cuda.features import (
 from cupynn.fields.cuda.mlp.layer_product import LayerProduct
 from cupynn.fields.cuda.mlp.packed_weights import PackedWeights
 from cupynn.fields.cuda.mlp.weight_gradient import Blocks, Problem, WeightGradient
-from cupynn.fields.cuda.source import Source
+from cupynn.fields.cuda.source import FieldSource
 from cupynn.fields.cuda.variant import BLOCK, Variant
 from cupynn.fields.spec.model import Activation, Layer, Network
 from cupynn.runtime.arguments import Struct
@@ -119,7 +119,7 @@ class LayeredNetwork:
         return WeightGradient(self.variant, problems)
 
     def _edge_kernel(self, name: str, network: Network) -> Kernel:
-        source = Source(self.variant)
+        source = FieldSource(self.variant)
         source.scales(network.activation if self.variant.scaled else Activation("None"))
         if name == "layer_outputs":
             source.activation("OutputActivation", network.output_activation)

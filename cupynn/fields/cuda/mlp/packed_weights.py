@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from cupynn.fields.cuda.chunk import by_part
-from cupynn.fields.cuda.source import Source
+from cupynn.fields.cuda.source import FieldSource
 from cupynn.fields.cuda.variant import BLOCK, Variant
 from cupynn.fields.spec.model import Layer
 from cupynn.runtime.device import Queue
@@ -58,7 +58,7 @@ class PackedWeights:
         self._pad_to(self.step or 1)
         self.part_bytes = self.blocks * self.variant.block_bytes
         self.bytes = self.part_bytes * len(self.variant.request.params)
-        source = Source(self.variant)
+        source = FieldSource(self.variant)
         source.include("fields/mlp/layer_shape.cuh")
         source.define(GRID=bool(self.step))
         source.table("StoredMatrix", "MATRICES", self.matrices)

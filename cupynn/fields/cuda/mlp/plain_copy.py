@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from cupynn.fields.cuda.chunk import Chunk, Gradient, by_part
 from cupynn.fields.cuda.clear import clear
-from cupynn.fields.cuda.source import Source
+from cupynn.fields.cuda.source import FieldSource
 from cupynn.fields.cuda.variant import Variant, mask
 from cupynn.fields.spec.model import Layer, Network
 from cupynn.runtime.arguments import Struct
@@ -39,7 +39,7 @@ class PlainCopy:
             self.variant = replace(variant, request=replace(variant.request, params=everything, dparams=dparams))
         self.forward = self._kernel(False, self.variant.request.params)
         self.backward = self._kernel(True, self.variant.request.dparams)
-        self.sum_copies = Source(variant).kernel(
+        self.sum_copies = FieldSource(variant).kernel(
             "mlp/weights/sum_copies.cu", "sum_copies", 512, 512 * variant.real_bytes
         )
         self.blocks = ceil_div(32 * max(layer.n_out for layer in network.layers), THREADS), len(network.layers)
@@ -55,7 +55,7 @@ class PlainCopy:
         return Layer(layer.n_in, layer.n_out, weights, bias, skip)
 
     def _kernel(self, backward: bool, plain_parts: tuple[int, ...]) -> Kernel:
-        source = Source(self.original)
+        source = FieldSource(self.original)
         source.define(
             BACKWARD=backward, PARAMETER_PARTS=mask(self.original.request.params), PLAIN_PARTS=mask(plain_parts)
         )

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from cupynn.fields.cuda.chunk import Chunk, Gradient, ScratchLayout
 from cupynn.fields.cuda.features import SCALE_BYTES
-from cupynn.fields.cuda.source import Source
+from cupynn.fields.cuda.source import FieldSource
 from cupynn.fields.cuda.variant import BLOCK, RESERVED_SHARED_BYTES, Variant
 from cupynn.fields.spec.model import Activation, Layer
 from cupynn.runtime.arguments import Struct
@@ -86,7 +86,7 @@ class WeightGradient:
         scale_bytes = SCALE_BYTES * (1 + variant.scales_biases)
         stage_bytes = terms * BLOCK * (sum(self.region) * BLOCK * variant.operand_bytes + scale_bytes)
         stages = pipeline_stages(variant, stage_bytes, blocks)
-        source = Source(variant)
+        source = FieldSource(variant)
         source.scales(Activation("None"))
         source.define(HEIGHT=own_height, WIDTH=own_width, WARPS_ACROSS=across, TERMS_PER_STEP=terms)
         source.define(STAGES=stages, MIN_BLOCKS=blocks, MOST_PROBLEMS=MOST_PROBLEMS, WARPGROUPS=warpgroups)

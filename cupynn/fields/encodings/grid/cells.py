@@ -1,4 +1,4 @@
-"""The multiresolution grid. Arrays here are (…, levels, rows): the levels are looked up together."""
+"""A grid on NumPy. Arrays here are (…, levels, rows): the levels are looked up together."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ from functools import partial, reduce
 import numpy as np
 
 from cupynn.fields.calculus import pcg
+from cupynn.fields.calculus.chunk import Chunk, Pullback
 from cupynn.fields.calculus.jets import Jet, Series, concatenate, polynomial
-from cupynn.fields.reference.addressing import SEED, parameter_indices
-from cupynn.fields.reference.chunk import Chunk, Pullback
-from cupynn.fields.reference.positions import locate
-from cupynn.fields.spec.model import Grid, Level
+from cupynn.fields.encodings.grid.addressing import SEED, parameter_indices
+from cupynn.fields.encodings.grid.positions import locate
+from cupynn.fields.encodings.grid.shape import GridShape, Level
 from cupynn.runtime.kernel import round_up
 
 # Each row is the weight of one vertex along an axis, as coefficients of 1, t, t², t³.
@@ -24,11 +24,7 @@ WEIGHTS = {
 }
 
 
-def n_corners(node: Grid) -> int:
-    return len(WEIGHTS[node.interpolation]) ** node.n_dims
-
-
-def grid(node: Grid, chunk: Chunk) -> tuple[Jet, Pullback]:
+def look_up(node: GridShape, chunk: Chunk) -> tuple[Jet, Pullback]:
     levels = node.levels if chunk.max_level is None else node.levels[: max(chunk.max_level, 0)]
     ring, active = chunk.x.ring, len(levels) * node.n_features
     unused = Jet(ring, {0: np.zeros((node.width - active, chunk.rows), chunk.x.real.dtype)})
@@ -50,7 +46,7 @@ def grid(node: Grid, chunk: Chunk) -> tuple[Jet, Pullback]:
 class Cells:
     """The cell that each row falls in at each level: its corners' places in the table, values and weights."""
 
-    def __init__(self, node: Grid, levels: Sequence[Level], chunk: Chunk) -> None:
+    def __init__(self, node: GridShape, levels: Sequence[Level], chunk: Chunk) -> None:
         self._node, self._levels, self._chunk = node, levels, chunk
         x = chunk.x[node.begin : node.begin + node.n_dims, None]
         self._scales = np.array([level.scale for level in levels], x.real.dtype)[:, None]

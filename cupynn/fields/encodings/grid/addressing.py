@@ -9,7 +9,7 @@ from itertools import groupby
 import numpy as np
 
 from cupynn.fields.calculus import pcg
-from cupynn.fields.spec.model import Grid, Level
+from cupynn.fields.encodings.grid.shape import GridShape, Level
 
 PRIMES = (1958374283, 2654435761, 805459861, 3674653429, 2097192037, 1434869437, 2165219737)
 XOR_FACTORS = {"Prime": PRIMES, "CoherentPrime": (1, *PRIMES[1:]), "ReversedPrime": PRIMES[::-1]}
@@ -17,7 +17,7 @@ BASE = 2531011
 SEED = 1337  # Of the Rng hash and of stochastic interpolation, whatever the field's seed.
 
 
-def parameter_indices(grid: Grid, levels: Sequence[Level], vertices: np.ndarray) -> np.ndarray:
+def parameter_indices(grid: GridShape, levels: Sequence[Level], vertices: np.ndarray) -> np.ndarray:
     """Of the first feature at each corner, as (corners, levels, rows). The last axis of the grid varies fastest.
 
     `vertices` is (n_dims, vertices along an axis, levels, rows).

@@ -1,13 +1,16 @@
-"""Each activation yields its value and then its derivatives at real points, and stops if the rest are zero.
+"""The activations. Each is one record in `ACTIVATIONS`, one twin here, and one struct in activations.cuh.
 
-None gives a NaN for a finite input. kernels_cu/fields/activations.cuh has their twins.
+A twin yields the value and then the derivatives at real points, and stops if the rest are zero. None gives a NaN for a
+finite input.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache
 from itertools import count, islice
+from math import log2
 
 import numpy as np
 from numpy.polynomial import Polynomial
@@ -106,15 +109,50 @@ def _logistic_factor(order: int) -> Polynomial:
     return Polynomial([1]) if order == 1 else (Polynomial([0, 1, -1]) * _logistic_factor(order - 1)).deriv()
 
 
-ACTIVATIONS: dict[str, Callable[[np.ndarray, float], Derivatives]] = {
-    "None": identity,
-    "ReLU": relu,
-    "LeakyReLU": leaky_relu,
-    "Exponential": exponential,
-    "Sine": sine,
-    "Sigmoid": sigmoid,
-    "SiLU": silu,
-    "Squareplus": squareplus,
-    "Softplus": softplus,
-    "Tanh": tanh,
-}
+def _always(value: float) -> Callable[[float], float]:
+    return lambda _: value
+
+
+@dataclass(frozen=True)
+class ActivationKind:
+    """Each function here takes the activation's parameter last. `cuda/half_range.py` uses the facts about range."""
+
+    name: str  # In configs, and of its struct in kernels_cu/fields/activations.cuh.
+    twin: Callable[[np.ndarray, float], Derivatives]
+    bits_per_layer: Callable[[float], float]  # log₂ of how much a layer of Xavier weights flattens a slope.
+    through_zero: bool = False  # Whether f(0) = 0, so that small inputs give small values.
+    curvature: Callable[[float], float] = _always(1.0)  # The size of f″ beside f′.
+    # Only for a ramp such as ReLU. A soft one is a parabola at the scale of the unit cube, so a start as a sphere
+    # magnifies the cube by this much.
+    magnification: Callable[[float], float] | None = None
+    parameter: str | None = None  # Its name, if there is one. The struct is then a template.
+
+
+# Small inputs see a smooth ramp's middle, where its slope is 1/2.
+_KINDS = [
+    ActivationKind("None", identity, _always(0.0), through_zero=True),
+    ActivationKind("ReLU", relu, _always(0.5), through_zero=True, magnification=_always(1)),
+    ActivationKind("LeakyReLU", leaky_relu, _always(0.5), through_zero=True, magnification=_always(1)),
+    ActivationKind("Exponential", exponential, _always(0.0)),
+    ActivationKind(
+        "Sine",
+        sine,
+        lambda omega: max(-log2(omega), 0.0),
+        through_zero=True,
+        curvature=lambda omega: omega,
+        parameter="omega",
+    ),
+    ActivationKind("Sigmoid", sigmoid, _always(2.0)),
+    ActivationKind("SiLU", silu, _always(1.0), through_zero=True, magnification=_always(16)),
+    ActivationKind("Squareplus", squareplus, _always(1.0), magnification=_always(4)),
+    ActivationKind(
+        "Softplus",
+        softplus,
+        _always(1.0),
+        curvature=lambda beta: beta / 4,
+        magnification=lambda beta: min(max(40 / beta, 1), 40),
+        parameter="beta",
+    ),
+    ActivationKind("Tanh", tanh, _always(0.25), through_zero=True),
+]
+ACTIVATIONS = {kind.name: kind for kind in _KINDS}

@@ -1,0 +1,1 @@
+"""Multiresolution grids: their configs, their shape, the encoding, and its NumPy twin."""
