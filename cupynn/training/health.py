@@ -18,7 +18,7 @@ from cupynn.common import trees
 from cupynn.common.notices import Notices
 from cupynn.training.capture.arguments import Arguments
 from cupynn.training.optimizers.clock import Clock
-from cupynn.training.parts import Parts, paths
+from cupynn.training.parts import Parts
 
 LOOK_INTERVAL = 250
 _EARLY_LOOKS = (16, 32, 64, 128)
@@ -93,7 +93,8 @@ class SkipWatch:
         names = ["x", "target", "pdf"] if self.loss is None else _positional_names(self.loss)[1:]
         names += [f"number {position + 1}" for position in range(len(names), len(args))]
         given = dict(zip(names, args, strict=False)) | kwargs
-        return {f"the argument {path}": leaf for path, leaf in zip(paths(given), trees.leaves(given), strict=True)}
+        leaves, layout = trees.flatten(given)
+        return {f"the argument {path}": leaf for path, leaf in zip(trees.paths(layout), leaves, strict=True)}
 
 
 def _positional_names(function: Callable[..., Any]) -> list[str]:

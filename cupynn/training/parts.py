@@ -31,9 +31,9 @@ class Parts:
 
     def __init__(self, model: Any) -> None:
         self.named: dict[str, Part] = {}
-        self._leaves, self._structure = trees.leaves(model), trees.structure(model)
-        for name, part in zip(paths(model), self._leaves, strict=True):
-            self._note(name, part)
+        self._leaves, self._layout = trees.flatten(model)
+        for path, part in zip(trees.paths(self._layout), self._leaves, strict=True):
+            self._note(path or "params", part)
         if not self.named:
             raise ValueError("the model has no parameters to train")
         self.arrays = [parameters_of(part) for part in self.named.values()]
@@ -96,12 +96,4 @@ class Parts:
         parts = {
             id(part): with_parameters(part, array) for part, array in zip(self.named.values(), arrays, strict=True)
         }
-        return trees.rebuild(self._structure, [parts[id(part)] for part in self._leaves])
-
-
-def paths(model: Any, path: str = "") -> list[str]:
-    """Of each of `trees.leaves(model)`."""
-    if not isinstance(model, dict | list | tuple):
-        return [] if model is None else [path or "params"]
-    items = model.items() if isinstance(model, dict) else enumerate(model)
-    return [leaf for key, child in items for leaf in paths(child, f"{path}.{key}" if path else str(key))]
+        return trees.unflatten(self._layout, [parts[id(part)] for part in self._leaves])

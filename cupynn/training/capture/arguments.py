@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from enum import Enum
 from typing import Any
 
@@ -12,13 +12,14 @@ import numpy as np
 import cupynn.autodiff as ad
 from cupynn.autodiff import Array
 from cupynn.autodiff.ops.random import Generator
+from cupynn.common import trees
 from cupynn.fields.field import Field
 from cupynn.runtime.device import Device
 from cupynn.training.kernels import write_words
 
 # These never change, or change only in memory on the device, which a replay reads afresh.
-_CONSTANT_TYPES = (type(None), bool, np.bool_, str, bytes, Enum, np.dtype, Field, Generator)
-_ARRAY, _FLOAT, _INTEGER, _CONSTANT, _MAPPING, _SEQUENCE = range(6)
+_CONSTANT_TYPES = (bool, np.bool_, str, bytes, Enum, np.dtype, Field, Generator)
+_ARRAY, _FLOAT, _INTEGER, _CONSTANT = range(4)
 
 
 class Arguments:
@@ -29,9 +30,11 @@ class Arguments:
         self.owners: list[Any] = []  # For each, an object that keeps its memory from being reused.
         self.numbers: list[int | float] = []
         self.opaque: type | None = None  # Of an argument that might change unseen.
-        self.signature = tuple(map(self._describe, args)), self._describe(kwargs) if kwargs else (_MAPPING, (), ())
+        # A subclass of a container may hold more than its items, so it is opaque.
+        leaves, layout = trees.flatten((*args, kwargs or None), subclasses=False)
+        self.signature = layout, tuple(map(self._describe_leaf, leaves))
 
-    def _describe(self, value: Any) -> tuple[Any, ...]:
+    def _describe_leaf(self, value: Any) -> tuple[Any, ...]:
         if isinstance(value, Array):
             return self._describe_array(value, value.memory)
         if isinstance(value, _CONSTANT_TYPES):
@@ -42,10 +45,6 @@ class Arguments:
         if isinstance(value, int | np.integer):
             self.numbers.append(int(value))
             return (_INTEGER,)
-        if type(value) is dict:
-            return _MAPPING, tuple(value), tuple(map(self._describe, value.values()))
-        if type(value) in (list, tuple) or (isinstance(value, tuple) and hasattr(value, "_make")):
-            return _SEQUENCE, type(value), tuple(map(self._describe, value))
         if hasattr(value, "__dlpack_device__"):
             return self._describe_array(ad.from_dlpack(value), value)
         self.opaque = type(value)
@@ -63,19 +62,12 @@ class Arguments:
 
     def rebuilt(self, arrays: Sequence[Array], numbers: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
         """The same arguments, with these in place of the arrays and numbers."""
-        supplies = iter(arrays), iter(numbers)
-        args, kwargs = self.signature
-        return [_rebuild(node, *supplies) for node in args], _rebuild(kwargs, *supplies)
-
-
-def _rebuild(node: Any, arrays: Iterator[Array], numbers: Iterator[Array]) -> Any:
-    kind = node[0]
-    if kind == _CONSTANT:
-        return node[1]
-    if kind not in (_MAPPING, _SEQUENCE):
-        return next(arrays if kind == _ARRAY else numbers)
-    items = [_rebuild(child, arrays, numbers) for child in node[2]]
-    return dict(zip(node[1], items, strict=True)) if kind == _MAPPING else getattr(node[1], "_make", node[1])(items)
+        next_array, next_number = iter(arrays).__next__, iter(numbers).__next__
+        supplies = {_ARRAY: next_array, _FLOAT: next_number, _INTEGER: next_number}
+        layout, descriptions = self.signature
+        leaves = [leaf[1] if leaf[0] == _CONSTANT else supplies[leaf[0]]() for leaf in descriptions]
+        *args, kwargs = trees.unflatten(layout, leaves)
+        return args, kwargs or {}
 
 
 class Numbers:
