@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator
@@ -10,10 +9,23 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from cupynn.common.files import PathLike, check_writable
+from cupynn.common.text import decode
 
 
 class FitError(ValueError):
-    """A fit cannot go ahead. The message is one line, which names the file or setting and the cause."""
+    """The `ValueError` that `fit_sdf` and `fit_image` raise when a fit cannot go ahead.
+
+    Args:
+        message: Names the file or setting, and the cause. Several lines are joined into one.
+
+    Example:
+        >>> from cupynn.apps import FitError, fit_sdf
+        >>> try:
+        ...     fit_sdf("missing.ply", out="result", device="cpu")
+        ... except FitError as error:
+        ...     print(error)
+        missing.ply: No such file or directory
+    """
 
     def __init__(self, message: str) -> None:
         super().__init__(" ".join(filter(None, map(str.strip, message.splitlines()))))
@@ -53,9 +65,8 @@ def read_bytes(path: PathLike) -> bytes:
 
 
 def text_lines(data: bytes) -> list[str]:
-    """The lines, without surrounding space, whatever their encoding and ends. Only their ASCII part matters here."""
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = data.decode("utf-16" if wide else "utf-8-sig", errors="replace").rstrip("\0\x1a")
+    """The lines, without surrounding space, and with typographic digits, spaces and minus signs made plain."""
+    text = decode(data).rstrip("\0\x1a")  # Padding, and DOS's end-of-file mark.
     if "\0" in text:
         raise ValueError("expected text, but the file holds binary data")
     return [line.strip() for line in unicodedata.normalize("NFKC", text).replace("\u2212", "-").splitlines()]

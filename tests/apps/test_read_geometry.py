@@ -64,9 +64,17 @@ MESHES = {
     **{f"untidy {name}": untidy(data) for name, data in TEXT_MESHES.items()},
     **{f"upper {name}".upper(): data.upper() for name, data in TEXT_MESHES.items()},
     **{f"wide {name}": data.decode().encode("utf-16") for name, data in TEXT_MESHES.items()},
+    **{f"wider {name}": data.decode().encode("utf-32") for name, data in TEXT_MESHES.items()},
+    **{f"remarks {name}": data.replace(b"\n", b" # remark\n") for name, data in TEXT_MESHES.items()},
     "latin.obj": b"# caf\xe9\nmtllib gone.mtl\nusemtl caf\xe9\n" + exported("obj"),
+    "continued.obj": exported("obj").replace(b"f ", b"f \\\n"),
+    "partly coloured.obj": exported("obj").replace(b"\nv ", b" 1 0 0\nv ", 3),
+    "one line.off": exported("off").replace(b"OFF\n", b"stcnoff"),
+    "named.stl": exported("stl_ascii").replace(b"solid", b"solid vertex normal"),
+    "commented.ply": exported("ply").replace(b"element", b"comment see end_header element\nelement", 1),
+    "dos.obj": exported("obj").rstrip() + b"\x1a\0\0",
     "binary.ply": exported("ply"),
-    "binary.stl": b"solid \xff" + exported("stl")[7:] + b"\n",
+    "binary.stl": b"solid facet \xff" + exported("stl")[13:] + b"\n",
     "a.glb": exported("glb"),
 }
 
@@ -88,6 +96,13 @@ def test_obj_polygons_and_relative_indices(saved):
     assert (mesh.volume, mesh.body_count) == (pytest.approx(2), 2)
 
 
+def test_ply_quads(saved):
+    header = "ply\nformat ascii 1.0\nelement vertex 4\n" + "".join(f"property float {axis}\n" for axis in "xyz")
+    header += "element face 1\nproperty list uchar int vertex_indices\nend_header\n"
+    mesh = read_geometry(saved("quad.ply", header + "0 0 0\n2 0 0\n2 3 0\n0 3 0\n4 0 1 2 3\n"))
+    np.testing.assert_array_equal(mesh.area_vectors(), [[0, 0, 3]] * 2)
+
+
 def test_scene_with_nested_and_mirrored_instances(saved):
     scene = trimesh.Scene()
     scene.add_geometry(BOX, "parent", "box", transform=trimesh.transformations.translation_matrix([10, 0, 0]))
@@ -103,6 +118,9 @@ CLOUDS = {
     "untidy.xyz": untidy(text().encode()),
     "old mac.XYZ": text().replace("\n", "\r"),
     "wide.txt": text(delimiter="\t").encode("utf-16"),
+    "wider.txt": text().encode("utf-32"),
+    "chinese.xyz": text(header="# 点云表").encode("gbk"),
+    "typeset.txt": text(delimiter="\xa0").replace("-", "\u2212").replace(".", "\uff0e"),
     "commas.csv": text(delimiter=", ", header='"X", "Y", "Z", "Normal X", "Normal Y", "Normal Z"') + ",,,,,\n",
     "european.csv": text(delimiter=";", header="Scan 3\n\nx;y;z;nx;ny;nz").replace(".", ","),
     "european.xyz": text().replace(".", ","),
@@ -139,7 +157,7 @@ REFUSED = {
     "blank.ply": (" \n\n", "is empty"),
     "lfs.glb": ("version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
     "model.fbx": ("x", "ends in one of .obj, .ply"),
-    "noise.obj": (bytes(range(256)), "binary data"),
+    "noise.obj": (exported("glb"), "binary data"),
     "noise.glb": (bytes(range(256)), "cannot be read as GLB"),
     "page.ply": ("<html>", "expected a header"),
     "page.off": ("<html>", "expected the word OFF"),
@@ -157,7 +175,13 @@ REFUSED = {
     "sheet.csv": (text(delimiter=",") + "#DIV/0!,2,3,0,0,1\n", "expected a number, got '#DIV/0!'"),
     "points.obj": (TRIANGLE, "no faces"),
     "index.obj": (TRIANGLE + "f 1 2 9\n", "cannot be read as OBJ"),
+    "short.obj": (TRIANGLE + "v 1 1\nf 1 2 3\n", "vertex 4 has fewer than three"),
+    "edge.obj": (TRIANGLE + "f 1 2 3\nf 1 2\n", "three or more"),
+    "before.obj": (TRIANGLE + "f -1 -2 -5\n", "counted from 1"),
+    "index.ply": (exported("ply")[:-4] + b"\xff" * 4, "not among the file's 8"),
+    "index.glb": (exported("glb", trimesh.Trimesh(BOX.vertices, BOX.faces + 1, process=False)), "not among"),
     "zero.obj": (TRIANGLE + "f 0 1 2\n", "counted from 1"),
+    "none.ply": (ply(TABLE[:0]), "no points"),
     "bare.xyz": (text(TABLE[:, :3]), "no normals"),
     "bare.ply": (ply(TABLE[:, :3], names="xyz"), "no normals"),
     "coloured.xyz": (text(np.hstack([TABLE[:, :3], COLOURS])), "no normals.*colours"),

@@ -1,4 +1,8 @@
-"""Reads meshes and point clouds. trimesh parses them, once their text is in the plain form that it expects."""
+"""Reads meshes and point clouds with trimesh.
+
+Given a file as it was saved, trimesh can return a wrong mesh without an error: for a byte-order mark, tabs, capitals,
+OBJ's relative indices, or a text file that is cut off. So text goes to it in a plain form, with its length checked.
+"""
 
 from __future__ import annotations
 
@@ -14,6 +18,7 @@ from cupynn.apps.files import parsing, read_bytes, text_lines
 from cupynn.apps.sdf.geometry import Cloud, Mesh
 from cupynn.apps.sdf.xyz import NO_NORMALS, read_xyz
 from cupynn.common.files import PathLike
+from cupynn.common.text import decode
 
 _STL_HEADER_BYTES, _STL_FACE_BYTES = 84, 50
 
@@ -79,17 +84,22 @@ def _check_rows(found: int, promised: int) -> None:
 
 
 def _read_stl(data: bytes) -> Mesh:
+    start = decode(data[:4096]).rstrip("\0").lower()
+    if "facet" in start and "\0" not in start:  # A binary file's header may hold any words too.
+        return _read_text_stl(data)
     count = int.from_bytes(data[_STL_HEADER_BYTES - 4 : _STL_HEADER_BYTES], "little")
     size = _STL_HEADER_BYTES + count * _STL_FACE_BYTES
-    if count and size <= len(data) and data[_STL_HEADER_BYTES - 1] < ord("\t"):  # No text has such a byte.
-        return _load_mesh(bytes(_STL_HEADER_BYTES - 4) + data[_STL_HEADER_BYTES - 4 : size], "stl")
-    if b"facet" not in data[:4096].replace(b"\0", b"").lower():
+    if not count or size > len(data):
         raise ValueError("the file has no faces, is cut off, or is not an STL file")
+    return _load_mesh(data[:size], "stl")  # With any bytes after the last face, trimesh would take it for text.
+
+
+def _read_text_stl(data: bytes) -> Mesh:
+    """Keeps the vertices alone, since trimesh also finds its keywords inside a solid's name."""
     lines = [line.lower() for line in _statements(data)]
-    vertices = [line for line in lines if line.startswith("vertex ")]
-    if not lines[-1].replace(" ", "").startswith("endsolid"):
+    if not lines or not lines[-1].replace(" ", "").startswith("endsolid"):
         raise ValueError("the file is cut off: it does not end with `endsolid`")
-    return _load_mesh(_encode(["solid", *vertices, "endsolid"]), "stl")
+    return _load_mesh(_encode(["solid", *(line for line in lines if line.startswith("vertex ")), "endsolid"]), "stl")
 
 
 def _read_glb(data: bytes) -> Mesh:
