@@ -1,8 +1,11 @@
+import json
+
 import numpy as np
 import pytest
 
 import cupynn as cn
 from cupynn.training.files.config import read_config
+from cupynn.training.optimizers.base import MAX_NESTING
 from tests import golden
 
 CLEAN = {
@@ -35,7 +38,7 @@ def test_initial_parameters_match_the_recording():
 
 
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252", "gbk"])
 def test_files_as_people_save_them(encoding, line_end, tmp_path):
     (tmp_path / "config.json").write_bytes(TEXT.replace("\n", line_end).encode(encoding))
     assert read_config(tmp_path / "config.json") == CLEAN
@@ -44,6 +47,14 @@ def test_files_as_people_save_them(encoding, line_end, tmp_path):
 def test_strings_keep_what_looks_like_a_comment(tmp_path):
     (tmp_path / "config.json").write_text(r'{"a": "b//c /* \" ,}"} // "')
     assert read_config(tmp_path / "config.json") == {"a": 'b//c /* " ,}'}
+
+
+def test_the_deepest_optimizer_fits_the_parser(tmp_path):
+    optimizer = {"otype": "Adam"}
+    for _ in range(MAX_NESTING):
+        optimizer = {"otype": "Composite", "nested": [optimizer]}
+    (tmp_path / "config.json").write_text(json.dumps({"optimizer": optimizer}))
+    assert read_config(tmp_path / "config.json") == {"optimizer": optimizer}
 
 
 def test_a_file_gives_a_trainer_that_learns(tmp_path):
@@ -59,9 +70,10 @@ def test_a_file_gives_a_trainer_that_learns(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("// Nothing.\n", "is empty"),
-        (TEXT.replace("1e-2,", "1e-2"), "line 8, column 3: not valid JSON: Expecting ','"),
-        (TEXT.replace("*/", "").replace("\n", "\r\n"), "line 3, column 27"),
+        (" \n", "is empty"),
+        ("// Nothing.\n", "line 2, column 1: .*end of input"),
+        (TEXT.replace("1e-2,", "1e-2"), "line 8, column 3: not valid JSON: Unexpected"),
+        (TEXT.replace("*/", "").replace("\n", "\r\n"), "line 14, column 1: .*end of input"),
         (TEXT[:-3], "line 12"),
         ("[1]", "expected a JSON object"),
         ("[" * 100_000, "nested too deeply"),

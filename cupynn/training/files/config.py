@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from cupynn.common import checks
 from cupynn.common.files import PathLike
+from cupynn.common.text import decode
 from cupynn.fields.field import Field
 from cupynn.runtime.discovery import DeviceLike
 from cupynn.training.losses import Loss, named_loss
@@ -20,43 +20,51 @@ ConfigLike = PathLike | Mapping[str, Any]
 
 MAX_CONFIG_BYTES = 2**20
 _SECTIONS = "encoding", "network", "loss", "optimizer"
-_STRING = r'"(?:[^"\\\n]|\\.)*"?'  # An unclosed one matches too, or each quote inside it would start a new search.
-_COMMENT = re.compile(rf"{_STRING}|(//[^\n]*|/\*.*?(?:\*/|\Z))", re.DOTALL)
-_TRAILING_COMMA = re.compile(rf"{_STRING}|(,)(?=\s*[\]}}])")
 
 
 def read_config(path: PathLike) -> dict[str, Any]:
-    """JSON with comments and trailing commas, in UTF-8, -16 or -32, with any line ends."""
+    """Reads a config file, without checking its keys or building anything.
+
+    Args:
+        path: A file of JSON5, which is JSON that may have comments and trailing commas. It may be in UTF-8, -16 or -32,
+            with any line ends.
+
+    Returns:
+        The file's object, as a dict.
+
+    Raises:
+        ValueError: The file is too large, is malformed, or gives one key two values. The message names the file.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from cupynn.training.files.config import read_config
+        >>> _ = Path("config.json").write_text('{"loss": {"otype": "L1"}, /* A comment. */}')
+        >>> read_config("config.json")
+        {'loss': {'otype': 'L1'}}
+    """
+    import json5
+
     with Path(path).open("rb") as file:
         data = file.read(MAX_CONFIG_BYTES + 1)
     if len(data) > MAX_CONFIG_BYTES:
         raise ValueError(f"{path}: too large for a config, which has at most {MAX_CONFIG_BYTES:,} bytes")
-    # Keys and names are ASCII, so bytes of another encoding can only be in comments, or in something refused anyway.
-    text = re.sub("\r\n?", "\n", data.decode(json.detect_encoding(data), errors="replace"))
-    text = _TRAILING_COMMA.sub(_blanked, _COMMENT.sub(_blanked, text))
+    text = decode(data)
     if not text.strip():
         raise ValueError(f"{path}: the config is empty")
     try:
-        config = json.loads(text, object_pairs_hook=_without_repeats)
-    except json.JSONDecodeError as error:
-        raise ValueError(f"{path}, line {error.lineno}, column {error.colno}: not valid JSON: {error.msg}") from None
+        config = json5.loads(text, object_pairs_hook=_without_repeats)
     except RecursionError:
         raise ValueError(f"{path}: the config is nested too deeply") from None
     except ValueError as error:
+        if found := re.fullmatch(r"<string>:(\d+) (.*) at column (\d+)", str(error), re.DOTALL):
+            raise ValueError(f"{path}, line {found[1]}, column {found[3]}: not valid JSON: {found[2]}") from None
         raise ValueError(f"{path}: {error}") from None
     if not isinstance(config, dict):
         raise ValueError(f"{path}: expected a JSON object with the keys {', '.join(_SECTIONS)}")
     return config
 
 
-def _blanked(match: re.Match[str]) -> str:
-    """Spaces in place of what the first group found, so that errors keep their line and column."""
-    if match[1] is None or (match[1].startswith("/*") and not match[1][2:].endswith("*/")):
-        return match[0]
-    return re.sub(r"[^\n]", " ", match[0])
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _without_repeats(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for key, value in pairs:
         if key in values and values[key] != value:
@@ -75,7 +83,31 @@ def from_config(
     deterministic: bool = False,
     device: DeviceLike = None,
 ) -> tuple[Field, Loss, Optimizer]:
-    """The field starts with the parameters that tiny-cuda-nn's own trainer gives it for `seed`."""
+    """Builds the field, the loss and the optimizer of a tiny-cuda-nn config. `Trainer.from_config` joins the three.
+
+    Args:
+        config: A dict with the keys `encoding`, `network`, `loss` and `optimizer`, or the path of a JSON file that
+            holds one. A key that is left out takes its defaults.
+        n_input_dims: The number of coordinates of a point.
+        n_output_dims: The number of values that the field gives for a point.
+        seed: From 0 to 2**32 - 1. The field starts with the parameters that tiny-cuda-nn's trainer gives it for this.
+        precision: What the field computes in on a GPU, as for `Field`.
+        deterministic: Whether gradients on a GPU are the same bit for bit in every run, as for `Field`.
+        device: Where the field is kept, such as "cpu" or "cuda:0". By default, the GPU if there is one.
+
+    Returns:
+        The field, the loss and the optimizer. The field maps shape (..., n_input_dims) to (..., n_output_dims).
+
+    Raises:
+        ValueError: A key or a value is not valid. If the config is a file, the message names it.
+
+    Example:
+        >>> from cupynn.training.files.config import from_config
+        >>> config = {"encoding": {"otype": "Frequency"}, "network": {"n_neurons": 16}, "optimizer": {"otype": "Adam"}}
+        >>> field, loss, optimizer = from_config(config, 2, 3, device="cpu")
+        >>> field(np.zeros((5, 2), np.float32)).shape
+        (5, 3)
+    """
     options: dict[str, Any] = {"precision": precision, "deterministic": deterministic, "device": device}
     if not isinstance(config, Mapping):
         values = read_config(config)
