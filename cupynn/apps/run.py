@@ -33,7 +33,18 @@ _check_steps, _check_batch_size = checks.integer(1, 2**31 - 1), checks.integer(4
 
 @dataclass(frozen=True)
 class FitResult:
-    """`field.metadata` says how the field relates to the input, and `report` is what report.json holds."""
+    """What `fit_sdf` and `fit_image` return.
+
+    Args:
+        field: The trained field, as saved in field.safetensors. Its `metadata` says how it relates to the input.
+        report: What report.json holds: the field's metadata, the run's settings and times, and the fit's quality.
+
+    Example:
+        >>> from cupynn.apps import fit_image
+        >>> result = fit_image(out="julia", steps=2, batch_size=64, device="cpu", progress=False)
+        >>> result.field.metadata["channels"], result.report["steps"]
+        (3, 2)
+    """
 
     field: cn.Field
     report: dict[str, Any]

@@ -32,10 +32,36 @@ def fit_image(
     resume: bool = False,
     progress: bool = True,
 ) -> FitResult:
-    """Fits a field to a picture; by default, to a built-in one. `config` is a tiny-cuda-nn JSON file.
+    """Fits a field to a picture; by default, to a built-in one.
 
-    The folder `out` gets field.safetensors, reconstruction.png, preview.png, report.json and checkpoint.safetensors.
-    Bad input raises `FitError` before any training. Ctrl-C writes all the files, then raises `KeyboardInterrupt`.
+    Args:
+        source: A picture in any format that Pillow reads.
+        out: The folder for field.safetensors, reconstruction.png, preview.png, report.json and checkpoint.safetensors.
+            It is made if it does not exist.
+        config: A tiny-cuda-nn JSON file, whose model, loss and optimizer replace the default ones.
+        steps: The total number of training steps. By default, 2,000 on a GPU and 800 on the CPU.
+        batch_size: The number of points in a step. By default, 262,144 on a GPU and 8,192 on the CPU.
+        device: "cpu", "cuda" or "cuda:N". By default, the GPU if there is one. A GPU gets a larger model.
+        resume: Whether to go on from the checkpoint in `out`. It needs the same `source`, and takes the settings that
+            are not given from the checkpoint.
+        progress: Whether to show a progress bar.
+
+    Returns:
+        A `FitResult`. Its field maps (x, y) in the unit square, counted from the top left and of shape (..., 2), to
+        values from 0 to 1 of shape (..., channels). There is one channel for grey or three for colour, and one more if
+        the picture has transparency. `report["psnr"]` is the quality of the fit, in dB.
+
+    Raises:
+        FitError: An input, a setting, the checkpoint or the folder cannot be used. This comes before any training.
+        KeyboardInterrupt: Ctrl-C stopped the training. All the files have been written, so the fit can be resumed.
+
+    Example:
+        >>> from PIL import Image
+        >>> from cupynn.apps import fit_image
+        >>> Image.new("RGB", (16, 12), "orange").save("orange.png")
+        >>> result = fit_image("orange.png", out="orange", steps=2, batch_size=64, device="cpu", progress=False)
+        >>> result.field(np.array([[0.5, 0.5]])).shape  # The colour at the centre.
+        (1, 3)
     """
     run = Run("image", source, out, steps, batch_size, device, resume)
     picture = _load_picture(source)

@@ -35,8 +35,32 @@ def fit_sdf(
 ) -> FitResult:
     """Fits a signed distance field to a mesh or to a point cloud with normals; by default, to a built-in gear.
 
-    The folder `out` gets field.safetensors, surface.ply, preview.png, report.json and checkpoint.safetensors.
-    Bad input raises `FitError` before any training. Ctrl-C writes all the files, then raises `KeyboardInterrupt`.
+    Args:
+        source: A mesh (.obj, .ply, .stl, .off or .glb), or a cloud: a .ply file with normals, or rows of
+            `x y z nx ny nz` in a text file such as .xyz or .csv.
+        out: The folder for field.safetensors, surface.ply, preview.png, report.json and checkpoint.safetensors. It is
+            made if it does not exist.
+        steps: The total number of training steps. By default, 2,000 on a GPU and 1,000 on the CPU.
+        batch_size: The number of points in a step. By default, 32,768 on a GPU and 4,096 on the CPU.
+        device: "cpu", "cuda" or "cuda:N". By default, the GPU if there is one. A GPU gets a larger model.
+        resume: Whether to go on from the checkpoint in `out`. It needs the same `source`, and takes the settings that
+            are not given from the checkpoint.
+        progress: Whether to show a progress bar.
+
+    Returns:
+        A `FitResult`. Its field maps points in the unit cube, of shape (..., 3), to distances of shape (..., 1), which
+        are negative inside. `field.metadata["transform"]` has an `offset` and a `scale`: the input's point p is at
+        (p - offset) / scale, and a distance in the input's units is scale times the field's value.
+
+    Raises:
+        FitError: An input, a setting, the checkpoint or the folder cannot be used. This comes before any training.
+        KeyboardInterrupt: Ctrl-C stopped the training. All the files have been written, so the fit can be resumed.
+
+    Example:
+        >>> from cupynn.apps import fit_sdf
+        >>> result = fit_sdf(out="gear", steps=50, progress=False)  # doctest: +SKIP
+        >>> result.field(np.array([[0.5, 0.5, 0.5]])).shape  # doctest: +SKIP
+        (1, 1)
     """
     run = Run("sdf", source, out, steps, batch_size, device, resume)
     shape = load_shape(source)
