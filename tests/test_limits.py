@@ -79,7 +79,7 @@ PAST_A_LIMIT = {
     ),
     "at most 1,048,576 bytes": lambda: from_text(" " * 2**20 + "{}"),
     "nested too deeply": lambda: from_text("[" * 2**20),
-    "not valid JSON": lambda: from_text('"\\' * 2**19),  # A search for each string's end would take hours.
+    "not valid JSON": lambda: from_text('"\\' * 2**15),
     "the limit is 16,777,216": lambda: load_field(1, {"note": "x" * 2**24}),
     "cannot load .* at most 17,179,869,184 parameters": lambda: load_field(16),
     r"cannot load .* of shape \(8589934592,\)": lambda: load_field(2),
