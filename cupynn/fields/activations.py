@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from itertools import count, islice
-from math import log2
+from math import log2, pi
 
 import numpy as np
 from numpy.polynomial import Polynomial
@@ -73,6 +73,18 @@ def silu(x: np.ndarray, _: float) -> Derivatives:
     for order, derivative in enumerate(logistic, 1):
         yield near * derivative + order * previous
         previous = derivative
+
+
+def gelu(x: np.ndarray, _: float) -> Derivatives:
+    """x·Φ(x), where Φ is the normal distribution function."""
+    from scipy.special import ndtr  # SciPy is slow to import.
+
+    near = np.clip(x, -1e3, 1e3)
+    previous, current = ndtr(near), np.exp(-0.5 * near * near) * (2 * pi) ** -0.5
+    yield np.maximum(x, near) * previous
+    for order in count(1):  # Differentiate Φ″ = -x·Φ′ for the next one.
+        yield near * current + order * previous
+        previous, current = current, -near * current - (order - 1) * previous
 
 
 def squareplus(x: np.ndarray, _: float) -> Derivatives:
@@ -144,6 +156,7 @@ _KINDS = [
     ),
     ActivationKind("Sigmoid", sigmoid, _always(2.0)),
     ActivationKind("SiLU", silu, _always(1.0), through_zero=True, magnification=_always(16)),
+    ActivationKind("GELU", gelu, _always(1.0), through_zero=True, magnification=_always(16)),
     ActivationKind("Squareplus", squareplus, _always(1.0), magnification=_always(4)),
     ActivationKind(
         "Softplus",

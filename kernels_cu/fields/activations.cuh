@@ -11,6 +11,7 @@ struct ExactMath {
     static DEVICE Real hyperbolic_tangent(Real x) { return tanh(x); }
     static DEVICE Real sine(Real x) { return sin(x); }
     static DEVICE Real cosine(Real x) { return cos(x); }
+    static DEVICE Real normal_tail(Real x) { return Real(0.5) * erfc(x * Real(0.7071067811865476)); }
 };
 
 // For results that are about to be rounded to 16 bits.
@@ -22,6 +23,13 @@ struct FastMath {
     static DEVICE float hyperbolic_tangent(float x) { return approximate_tanh(x); }
     static DEVICE float sine(float x) { return approximate_sin(x); }
     static DEVICE float cosine(float x) { return approximate_cos(x); }
+
+    // The chance that a normal variable exceeds x ≥ 0, to 1e-7 (Abramowitz and Stegun, 26.2.17).
+    static DEVICE float normal_tail(float x) {
+        const float t = reciprocal(1 + 0.2316419f * x);
+        const float sum = 0.31938153f + t * (-0.35656378f + t * (1.7814779f + t * (-1.821256f + t * 1.3302744f)));
+        return exponential(-0.5f * x * x) * 0.39894228f * t * sum;
+    }
 };
 
 namespace activations {
@@ -132,6 +140,24 @@ struct SiLU {
         Sigmoid::derivatives<Math>(x, gate);
         #pragma unroll
         for (int n = 0; n < N; ++n) d[n] = n ? x * gate[n] + n * gate[n - 1] : x * gate[0];
+    }
+};
+
+// x Φ(x), where Φ is the normal distribution function. Φ'' = -x Φ' gives Φ's further derivatives.
+struct GELU {
+    static constexpr float CURVATURE = 1;
+    template <class Math, int N>
+    static DEVICE void derivatives(Real x, Real (&d)[N]) {
+        const Real tail = Math::normal_tail(fabs(x));
+        Real previous = x < 0 ? tail : 1 - tail;
+        Real current = Math::exponential(Real(-0.5) * fabs(x) * fabs(x)) * Real(0.3989422804014327);
+        d[0] = x * previous;
+        #pragma unroll
+        for (int n = 1; n < N; ++n) {
+            d[n] = x * current + n * previous;
+            const Real next = -x * current - (n - 1) * previous;
+            previous = current, current = next;
+        }
     }
 };
 

@@ -27,6 +27,7 @@ ACTIVATIONS = {
     "Sine": lambda z, omega: torch.sin(omega * z),
     "Sigmoid": lambda z, _: torch.sigmoid(z),
     "SiLU": lambda z, _: z * torch.sigmoid(z),
+    "GELU": lambda z, _: z * torch.erfc(-z / math.sqrt(2)) / 2,
     "Squareplus": lambda z, _: (10 * z + torch.sqrt(100 * z * z + 4)) / 20,
     "Softplus": lambda z, beta: F.softplus(z, beta, threshold=40),
     "Tanh": lambda z, _: torch.tanh(z),

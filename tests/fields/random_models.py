@@ -7,7 +7,7 @@ from cupynn.fields import encodings
 from cupynn.fields.spec import config
 from cupynn.fields.spec.layout import build_model
 
-SMOOTH = ("None", "Exponential", "Sine", "Sigmoid", "SiLU", "Squareplus", "Softplus", "Tanh")
+SMOOTH = ("None", "Exponential", "Sine", "Sigmoid", "SiLU", "GELU", "Squareplus", "Softplus", "Tanh")
 KINKED = ("ReLU", "LeakyReLU")
 HASHES = ("Prime", "CoherentPrime", "ReversedPrime", "BaseConvert", "Rng")
 INTERPOLATIONS = ("Nearest", "Linear", "Smoothstep", "Cubic")

@@ -109,6 +109,7 @@ def test_siren_keeps_unit_variance_through_a_deep_network(omega):
         (3, GRID, dict(n_neurons=64, n_hidden_layers=2, activation="Softplus"), 0.04),
         (3, GRID, dict(n_neurons=32, n_hidden_layers=1, activation="LeakyReLU", skips=(1,)), 0.03),
         (2, Identity(2, -1), dict(n_neurons=64, n_hidden_layers=3, activation="SiLU"), 0.05),
+        (3, None, dict(n_neurons=64, n_hidden_layers=3, activation="GELU"), 0.05),
         (
             3,
             Composite([Frequency(6, n_dims_to_encode=3), Identity(n_dims_to_encode=3, dims_to_encode_begin=0)]),

@@ -331,6 +331,7 @@ EXACT = {
     "Sine": lambda x: mpmath.sin(3 * x),
     "Sigmoid": mpmath.sigmoid,
     "SiLU": lambda x: x * mpmath.sigmoid(x),
+    "GELU": lambda x: x * mpmath.ncdf(x),
     "Squareplus": lambda x: (10 * x + mpmath.sqrt(100 * x * x + 4)) / 20,
     "Softplus": lambda x: mpmath.log1p(mpmath.exp(3 * x)) / 3,
     "Tanh": mpmath.tanh,
@@ -344,7 +345,7 @@ def test_activations_keep_their_digits_in_the_tails(name):
         expected = np.array([[float(d) for d in mpmath.diffs(EXACT[name], float(point), 6)] for point in x]).T
     for wanted, actual in zip(expected, ACTIVATIONS[name].twin(x, 3.0), strict=False):
         assert actual.dtype == np.float32
-        np.testing.assert_allclose(actual, wanted, rtol=3e-4)
+        np.testing.assert_allclose(actual, wanted, rtol=3e-4, atol=1e-45)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

@@ -71,8 +71,8 @@ class MLP(Config):
     Args:
         n_neurons: The width of each hidden layer, from 1 to 16,384.
         n_hidden_layers: The number of hidden layers, up to 128. With 0, there is only the output layer.
-        activation: That of the hidden layers: "ReLU", "LeakyReLU", "Softplus", "Squareplus", "SiLU", "Sigmoid", "Tanh",
-            "Sine", "Exponential" or "None", or a `cupynn.Softplus(beta)` or `cupynn.Sine(omega)`.
+        activation: That of the hidden layers: "ReLU", "LeakyReLU", "Softplus", "Squareplus", "SiLU", "GELU", "Sigmoid",
+            "Tanh", "Sine", "Exponential" or "None", or a `cupynn.Softplus(beta)` or `cupynn.Sine(omega)`.
         output_activation: That of the output layer, from the same choices.
         bias: Gives every layer a bias.
         skips: The numbers of the layers, from 1 on, that also read the network's input.

@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 
+import cupynn as cn
 from cupynn.fields.calculus.numbers import REAL, Algebra
 from cupynn.fields.cuda.mlp.paths import PATHS
 from cupynn.fields.request import Request
+from cupynn.fields.spec.layout import build_model
 from cupynn.selfcheck.passes import random_operands, training_pass
 from tests.fields.cuda.compare import assert_matches_numpy
 from tests.fields.random_models import random_model
@@ -34,3 +36,11 @@ def test_any_parts_in_full_precision(gpu, seed):
     operands = random_operands(model, algebra, rng, batch=19, real_params=False, density=0.7)
     wanted = [tuple(sorted({algebra.size - 1, *rng.integers(algebra.size, size=2).tolist()})) for _ in range(3)]
     assert_matches_numpy(gpu, Request(model, algebra, *wanted), operands)
+
+
+@pytest.mark.parametrize("precision, algebra", [("float16", Algebra(3, 0)), ("float64", Algebra(0, 4))])
+def test_gelu(gpu, precision, algebra):
+    model = build_model(3, 2, None, cn.MLP(16, 1, "GELU", "GELU", bias=True), precision)
+    operands = random_operands(model, algebra, np.random.default_rng(0), batch=37)
+    operands.x[0] *= 6
+    assert_matches_numpy(gpu, training_pass(model, algebra), operands)

@@ -119,6 +119,7 @@ def test_the_laplacian_of_a_field_far_flatter_than_its_features(gpu, name):
 DEEP = {
     "Sigmoid": ("Sigmoid", [7, 8, 11]),
     "SiLU": ("SiLU", [14, 22]),
+    "GELU": ("GELU", [14, 22]),
     "Softplus": ("Softplus", [14, 26]),
     "Squareplus": ("Squareplus", [14, 26]),
     "slow Sine": (cn.Sine(0.5), [14, 22]),
@@ -153,6 +154,7 @@ def test_normals_are_not_finite_after_an_overflow(gpu):
 
 FRESH = {
     "SiLU": (GRID, cn.MLP(32, 3, "SiLU")),
+    "GELU": (GRID, cn.MLP(32, 3, "GELU")),
     "deep SiLU": (GRID, cn.MLP(32, 6, "SiLU")),
     "zero biases": (GRID, cn.MLP(32, 3, "SiLU", bias=True)),
     "Tanh": (GRID, cn.MLP(32, 2, "Tanh")),
