@@ -230,10 +230,10 @@ class Field:
 
     @property
     def max_level(self) -> int | None:
-        """How many levels of each grid are in use, counted from the coarsest. The others give zeros.
+        """How many levels of each grid or `Planes` are in use, counted from the first. The others give zeros.
 
         Assign a growing number for coarse-to-fine training, which compiles nothing, or None to use all levels. It is
-        None for a field without a grid.
+        None for a field without levels.
         """
         return self._levels.value if self._levels else None
 

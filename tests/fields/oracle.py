@@ -14,6 +14,7 @@ from cupynn.fields.encodings.composite import Concatenation, Reduction
 from cupynn.fields.encodings.grid.encoding import Grid
 from cupynn.fields.encodings.harmonics import Harmonics
 from cupynn.fields.encodings.per_input import FrequencyBasis, IdentityBasis, OneBlobBasis, TriangleWaveBasis
+from cupynn.fields.encodings.planes import PlaneProduct
 
 WORD = 2**32 - 1
 PRIMES = (1958374283, 2654435761, 805459861, 3674653429, 2097192037, 1434869437, 2165219737)
@@ -107,6 +108,10 @@ def _encode(node, x, params, dtype, max_level):
             x = x[:, node.begin : node.begin + node.n_dims]
             levels = [_grid_level(node, level, x, params, dtype) for level in node.levels[:max_level]]
             return F.pad(torch.cat([x[:, :0], *levels], 1), (0, node.width - len(levels) * node.n_features))
+        case PlaneProduct():
+            x = x[:, node.begin : node.begin + node.n_dims].clamp(0, 1)
+            levels = [_planes_level(table, x, params) for table in node.tables[:max_level]]
+            return F.pad(torch.cat([x[:, :0], *levels], 1), (0, node.width - len(levels) * node.n_features))
     return _each_input(node, x[:, node.begin : node.begin + node.n_dims, None]).flatten(1)
 
 
@@ -157,6 +162,17 @@ def _spherical_harmonics(degree, x, y, z):
             around = cosines[0] if order == 0 else math.sqrt(2) * (cosines if order > 0 else sines)[a]
             columns.append((-1) ** a * norm * legendre * around)
     return torch.stack(columns, 1)
+
+
+def _planes_level(table, x, params):
+    """Weighs every vertex with its hat function, so that no cell is ever looked for."""
+    side = table.shape[1]
+    hats = (1 - (x[..., None] * (side - 1) - torch.arange(side, device=x.device)).abs()).clamp(min=0)
+    planes = params[table.offset : table.offset + table.size].reshape(table.shape)
+    return math.prod(
+        torch.einsum("nu,nv,vuf->nf", hats[:, first], hats[:, second], plane)
+        for plane, (first, second) in zip(planes, itertools.combinations(range(x.shape[1]), 2), strict=True)
+    )
 
 
 def _grid_level(grid, level, x, params, dtype):

@@ -59,6 +59,8 @@ def _leaf(rng, n_dims):
     ]
     if n_dims == 3:
         choices += [encodings.SphericalHarmonics(rng.randint(2, 8), formulas=formulas)] * 2
+    if 2 <= n_dims <= 4:
+        choices += [encodings.Planes(rng.sample(range(2, 12), rng.randint(1, 3)), rng.choice([1, 2, 3, 4, 8]))]
     if n_dims > 7:
         return rng.choice([*choices, *[encodings.NRC(rng.randint(1, 3), formulas=formulas)] * 4])
     return _grid(rng, n_dims) if rng.random() < 0.55 else rng.choice(choices)

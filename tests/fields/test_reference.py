@@ -145,7 +145,7 @@ def test_random_models_cover_every_feature():
     leaves = [leaf for model in models for leaf in model.encoding.leaves()]
     grids = [leaf for leaf in leaves if isinstance(leaf, Grid)]
     networks = [model.network for model in models if model.network]
-    assert len({type(leaf) for leaf in leaves}) == 7
+    assert len({type(leaf) for leaf in leaves}) == 8
     assert {grid.interpolation for grid in grids} == set(INTERPOLATIONS)
     assert {grid.hash for grid in grids if grid.levels[-1].addressing == "hashed"} == set(HASHES)
     assert {network.activation.name for network in networks if len(network.layers) > 1} == set(ACTIVATIONS)
