@@ -174,6 +174,13 @@ def test_an_exported_program_can_be_saved(field, x):
         assert_close(torch.export.load(file).module()(1 - x), Twin(field)(1 - x))
 
 
+def test_the_node_that_the_first_release_exported_for_value_and_grad(field, x):
+    inputs = [x.detach(), field.params.detach(), torch.ones_like(field(x))]
+    y, dx = torch.ops.cupynn.call(inputs, None, field._spec, "[[0, 0], [0], [0], [], [0], [0], [0]]")
+    assert_close(y, Twin(field)(x))
+    assert_close(dx, torch.autograd.grad(field(x).sum(), x)[0])
+
+
 def check_compiled(device, backend):
     torch.compiler.reset()
     field = smooth_field(device)
