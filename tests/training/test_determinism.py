@@ -9,8 +9,8 @@ from cupynn.runtime.device import CPU
 from tests import golden
 from tests.golden import relative_error
 from tests.host.device import HostGpu
+from tests.training.files.test_checkpoints import EVERYTHING
 from tests.training.support import golden_field
-from tests.training.test_checkpoints import EVERYTHING
 
 
 def both_ways(gpu, compute):

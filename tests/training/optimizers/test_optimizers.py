@@ -14,7 +14,7 @@ from cupynn.training.optimizers.schedules import CosineDecay
 from cupynn.training.optimizers.spans import Group, field_groups
 from tests import golden
 from tests.golden import relative_error
-from tests.training.formulas import formula
+from tests.training.optimizers.formulas import formula
 from tests.training.support import put
 
 # A field's matrices, a table that ends off any vector, and a bias; then a plain array.

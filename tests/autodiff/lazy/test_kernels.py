@@ -6,7 +6,7 @@ from cupynn.autodiff.lazy import launches, layout
 from cupynn.autodiff.lazy.fusion import deferred
 from cupynn.runtime.dry_run import DryRun
 from tests.autodiff.checks import assert_same, normal
-from tests.autodiff.test_elementwise import SMOOTH, SMOOTH_BINARY, STEPS, STEPS_BINARY
+from tests.autodiff.ops.test_elementwise import SMOOTH, SMOOTH_BINARY, STEPS, STEPS_BINARY
 from tests.host.nvrtc import compile_for, limits_for
 
 

@@ -114,7 +114,7 @@ def test_a_long_run_keeps_a_bounded_loss_curve(fit, tmp_path, monkeypatch):
 
 
 def test_the_first_version_of_a_checkpoint_resumes(fit, tmp_path):
-    shutil.copy(Path(__file__).with_name("image-checkpoint-v1.safetensors"), tmp_path / CHECKPOINT)
+    shutil.copy(Path(__file__).parents[1] / "image-checkpoint-v1.safetensors", tmp_path / CHECKPOINT)
     report = fit(".", source=None, resume=True).report
     assert (report["first_step"], report["steps"], report["batch_size"]) == (100, 100, 256) and report["psnr"] > 10
 

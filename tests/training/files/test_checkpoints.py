@@ -16,7 +16,7 @@ from cupynn.runtime.device import CPU
 from tests.golden import relative_error
 from tests.training.support import golden_field
 
-VERSION_1 = Path(__file__).parent / "checkpoint_v1.safetensors"
+VERSION_1 = Path(__file__).parents[1] / "checkpoint_v1.safetensors"
 ADAM = cn.Adam(cn.CosineDecay(0.01, 0.001, 12, warmup=2))
 EVERYTHING = optimizers.EMA(
     optimizers.Batched(
@@ -92,11 +92,11 @@ def test_every_bit_of_the_state_comes_back(device, tmp_path):
 
 def test_a_killed_run_ends_where_an_unbroken_one_does(tmp_path):
     script = (
-        "import os, signal, sys; from tests.training.test_checkpoints import *;"
+        "import os, signal, sys; from tests.training.files.test_checkpoints import *;"
         "trainer = make('cpu'); first_half(trainer); trainer.save(sys.argv[1]); trainer.step();"
         "os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL); trainer.save(sys.argv[1])"
     )
-    killed = subprocess.run([sys.executable, "-c", script, tmp_path / "run"], cwd=Path(__file__).parents[2])
+    killed = subprocess.run([sys.executable, "-c", script, tmp_path / "run"], cwd=Path(__file__).parents[3])
     assert killed.returncode == -signal.SIGKILL
     unbroken = make(CPU)
     first_half(unbroken)
