@@ -19,7 +19,7 @@ from cupynn.runtime.discovery import gpu_problem
 from tests.torch_bridge.support import assert_close
 
 ROOT = Path(__file__).parents[1]
-PAGES = {path.name: path for path in sorted([*ROOT.glob("README.md"), *ROOT.glob("docs/*.md")])}
+PAGES = {path.name: path for path in sorted([ROOT / "README.md", ROOT / "CONTRIBUTING.md", *ROOT.glob("docs/*.md")])}
 BLOCK = re.compile(r"^(?: *<!-- test: ([^\n]*) -->\n+)?( *)```python\n(.*?)^ *```", re.DOTALL | re.MULTILINE)
 
 
