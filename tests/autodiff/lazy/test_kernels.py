@@ -34,7 +34,7 @@ def test_when_32_bits_are_enough():
 def test_division_by_multiplication_is_exact():
     rng = np.random.default_rng(0)
     for size in [1, 2, 3, 7, 2**16 + 1, 2**30 - 1, *rng.integers(1, 2**30, 200).tolist()]:
-        _, multiplier, shift = layout._divisor(size)
+        _, multiplier, shift = layout._divisor(size).words
         for number in (0, size - 1, size, 2**31 - 1, (2**31 - 1) // size * size - 1):
             assert multiplier < 2**32 and ((number * multiplier >> 32) + number) >> shift == number // size
 
