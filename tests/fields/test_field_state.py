@@ -18,7 +18,6 @@ from safetensors.numpy import save_file
 import cupynn as cn
 from cupynn.fields import field as field_module
 from cupynn.fields import files
-from cupynn.fields.spec import initial
 from cupynn.runtime.device import CPU
 from tests.fields.random_models import random_config
 
@@ -80,7 +79,7 @@ def test_views_can_be_written_and_differentiated():
 def test_a_large_table_goes_to_the_gpu_in_pieces(gpu, monkeypatch):
     expected = small(precision="float64")
     monkeypatch.setattr(field_module, "_ONE_UPLOAD", 10)
-    monkeypatch.setattr(initial, "_PIECE", 50)
+    monkeypatch.setattr("cupynn.fields.encodings.base.PIECE_SIZE", 50)
     assert_same(small(gpu, precision="float64"), expected)
 
 

@@ -22,6 +22,11 @@ Piece = tuple[int, np.ndarray]  # An offset, and the float32 values that go ther
 PIECE_SIZE = 1 << 22  # Values made at a time, so that the host never holds a table that is bound for a GPU.
 
 
+def pieces(count: int) -> Iterator[tuple[int, int]]:
+    """The start and the length of each piece of that many values."""
+    return ((start, min(PIECE_SIZE, count - start)) for start in range(0, count, PIECE_SIZE))
+
+
 def to_float32(value: float) -> float:
     return float(np.float32(value))
 

@@ -17,7 +17,7 @@ from cupynn.common.config import setting
 from cupynn.fields.calculus import pcg
 from cupynn.fields.calculus.chunk import Chunk
 from cupynn.fields.calculus.jets import Jet, concatenate
-from cupynn.fields.encodings.base import PIECE_SIZE, Constant, Encoded, Encoding, EncodingConfig, Piece, Table
+from cupynn.fields.encodings.base import Constant, Encoded, Encoding, EncodingConfig, Piece, Table, pieces
 from cupynn.runtime.source import Source
 
 _CORNERS = list(product((0, 1), repeat=2))
@@ -63,10 +63,9 @@ class PlaneProduct(Encoding):
 
     def initial_values(self, seed: int) -> Iterator[Piece]:
         """K-Planes starts three planes in [0.1, 0.5]. The power keeps the size of their product for any number."""
-        end = self.offset + sum(table.size for table in self.tables)
-        for start in range(self.offset, end, PIECE_SIZE):
-            draws = pcg.uniform(seed, start, min(PIECE_SIZE, end - start)).astype(np.float64)
-            yield start, ((0.1 + 0.4 * draws) ** (3 / len(self.pairs))).astype(np.float32)
+        for start, length in pieces(sum(table.size for table in self.tables)):
+            draws = pcg.uniform(seed, self.offset + start, length).astype(np.float64)
+            yield self.offset + start, ((0.1 + 0.4 * draws) ** (3 / len(self.pairs))).astype(np.float32)
 
     def twin(self, chunk: Chunk) -> Encoded:
         active = self.tables if chunk.max_level is None else self.tables[: max(chunk.max_level, 0)]

@@ -29,7 +29,7 @@ import mpmath  # noqa: E402 (PyTorch brings it)
 from tests.fields import oracle  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("error")
-SEEDS = range(100)
+SEEDS = range(130)
 ALGEBRAS = [
     REAL,
     Algebra(0, 1),

@@ -55,7 +55,7 @@ def test_jumping_ahead_equals_stepping(seed, position, stride):
 def test_pieces_cover_every_parameter_once_whatever_their_size(seed, monkeypatch):
     arguments = random_config(seed)
     model, whole, _ = initialise(*arguments)
-    monkeypatch.setattr(initial, "_PIECE", 37)
+    monkeypatch.setattr("cupynn.fields.encodings.base.PIECE_SIZE", 37)
     covered = np.zeros(model.n_params, int)
     for offset, values in initial.initial_pieces(model, 1337, parse_network(arguments[3] or MLP()).init):
         covered[offset : offset + len(values)] += 1

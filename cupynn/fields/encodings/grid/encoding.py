@@ -9,7 +9,7 @@ import numpy as np
 
 from cupynn.fields.calculus import pcg
 from cupynn.fields.calculus.chunk import Chunk
-from cupynn.fields.encodings.base import PIECE_SIZE, Encoded, Encoding, Piece, Table
+from cupynn.fields.encodings.base import Encoded, Encoding, Piece, Table, pieces
 from cupynn.fields.encodings.grid.cells import WEIGHTS, look_up
 from cupynn.fields.encodings.grid.shape import GridShape, Level
 from cupynn.runtime.kernel import ceil_div, round_up
@@ -47,9 +47,8 @@ class Grid(GridShape, Encoding):
         first, count = self.levels[0].offset, self.n_features * sum(level.size for level in self.levels)
         quarter = round_up(ceil_div(count, 4), 128)
         for draw in range(4):
-            length = min(quarter, count - draw * quarter)
-            for start in range(0, length, PIECE_SIZE):
-                values = pcg.uniform(seed, first + 4 * start + draw, min(PIECE_SIZE, length - start), stride=4)
+            for start, length in pieces(min(quarter, count - draw * quarter)):
+                values = pcg.uniform(seed, first + 4 * start + draw, length, stride=4)
                 values -= np.float32(0.5)  # Exact, so the product rounds once, as a fused multiply-add does.
                 values *= 2 * _TABLE_BOUND
                 yield first + draw * quarter + start, values
