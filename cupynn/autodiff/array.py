@@ -51,9 +51,9 @@ class Array:
     _writes: list[int]  # One counter, shared with every view, by which the tape notices an overwritten value.
 
     def __init__(self, memory: Memory, device: Device) -> None:
-        if memory.dtype not in dtypes.SUPPORTED:
-            dtypes.checked(memory.dtype)
         self.shape, self.dtype, self.device = memory.shape, memory.dtype, device
+        if self.dtype not in dtypes.SUPPORTED:
+            dtypes.checked(self.dtype)
         self._memory = np.asarray(memory) if isinstance(memory, np.generic) else memory
         self._pending, self._writes = None, [0]
 

@@ -39,11 +39,11 @@ def run(
         memories = _readable(primitive, request, inputs)
         outputs, residual = primitive.twin(request, memories, residual, keep_residual, sink)
         return [Array(memory, device) for memory in outputs], residual
-    deterministic, addresses = determinism.requested(), []
-    forms = [request, device, deterministic]
+    deterministic, addresses, address_of = determinism.requested(), [], device.address
+    forms = [request, deterministic]
     for array in inputs:
-        memory = array.memory
-        addresses.append(address := device.address(memory))
+        memory = array._memory if array._pending is None else array.memory  # The property costs as much as the rest.
+        addresses.append(address := address_of(memory))
         forms += array.shape, memory.strides, array.dtype, array.device, address % VECTOR_BYTES
     plan = primitive.plans.get(key := tuple(forms))
     if plan is None:

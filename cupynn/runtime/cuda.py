@@ -9,13 +9,15 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import starmap
+from operator import attrgetter
 from typing import Any
 
 import cupy
 import numpy as np
 
 from cupynn.runtime import compiler
-from cupynn.runtime.device import CaptureError, Gpu, Graph, Launch, Limits, Memory, Shape, T
+from cupynn.runtime.device import Allocation, CaptureError, Gpu, Graph, Launch, Limits, Memory, Shape, T
 from cupynn.runtime.kernel import Kernel
 from cupynn.runtime.leases import Keeper, Lease, Loan, pytorch_stream
 from cupynn.runtime.transcript import Transcript
@@ -25,6 +27,7 @@ _DEFAULT_SHARED_BYTES = 48 * 1024  # A kernel must ask for more than this.
 _ALREADY_CURRENT = nullcontext()
 _current_index = cupy.cuda.runtime.getDevice
 _launch_kernel = cupy.cuda.driver.launchKernel
+_pointer_of = attrgetter("data.ptr")
 _capture_lock = threading.RLock()  # Freeing memory waits for the whole device, which could spoil a capture.
 
 
@@ -110,6 +113,17 @@ class Cuda(Gpu):
                 raise
         self.release_unused()  # CuPy has tried its own cache, but knows nothing of dropped graphs.
         return cupy.ndarray(shape, dtype)
+
+    def allocate(self, types: Sequence[tuple[Shape, str]], scratch_bytes: int) -> Allocation:
+        """Every call of a field comes here. New memory is never borrowed, and scratch memory need not be an array."""
+        if self._thread.capture is None and _current_index() == self.index:
+            try:
+                arrays = list(starmap(cupy.ndarray, types))
+                scratch = cupy.cuda.alloc(scratch_bytes) if scratch_bytes else None
+                return arrays, scratch, [0 if scratch is None else scratch.ptr, *map(_pointer_of, arrays)]
+            except MemoryError:
+                arrays = []  # `empty` knows what else to free.
+        return super().allocate(types, scratch_bytes)
 
     def zeros(self, shape: Shape, dtype: Any) -> Memory:
         memory = self.empty(shape, dtype)

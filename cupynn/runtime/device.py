@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import starmap
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -17,6 +18,8 @@ Memory = Any  # A strided array on some device. NumPy's and CuPy's have the same
 Shape = tuple[int, ...]
 Blocks = int | tuple[int, ...]
 T = TypeVar("T")
+# New arrays, whatever keeps some scratch memory alive, and the addresses of that memory and then of the arrays.
+Allocation = tuple[list[Memory], object, list[int]]
 
 
 class CaptureError(RuntimeError):
@@ -57,7 +60,18 @@ class Launch(NamedTuple):
 
 
 class Launcher(ABC):
-    """Gives a queue `launch`, from its `launch_all`."""
+    """Gives a queue the rest of its methods, from the abstract ones."""
+
+    @abstractmethod
+    def empty(self, shape: Shape, dtype: Any) -> Memory: ...
+
+    @abstractmethod
+    def address(self, memory: Memory) -> int: ...
+
+    def allocate(self, types: Sequence[tuple[Shape, str]], scratch_bytes: int) -> Allocation:
+        arrays = list(starmap(self.empty, types))
+        scratch = self.empty((scratch_bytes,), "uint8") if scratch_bytes else None
+        return arrays, scratch, [0 if scratch is None else self.address(scratch), *map(self.address, arrays)]
 
     def launch(self, kernel: Kernel, blocks: Blocks, /, **arguments: Any) -> None:
         """`arguments` are the members of the kernel's struct, in its order and as `Struct` takes them."""
@@ -75,6 +89,8 @@ class Queue(Protocol):
     def empty(self, shape: Shape, dtype: Any) -> Memory: ...
 
     def zeros(self, shape: Shape, dtype: Any) -> Memory: ...
+
+    def allocate(self, types: Sequence[tuple[Shape, str]], scratch_bytes: int) -> Allocation: ...
 
     def address(self, memory: Memory) -> int: ...
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from itertools import starmap
 from typing import Any, NamedTuple
 
 from cupynn.runtime.device import Launch, Launcher, Memory, Queue, Shape
@@ -51,21 +50,16 @@ class Plan(ABC):
         sink: Memory | None = None,
     ) -> tuple[list[Memory], Memory | None]:
         """Takes the addresses of the inputs. Returns the outputs, and a residual if one is wanted and there is one."""
-        address, empty = queue.address, queue.empty
-        outputs = list(starmap(empty, self.outputs)) if sink is None else [*starmap(empty, self.outputs[:-1]), sink]
+        types = self.outputs if sink is None else self.outputs[:-1]
+        outputs, _scratch, addresses = queue.allocate(types, self.scratch_bytes)
+        if sink is not None:
+            outputs.append(sink)
+            addresses.append(queue.address(sink))
         is_filled = self.reads_residual and residual is not None
         keep_residual = keep_residual and self.residual_bytes > 0
         if not is_filled:
-            residual = empty((self.residual_bytes,), "uint8") if keep_residual else None
-        scratch = empty((self.scratch_bytes,), "uint8") if self.scratch_bytes else None
-        key = (
-            0 if scratch is None else address(scratch),
-            0 if residual is None else address(residual),
-            is_filled,
-            sink is not None,
-            *map(address, outputs),
-            *inputs,
-        )
+            residual = queue.empty((self.residual_bytes,), "uint8") if keep_residual else None
+        key = 0 if residual is None else queue.address(residual), is_filled, sink is not None, *addresses, *inputs
         launches = self._remembered.get(key)
         if launches is None:
             self._work_out(queue, key)
@@ -74,7 +68,7 @@ class Plan(ABC):
         return outputs, residual if keep_residual else None
 
     def _work_out(self, queue: Queue, key: tuple[int, ...]) -> None:
-        scratch, residual, is_filled, is_sink, *arrays = key
+        residual, is_filled, is_sink, scratch, *arrays = key
         outputs, inputs, recorder = arrays[: len(self.outputs)], arrays[len(self.outputs) :], _Recorder(queue)
         self.launch(recorder, Addresses(inputs, outputs, scratch, residual, bool(is_filled), bool(is_sink)))
         if not recorder.allocated:

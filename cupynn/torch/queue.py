@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Sequence
 from functools import cache, lru_cache
+from typing import Any
 
 import torch
 
@@ -23,7 +24,7 @@ class TorchQueue(Launcher):
     PyTorch's allocator reuses memory in that stream's order, so scratch may be dropped once its kernels are queued.
     """
 
-    address = staticmethod(torch.Tensor.data_ptr)
+    address: Any = staticmethod(torch.Tensor.data_ptr)
     strides = staticmethod(torch.Tensor.stride)
 
     def __init__(self, gpu: Gpu, device: torch.device, stream: int) -> None:

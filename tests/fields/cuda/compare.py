@@ -45,6 +45,12 @@ class Limited(Launcher):
     def __getattr__(self, name):
         return getattr(self.gpu, name)
 
+    def empty(self, shape, dtype):
+        return self.gpu.empty(shape, dtype)
+
+    def address(self, memory):
+        return self.gpu.address(memory)
+
     def launch_all(self, launches):
         assert all(launch.kernel.shared_bytes <= self.limits.shared_bytes for launch in launches)
         self.launched += [launch.kernel for launch in launches]
