@@ -14,7 +14,7 @@ from cupynn.runtime.device import Limits
 
 def table(model: Model, limits: Limits | None) -> str:
     """`limits` is None on the CPU."""
-    rows = [("Request", "Precision", "Path", "Why")]
+    rows = [("Pass", "Precision", "Path", "Why")]
     for name, request in _usual_passes(model).items():
         if limits is None:
             rows.append((name, model.dtype, "NumPy", "the field is on the CPU"))
