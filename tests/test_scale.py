@@ -5,9 +5,9 @@ import sys
 
 import numpy as np
 import pytest
-from cupynn.fields.cuda.plan import SCRATCH_BYTES
 
 import cupynn as cn
+from cupynn.fields.cuda.kernels import SCRATCH_BYTES
 from tests.golden import relative_error
 
 pytestmark = [pytest.mark.gpu, pytest.mark.large]

@@ -178,7 +178,7 @@ def test_the_node_that_the_first_release_exported_for_value_and_grad(field, x):
     inputs = [x.detach(), field.params.detach(), torch.ones_like(field(x))]
     y, dx = torch.ops.cupynn.call(inputs, None, field._spec, "[[0, 0], [0], [0], [], [0], [0], [0]]")
     assert_close(y, Twin(field)(x))
-    assert_close(dx, torch.autograd.grad(field(x).sum(), x)[0])
+    assert_close(dx, slope(Twin(field)(x.requires_grad_()), x))
 
 
 def check_compiled(device, backend):

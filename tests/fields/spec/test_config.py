@@ -228,7 +228,7 @@ def test_configs_survive_json(seed):
     for parse, source in ((parse_encoding, encoding), (parse_network, network)):
         parsed = parse(source)
         assert parse(json.loads(json.dumps(to_dict(parsed)))) == parsed
-        assert eval(repr(parsed), vars(config)) == parsed
+        assert eval(repr(parsed), vars(config) | vars(encodings)) == parsed
 
 
 def nested(depth, width=1):
@@ -244,7 +244,7 @@ def circular():
 @pytest.mark.parametrize(
     ("n_inputs", "encoding", "message"),
     [
-        (3, {"otype": "HashGrd"}, "otype must be one of HashGrid, .*did you mean 'HashGrid'"),
+        (3, {"otype": "HashGrd"}, "otype must be one of .*HashGrid, .*did you mean 'HashGrid'"),
         (3, {"otype": "HashGrid", "n_level": 3}, "unknown key 'n_level' for HashGrid .did you mean 'n_levels'"),
         (3, {"otype": "HashGrid", "max_resolution": 64}, "belongs under the key 'cupynn'"),
         (3, {"otype": "HashGrid", "cupynn": {"n_levels": 4}}, "belongs outside the key 'cupynn'"),
@@ -300,7 +300,7 @@ def test_impossible_encodings_are_refused(n_inputs, encoding, message):
     ("network", "message"),
     [
         ({"otype": "ResNet"}, "otype must be one of FullyFusedMLP"),
-        ({"activation": "GELU"}, "activation must be one of None, ReLU, LeakyReLU"),
+        ({"activation": "Mish"}, "activation must be one of None, ReLU, LeakyReLU"),
         ({"n_neuron": 3}, "did you mean 'n_neurons'"),
         ({"bias": True}, "belongs under the key 'cupynn'"),
         (mlp(0, 1), "n_neurons must be an integer from 1 to 16,384"),
