@@ -41,7 +41,8 @@ def _build(source, *flags, mode=ctypes.RTLD_LOCAL):
 
 @cache
 def _scheduler():
-    launch = _build((HERE / "threads.cpp").read_text(), "-O2", mode=ctypes.RTLD_GLOBAL).twin_launch
+    source = (HERE / "threads.cpp").read_text() + (HERE / "products.cpp").read_text()
+    launch = _build(source, "-O3", mode=ctypes.RTLD_GLOBAL).twin_launch
     launch.restype = ctypes.c_char_p
     return launch
 
@@ -54,6 +55,8 @@ def _compiled(kernel, capability):
         kernel.source(hardware=(HERE / "hardware.h").read_text()),
         "-Og",
         "-fvisibility-inlines-hidden",
+        "-fno-exceptions",
+        "-fno-asynchronous-unwind-tables",
         f"-DCAPABILITY={capability}",
     )
     return library[f"run_{kernel.entry}"]

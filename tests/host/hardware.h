@@ -23,7 +23,7 @@ UNARY(fabs) UNARY(floor) UNARY(ceil) UNARY(trunc) UNARY(rint) UNARY(sqrt) UNARY(
 UNARY(exp) UNARY(exp2) UNARY(expm1) UNARY(log) UNARY(log2) UNARY(log10) UNARY(log1p)
 UNARY(sin) UNARY(cos) UNARY(tan) UNARY(asin) UNARY(acos) UNARY(atan)
 UNARY(sinh) UNARY(cosh) UNARY(tanh) UNARY(asinh) UNARY(acosh) UNARY(atanh)
-BINARY(pow) BINARY(fmod) BINARY(fmin) BINARY(fmax) BINARY(atan2) BINARY(hypot) BINARY(copysign)
+BINARY(pow) BINARY(fmod) BINARY(fmin) BINARY(fmax) BINARY(atan2) BINARY(hypot) BINARY(copysign) BINARY(nextafter)
 #undef UNARY
 #undef BINARY
 inline float fmaxf(float x, float y) { return __builtin_fmaxf(x, y); }
@@ -181,15 +181,8 @@ void load_matrices(Packed<T> (&matrices)[4], const T* row) {
 template <class T>
 __attribute__((noinline)) void mma(T (&sum)[4], const Vector<T, 2> (&a)[4], const Vector<T, 2>& b_left,
                                    const Vector<T, 2>& b_right) {
-    struct Operands { Vector<T, 2> a[4], b[2]; };
-    const Exchanged<Operands> lanes({{a[0], a[1], a[2], a[3]}, {b_left, b_right}});
-    for (int i = 0; i < 4; ++i) {
-        const int row = threadIdx.x % 32 / 4, lower = i / 2, column = threadIdx.x % 4 * 2 + i % 2;
-        for (int k = 0; k < 16; ++k) {
-            const int holder = k % 8 / 2, right = k / 8;
-            sum[i] += lanes[4 * row + holder].a[2 * right + lower][k % 2] * lanes[4 * column + holder].b[right][k % 2];
-        }
-    }
+    const Vector<T, 2> operands[6] = {a[0], a[1], a[2], a[3], b_left, b_right};
+    twin_mma(sum, twin_exchange(operands, sizeof operands));
 }
 
 template <class T>
@@ -208,16 +201,9 @@ struct SharedOperand {
 template <bool TRANSPOSED, class T>
 __attribute__((noinline)) void warpgroup_mma(float (&sum)[32], const Packed<T> (&a)[4], const SharedOperand<T>& b) {
     check_alignment(b.first, 16);
-    struct Operands { Vector<float, 2> a[4]; };
-    const Exchanged<Operands> lanes(Operands{{unpack(a[0]), unpack(a[1]), unpack(a[2]), unpack(a[3])}});
-    for (int i = 0; i < 32; ++i) {
-        const int row = threadIdx.x % 32 / 4, lower = i / 2 % 2, column = threadIdx.x % 4 * 2 + i % 2;
-        for (int k = 0; k < 16; ++k) {
-            const T* matrix = b.first + i / 4 * b.n_stride + k / 8 * b.k_stride;
-            sum[i] += lanes[4 * row + k % 8 / 2].a[k / 8 * 2 + lower][k % 2] *
-                      widen(matrix[TRANSPOSED ? k % 8 * 8 + column : column * 8 + k % 8]);
-        }
-    }
+    const Vector<float, 2> operands[4] = {unpack(a[0]), unpack(a[1]), unpack(a[2]), unpack(a[3])};
+    const TwinOperand operand{&b.first->bits, b.n_stride, b.k_stride, TRANSPOSED, is_same<T, Half>};
+    twin_warpgroup_mma(sum, twin_exchange(operands, sizeof operands), operand);
 }
 
 template <int N, class Products>

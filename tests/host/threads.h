@@ -20,3 +20,15 @@ void twin_copy(void* shared, const void* global, int bytes);
 void twin_commit();
 void twin_wait(int pending);
 }
+
+// The matrix products are in products.cpp, which unlike a kernel is worth optimising.
+struct TwinOperand {
+    const unsigned short* first;
+    int n_stride, k_stride;
+    bool transposed, is_half;
+};
+
+// Each lane has posted four pairs of A, and then for `twin_mma` two pairs of B.
+void twin_mma(float* sum, const Slot* lanes);
+void twin_mma(double* sum, const Slot* lanes);
+void twin_warpgroup_mma(float* sum, const Slot* lanes, const TwinOperand& b);
