@@ -6,6 +6,8 @@ from cupynn import _moved
 from cupynn import autodiff as _autodiff
 from cupynn._version import __version__
 from cupynn.autodiff import *  # noqa: F403 (arrays, their functions and the transforms)
+from cupynn.autodiff import __array_api_version__, __array_namespace_info__  # noqa: F401
+from cupynn.autodiff.missing import refusal as _refusal
 from cupynn.fields import encodings as _encodings
 from cupynn.fields.encodings import *  # noqa: F403
 from cupynn.fields.field import Field, load
@@ -20,5 +22,7 @@ __all__ += _autodiff.__all__
 __all__ += ["MLP", "Field", "Sine", "Softplus", "load"]
 __all__ += _encodings.__all__
 __all__ += ["Adam", "CosineDecay", "Trainer", "losses", "optimizers"]
+
+__getattr__ = _refusal(__name__, __all__)
 
 _moved.keep_old_paths(_sys.modules[__name__])

@@ -10,8 +10,6 @@ _GONE += [f"autodiff.{name}" for name in ("creation", "elementwise", "indexing",
 
 
 def keep_old_paths(package: ModuleType) -> None:
-    """All that was public in them is in `package` itself, or in its `linalg` or `random`."""
-    homes = dict.fromkeys(_GONE, package) | {
-        f"autodiff.{name}": getattr(package, name) for name in ("linalg", "random")
-    }
+    """All that was public in them is in `package` itself, or in its `random`."""
+    homes = dict.fromkeys(_GONE, package) | {"autodiff.random": package.random}
     sys.modules.update({f"cupynn.{path}": home for path, home in homes.items()})

@@ -22,7 +22,7 @@ def members(name, cls):
     own = [base for base in cls.__mro__ if base.__module__.startswith("cupynn")]
     for key in sorted({key for base in own for key in vars(base)}):
         is_public = not key.startswith("_") or (cls, key) == (cn.Field, "__call__")
-        value = getattr(cls, key)
+        value = getattr(cls, key, None)
         if is_public and f"{name}.{key}" not in INTERNAL and (inspect.isroutine(value) or isinstance(value, property)):
             yield f"{name}.{key}", value
 
@@ -33,7 +33,7 @@ def public_objects():
     for prefix, module in MODULES.items():
         for key in module.__all__:
             name, value = f"{prefix}.{key}", getattr(module, key)
-            if callable(value) and value.__module__ != "numpy":
+            if callable(value) and not value.__module__.startswith("numpy"):
                 for entry in [(name, value), *(members(name, value) if inspect.isclass(value) else ())]:
                     found.setdefault(id(entry[1]), entry)
     return dict(found.values())

@@ -24,7 +24,10 @@ MODULES = {
     **{module.__name__: module for module in (cupynn.torch, cupynn.tinycudann, cupynn.apps)},
 }
 # Listed without a signature: types that users do not call, and second names.
-BARE = {"cupynn.Array", "cupynn.optimizers.Optimizer", "cupynn.Adam", "cupynn.linalg.matmul", "cupynn.linalg.vecdot"}
+BARE = {"cupynn.Array", "cupynn.optimizers.Optimizer", "cupynn.Adam"}
+BARE |= {f"cupynn.linalg.{name}" for name in "cross matmul matrix_transpose outer tensordot vecdot".split()}
+BARE |= {f"cupynn.{name}" for name in cn.__all__ if getattr(getattr(cn, name), "__name__", name) != name}
+BARE |= {f"cupynn.Array.{name}" for name in cn.__all__ if vars(cn.Array).get(name, name) is getattr(cn, name)}
 # What our own layers and PyTorch use. They have no underscore, and are not promised.
 INTERNAL = {"cupynn.Array.memory", "cupynn.Array.traced", "cupynn.torch.Field.extra_repr"}
 INTERNAL |= {"cupynn.torch.GradientReducer.average", "cupynn.torch.GradientReducer.broadcast"}
@@ -43,7 +46,7 @@ def listed():
 
 
 def entry(name, value):
-    if name in BARE or not callable(value) or value.__module__ == "numpy":
+    if name in BARE or not callable(value) or value.__module__.startswith("numpy"):
         return name
     parameters = inspect.signature(value).parameters
     assert {parameters[key].default for key in PLACEMENT & set(parameters)} <= {None}
@@ -56,6 +59,7 @@ def entry(name, value):
 def members(name, instance):
     own = [cls for cls in type(instance).__mro__ if cls.__module__.startswith("cupynn")]
     keys = {key for cls in own for key in vars(cls)} | set(getattr(instance, "__dict__", ()))
+    keys &= set(dir(instance))  # An Array has stand-ins for NumPy's other attributes, which only give advice.
     if isinstance(instance, torch.nn.Module):
         keys = (keys | set(dict(instance.named_parameters()))) - {"training"}
     for key in keys:

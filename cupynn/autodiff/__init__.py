@@ -1,12 +1,64 @@
 """Arrays, their operations and the tape. Programs use these names from `cupynn`."""
 
+from math import e, inf, nan, pi
+
 from numpy import bool_ as bool
 from numpy import float16, float32, float64, int8, int16, int32, int64, uint8, uint16, uint32, uint64
 
+from cupynn.autodiff import inspection as _inspection
+from cupynn.autodiff import linalg
 from cupynn.autodiff import methods as _methods  # noqa: F401 (it gives Array its operators)
 from cupynn.autodiff.array import Array
+from cupynn.autodiff.batching import vmap
+from cupynn.autodiff.capture.jit import jit
 from cupynn.autodiff.custom import custom_vjp
-from cupynn.autodiff.ops import linalg, random
+from cupynn.autodiff.derived.arranging import (
+    array,
+    array_split,
+    atleast_1d,
+    atleast_2d,
+    broadcast_arrays,
+    column_stack,
+    copy,
+    hstack,
+    pad,
+    ravel,
+    repeat,
+    roll,
+    split,
+    swapaxes,
+    tile,
+    transpose,
+    vstack,
+)
+from cupynn.autodiff.derived.diagonals import diag, diagonal, trace, tril, triu
+from cupynn.autodiff.derived.numerics import (
+    allclose,
+    array_equal,
+    deg2rad,
+    isclose,
+    logsumexp,
+    nan_to_num,
+    rad2deg,
+    real,
+    softmax,
+)
+from cupynn.autodiff.derived.scans import cumprod, cumsum, cumulative_prod, cumulative_sum, diff
+from cupynn.autodiff.derived.sets import (
+    argwhere,
+    count_nonzero,
+    unique,
+    unique_all,
+    unique_counts,
+    unique_inverse,
+    unique_values,
+)
+from cupynn.autodiff.derived.sorting import argsort, interp, median, percentile, quantile, searchsorted, sort
+from cupynn.autodiff.inspection import can_cast, finfo, iinfo, isdtype, result_type
+from cupynn.autodiff.jacobians import hessian, jacobian
+from cupynn.autodiff.linalg.einsum import einsum
+from cupynn.autodiff.linalg.products import cross, dot, matmul, outer, tensordot, vecdot
+from cupynn.autodiff.ops import random
 from cupynn.autodiff.ops.conversion import asarray, astype, from_dlpack
 from cupynn.autodiff.ops.creation import (
     arange,
@@ -37,13 +89,17 @@ from cupynn.autodiff.ops.elementwise import (
     bitwise_or,
     bitwise_right_shift,
     bitwise_xor,
+    cbrt,
     ceil,
     clip,
+    copysign,
     cos,
     cosh,
     divide,
     equal,
+    erf,
     exp,
+    exp2,
     expm1,
     floor,
     floor_divide,
@@ -68,7 +124,9 @@ from cupynn.autodiff.ops.elementwise import (
     minimum,
     multiply,
     negative,
+    nextafter,
     not_equal,
+    positive,
     pow,
     reciprocal,
     relu,
@@ -76,6 +134,7 @@ from cupynn.autodiff.ops.elementwise import (
     round,
     sigmoid,
     sign,
+    signbit,
     sin,
     sinh,
     softplus,
@@ -87,8 +146,8 @@ from cupynn.autodiff.ops.elementwise import (
     trunc,
     where,
 )
-from cupynn.autodiff.ops.indexing import take
-from cupynn.autodiff.ops.linalg import matmul, vecdot
+from cupynn.autodiff.ops.indexing import take, take_along_axis
+from cupynn.autodiff.ops.ordering import nonzero
 from cupynn.autodiff.ops.reductions import all, any, argmax, argmin, max, mean, min, prod, std, sum, var
 from cupynn.autodiff.ops.shapes import (
     broadcast_to,
@@ -106,17 +165,33 @@ from cupynn.autodiff.ops.shapes import (
 )
 from cupynn.autodiff.transforms import grad, jvp, stop_gradient, value_and_grad, vjp
 
+__array_api_version__, __array_namespace_info__ = _inspection.API_VERSION, _inspection.NamespaceInfo
+newaxis, conj = None, real
+
+# NumPy's spellings.
+absolute, concatenate, mod, power = abs, concat, remainder, pow
+arccos, arcsin, arctan, arctan2, arccosh, arcsinh, arctanh = acos, asin, atan, atan2, acosh, asinh, atanh
+
 __all__ = [
-    "Array", "abs", "acos", "acosh", "add", "all", "any", "arange", "argmax", "argmin", "asarray", "asin", "asinh",
-    "astype", "atan", "atan2", "atanh", "bitwise_and", "bitwise_invert", "bitwise_left_shift", "bitwise_or",
-    "bitwise_right_shift", "bitwise_xor", "bool", "broadcast_to", "ceil", "clip", "concat", "cos", "cosh",
-    "custom_vjp", "divide", "empty", "empty_like", "equal", "exp", "expand_dims", "expm1", "eye", "flip", "float16",
-    "float32", "float64", "floor", "floor_divide", "from_dlpack", "full", "full_like", "grad", "greater",
-    "greater_equal", "hypot", "int16", "int32", "int64", "int8", "isfinite", "isinf", "isnan", "jvp", "less",
-    "less_equal", "linalg", "linspace", "log", "log10", "log1p", "log2", "logaddexp", "logical_and", "logical_not",
-    "logical_or", "logical_xor", "matmul", "matrix_transpose", "max", "maximum", "mean", "meshgrid", "min", "minimum",
-    "moveaxis", "multiply", "negative", "not_equal", "ones", "ones_like", "permute_dims", "pow", "prod", "random",
-    "reciprocal", "relu", "remainder", "reshape", "round", "sigmoid", "sign", "sin", "sinh", "softplus", "sqrt",
-    "square", "squeeze", "stack", "std", "stop_gradient", "subtract", "sum", "take", "tan", "tanh", "trunc", "uint16",
-    "uint32", "uint64", "uint8", "unstack", "value_and_grad", "var", "vecdot", "vjp", "where", "zeros", "zeros_like",
+    "Array", "abs", "absolute", "acos", "acosh", "add", "all", "allclose", "any", "arange", "arccos", "arccosh",
+    "arcsin", "arcsinh", "arctan", "arctan2", "arctanh", "argmax", "argmin", "argsort", "argwhere", "array",
+    "array_equal", "array_split", "asarray", "asin", "asinh", "astype", "atan", "atan2", "atanh", "atleast_1d",
+    "atleast_2d", "bitwise_and", "bitwise_invert", "bitwise_left_shift", "bitwise_or", "bitwise_right_shift",
+    "bitwise_xor", "bool", "broadcast_arrays", "broadcast_to", "can_cast", "cbrt", "ceil", "clip", "column_stack",
+    "concat", "concatenate", "conj", "copy", "copysign", "cos", "cosh", "count_nonzero", "cross", "cumprod", "cumsum",
+    "cumulative_prod", "cumulative_sum", "custom_vjp", "deg2rad", "diag", "diagonal", "diff", "divide", "dot", "e",
+    "einsum", "empty", "empty_like", "equal", "erf", "exp", "exp2", "expand_dims", "expm1", "eye", "finfo", "flip",
+    "float16", "float32", "float64", "floor", "floor_divide", "from_dlpack", "full", "full_like", "grad", "greater",
+    "greater_equal", "hessian", "hstack", "hypot", "iinfo", "inf", "int16", "int32", "int64", "int8", "interp",
+    "isclose", "isdtype", "isfinite", "isinf", "isnan", "jacobian", "jit", "jvp", "less", "less_equal", "linalg",
+    "linspace", "log", "log10", "log1p", "log2", "logaddexp", "logical_and", "logical_not", "logical_or", "logical_xor",
+    "logsumexp", "matmul", "matrix_transpose", "max", "maximum", "mean", "median", "meshgrid", "min", "minimum", "mod",
+    "moveaxis", "multiply", "nan", "nan_to_num", "negative", "newaxis", "nextafter", "nonzero", "not_equal", "ones",
+    "ones_like", "outer", "pad", "percentile", "permute_dims", "pi", "positive", "pow", "power", "prod", "quantile",
+    "rad2deg", "random", "ravel", "real", "reciprocal", "relu", "remainder", "repeat", "reshape", "result_type", "roll",
+    "round", "searchsorted", "sigmoid", "sign", "signbit", "sin", "sinh", "softmax", "softplus", "sort", "split",
+    "sqrt", "square", "squeeze", "stack", "std", "stop_gradient", "subtract", "sum", "swapaxes", "take",
+    "take_along_axis", "tan", "tanh", "tensordot", "tile", "trace", "transpose", "tril", "triu", "trunc", "uint16",
+    "uint32", "uint64", "uint8", "unique", "unique_all", "unique_counts", "unique_inverse", "unique_values", "unstack",
+    "value_and_grad", "var", "vecdot", "vjp", "vmap", "vstack", "where", "zeros", "zeros_like",
 ]  # fmt: skip

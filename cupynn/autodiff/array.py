@@ -21,7 +21,7 @@ class Array:
     Do not call this class. Make arrays with `cupynn.asarray`, `cupynn.zeros`, `cupynn.random.uniform` and the like.
 
     Python's operators, broadcasting and indexing work as in NumPy, and are differentiable. `a[key] = value` writes in
-    place, for integers and slices, while `a += 1` makes a new array. Other libraries share an array's memory through
+    place, while `a += 1` makes a new array. Other libraries share an array's memory through
     DLPack, as in `torch.from_dlpack(a)`.
 
     Attributes:
@@ -37,13 +37,25 @@ class Array:
         [11.0, 31.0]
     """
 
-    __slots__ = ("__weakref__", "_loan", "_memory", "_pending", "_token", "_writes", "device", "dtype", "shape")
+    __slots__ = (
+        "__weakref__",
+        "_is_parameter",
+        "_loan",
+        "_memory",
+        "_pending",
+        "_token",
+        "_writes",
+        "device",
+        "dtype",
+        "shape",
+    )
     __array_priority__ = 1000  # NumPy's and CuPy's operators then leave mixed arithmetic to ours.
 
     traced: ClassVar[bool] = False
     shape: Shape
     dtype: np.dtype
     device: Device
+    _is_parameter: bool  # Set once a field or a trainer owns it.
     _loan: Memory  # Set once `__cuda_array_interface__` has been read.
     _memory: Memory
     _pending: Any  # The `Expression` that will fill the memory, or None.
@@ -78,7 +90,7 @@ class Array:
         T: Array
         mT: Array
         reshape: Callable[..., Array]
-        astype: Callable[[Any], Array]
+        astype: Callable[..., Array]
         to_device: Callable[[DeviceLike], Array]
         numpy: Callable[[], np.ndarray]
         item: Callable[[], Any]
@@ -93,10 +105,16 @@ class Array:
         def _unary(self) -> Array: ...
         def _binary(self, other: ArrayLike, /) -> Array: ...
 
-        __neg__ = __abs__ = __invert__ = _unary
+        __pos__ = __neg__ = __abs__ = __invert__ = _unary
         __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _binary
         __floordiv__ = __mod__ = __pow__ = __rpow__ = __matmul__ = __and__ = __or__ = __xor__ = __lshift__ = _binary
         __lt__ = __gt__ = __le__ = __ge__ = __eq__ = __ne__ = __getitem__ = _binary  # type: ignore[assignment]
+
+
+class Number(Array):
+    """A Python number that `jit` keeps on the device, in 64 bits. Like one, it takes on the dtype of what it meets."""
+
+    __slots__ = ()
 
 
 def promise(shape: Shape, dtype: np.dtype, device: Device, expression: Any) -> Array:
@@ -104,4 +122,12 @@ def promise(shape: Shape, dtype: np.dtype, device: Device, expression: Any) -> A
     array = Array.__new__(Array)
     array.shape, array.dtype, array.device = shape, dtype, device
     array._memory, array._pending, array._writes = None, expression, [0]
+    return array
+
+
+def stored(memory: Memory, shape: Shape, dtype: np.dtype, device: Device) -> Array:
+    """`Array(memory, device)`, for a caller that has just allocated the memory and so has nothing to check."""
+    array = Array.__new__(Array)
+    array.shape, array.dtype, array.device = shape, dtype, device
+    array._memory, array._pending, array._writes = memory, None, [0]
     return array

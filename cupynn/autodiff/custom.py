@@ -7,8 +7,19 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from cupynn.autodiff.array import Array
-from cupynn.autodiff.ops import conversion, creation
-from cupynn.autodiff.tape import Arrays, Derivatives, Operation, Trace, TraceError, Tracer, latest_trace, outline
+from cupynn.autodiff.batching import BatchTrace, Member, NotMappable, looped, vectorised
+from cupynn.autodiff.ops import conversion, creation, reductions
+from cupynn.autodiff.tape import (
+    Arrays,
+    Derivatives,
+    DerivativeTrace,
+    Operation,
+    Trace,
+    TraceError,
+    Tracer,
+    latest_trace,
+    outline,
+)
 from cupynn.autodiff.transforms import Recording, filled, matching
 from cupynn.common import trees
 from cupynn.common.trees import Tree
@@ -66,8 +77,11 @@ class custom_vjp:
         trace = latest_trace(leaves)
         if trace is None:
             return self._function(*args, **kwargs)
+        if isinstance(trace, BatchTrace):
+            return self._map(trace, args, kwargs)
         if self._rules is None:
             raise TraceError(f"{self._name} is a custom_vjp with no derivative; call its defvjp(forward, backward)")
+        assert isinstance(trace, DerivativeTrace)
         forward, backward = self._rules
         inputs, links = trace.unbox(leaves)
         returned = forward(*trees.rebuild(args, inputs), **kwargs)
@@ -88,6 +102,42 @@ class custom_vjp:
         )
         return trees.rebuild(result, trace.record(rule, inputs, links, outputs))
 
+    def _map(self, trace: BatchTrace, args: tuple[Tree, ...], kwargs: dict[str, Any]) -> Tree:
+        """The function and its rules, each over the whole batch, make another `custom_vjp` for the earlier traces."""
+        values, links = trace.unbox(trees.leaves(args))
+        mapped = [link is not None for link in links]
+
+        def over_batch(function: Callable[..., Any]) -> Callable[..., Any]:
+            return lambda *leaves: _mapped(
+                lambda *slices: function(*trees.rebuild(args, slices), **kwargs), trace.size, leaves, mapped
+            )
+
+        def backward(residuals: Tree, cotangent: Tree) -> list[Array | None]:
+            def pull(*slices: Any) -> list[Any]:
+                gradients = own_backward(*trees.rebuild((residuals, cotangent), slices))
+                return trees.matching_leaves(args, gradients, f"gradients from {self._name}")
+
+            leaves = trees.leaves((residuals, cotangent))
+            gradients = _mapped(pull, trace.size, leaves, [isinstance(leaf, Array) for leaf in leaves])
+            pairs = zip(gradients, mapped, strict=True)
+            return [g if has or not isinstance(g, Array) else reductions.sum(g, 0) for g, has in pairs]
+
+        whole = custom_vjp(over_batch(self._function))
+        whole._name = self._name
+        if self._rules:
+            own_forward, own_backward = self._rules
+            whole.defvjp(over_batch(own_forward), backward)
+        result = whole(*values)
+        return trees.rebuild(result, [Member(x, trace) if isinstance(x, Array) else x for x in trees.leaves(result)])
+
+
+def _mapped(function: Callable[..., Tree], size: int, values: Sequence[Any], mapped: Sequence[bool]) -> Tree:
+    """A user's own kernel cannot see a batch, so it is launched for one member at a time."""
+    try:
+        return vectorised(function, size, values, mapped)
+    except NotMappable:
+        return looped(function, size, values, mapped)
+
 
 def _output(leaf: Any, device: Device) -> Array:
     return leaf if isinstance(leaf, Array) else conversion.asarray(leaf, device=device)
@@ -98,7 +148,10 @@ def _outlines(leaves: Sequence[Any]) -> list[Any]:
 
 
 def _traces(array: Array) -> set[Trace]:
-    return {array.trace, *_traces(array.value)} if isinstance(array, Tracer) else set()
+    """Those that differentiate it."""
+    if not isinstance(array, Tracer):
+        return set()
+    return _traces(array.value) | ({array.trace} if isinstance(array.trace, DerivativeTrace) else set())
 
 
 class _Rule(Operation):

@@ -24,7 +24,7 @@ def _is_readable(array: Array) -> bool:
 def text(array: Array) -> str:
     if not _is_readable(array):
         return f"Array(<being captured>, {_facts(array)})"
-    values = np.array2string(np.asarray(tape.detach(array)), separator=", ", prefix="Array(")
+    values = np.array2string(np.asarray(tape.innermost(array)), separator=", ", prefix="Array(")
     return f"Array({values}, {_facts(array)})"
 
 
@@ -40,7 +40,7 @@ def _row(label: object, cells: list[object], tag: str) -> str:
 
 def table(array: Array) -> str:
     """The last axis runs across, and the others down."""
-    if not (array.size and array.ndim and _is_readable(array)):
+    if not (array.size and array.ndim and _is_readable(array)) or tape.detach(array).traced:
         return f"<pre>{html.escape(text(array))}</pre>"
     values = np.asarray(tape.detach(array)).reshape(-1, array.shape[-1])
     spec = ".5g" if array.dtype.kind == "f" else ""

@@ -3,24 +3,77 @@
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from cupynn.autodiff import display, interchange, tape
-from cupynn.autodiff.array import Array, ArrayLike
+from cupynn.autodiff import display, inspection, interchange, linalg, missing, tape
+from cupynn.autodiff.array import Array, ArrayLike, Number
+from cupynn.autodiff.augmented import augmented
+from cupynn.autodiff.derived import arranging, diagonals, scans, sorting
 from cupynn.autodiff.lazy import fusion
-from cupynn.autodiff.ops import conversion, elementwise, indexing, linalg, shapes
+from cupynn.autodiff.linalg import products
+from cupynn.autodiff.ops import conversion, elementwise, indexing, ordering, reductions, shapes
 from cupynn.runtime.discovery import DeviceLike
 
+_OPERATORS = {
+    "add": ("+", elementwise.add),
+    "sub": ("-", elementwise.subtract),
+    "mul": ("*", elementwise.multiply),
+    "truediv": ("/", elementwise.divide),
+    "floordiv": ("//", elementwise.floor_divide),
+    "mod": ("%", elementwise.remainder),
+    "pow": ("**", elementwise.pow),
+    "and": ("&", elementwise.bitwise_and),
+    "or": ("|", elementwise.bitwise_or),
+    "xor": ("^", elementwise.bitwise_xor),
+    "lshift": ("<<", elementwise.bitwise_left_shift),
+    "rshift": (">>", elementwise.bitwise_right_shift),
+    "matmul": ("@", linalg.matmul),
+}
+_COMPARISONS = {
+    "lt": elementwise.less,
+    "le": elementwise.less_equal,
+    "gt": elementwise.greater,
+    "ge": elementwise.greater_equal,
+    "eq": elementwise.equal,
+    "ne": elementwise.not_equal,
+}
+# These functions are methods as they are, with the array as their first argument.
+_FUNCTIONS: list[Any] = [reductions.all, reductions.any, reductions.argmax, reductions.argmin, reductions.max]
+_FUNCTIONS += [reductions.mean, reductions.min, reductions.prod, reductions.std, reductions.sum, reductions.var]
+_FUNCTIONS += [arranging.copy, arranging.ravel, arranging.repeat, arranging.swapaxes, shapes.squeeze, indexing.take]
+_FUNCTIONS += [scans.cumprod, scans.cumsum, sorting.argsort, ordering.nonzero, diagonals.diagonal, diagonals.trace]
+_FUNCTIONS += [elementwise.clip, elementwise.round, products.dot]
+# NumPy's functions of these names would call our methods, with arguments that they lack, and return no NumPy array.
+_CALLED_BY_NUMPY = {function.__name__ for function in _FUNCTIONS}
+_CALLED_BY_NUMPY |= {"amax", "amin", "around", "moveaxis", "rollaxis", "round_", "transpose"}
 
-def _operator(name: str, *, reflected: bool = False) -> Callable[[Array, ArrayLike], Array]:
+
+def _operator(function: Callable[..., Array], *, reflected: bool = False) -> Callable[[Array, ArrayLike], Array]:
     def method(self: Array, other: ArrayLike) -> Array:
         if other is None or isinstance(other, str):
             return NotImplemented
-        function = getattr(elementwise, name)
         return function(other, self) if reflected else function(self, other)
+
+    return method
+
+
+def _among_numbers(function: Callable[..., Array], *, reflected: bool = False) -> Callable[..., Array]:
+    """Python's own arithmetic, which `jit` has moved to the device. It has 64 bits, and gives a `Number` again."""
+
+    def method(self: Array, *other: ArrayLike) -> Array:
+        values = (*other, self) if reflected else (self, *other)
+        if any(type(x) not in (Number, bool, int, float) for x in other):
+            return NotImplemented if other[0] is None or isinstance(other[0], str) else function(*values)
+        kinds = {x.dtype.kind if type(x) is Number else np.dtype(type(x)).kind for x in values}
+        dtype = np.float64 if "f" in kinds or function is elementwise.divide else np.int64
+        result = function(*[conversion.astype(x, dtype) if type(x) is Number else x for x in values])
+        if result.dtype == dtype:
+            result.__class__ = Number
+        return result
 
     return method
 
@@ -38,6 +91,55 @@ class _Methods:
         """A view with the last two axes swapped, which transposes each matrix of a batch."""
         return shapes.matrix_transpose(self)
 
+    @property
+    def itemsize(self: Any) -> int:
+        """The bytes of one element."""
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self: Any) -> int:
+        """The bytes of all the elements."""
+        return self.size * self.dtype.itemsize
+
+    def transpose(self: Any, *axes: Any) -> Array:
+        """Puts all the axes in a new order.
+
+        Args:
+            *axes: Every axis, one by one or as a tuple. Without any, their order is reversed.
+
+        Returns:
+            A view of this array.
+
+        Example:
+            >>> cn.ones((2, 3, 4)).transpose(2, 0, 1).shape
+            (4, 2, 3)
+        """
+        return arranging.transpose(self, axes[0] if len(axes) == 1 else axes or None)
+
+    def flatten(self: Any) -> Array:
+        """Copies all the elements into a vector, in C order.
+
+        Returns:
+            A new array. `ravel` gives a view where it can.
+
+        Example:
+            >>> cn.ones((2, 3)).flatten().shape
+            (6,)
+        """
+        return arranging.copy(self).reshape(-1)
+
+    def tolist(self: Any) -> Any:
+        """Reads the values. It waits for the GPU.
+
+        Returns:
+            Nested lists of Python numbers, or one number for an array without axes.
+
+        Example:
+            >>> cn.arange(3).tolist()
+            [0, 1, 2]
+        """
+        return interchange.to_numpy(self).tolist()
+
     def reshape(self: Any, *shape: Any) -> Array:
         """Gives the same elements, in C order, another shape.
 
@@ -53,11 +155,12 @@ class _Methods:
         """
         return shapes.reshape(self, shape[0] if len(shape) == 1 else shape)
 
-    def astype(self: Any, dtype: Any) -> Array:
+    def astype(self: Any, dtype: Any, *, copy: bool = False) -> Array:
         """Converts the elements to another type. A conversion between float types is differentiable.
 
         Args:
             dtype: The new type, such as `cupynn.float16` or "float16".
+            copy: Whether to give new memory even if the type is the same.
 
         Returns:
             This array if it has that dtype, else a converted copy.
@@ -66,13 +169,14 @@ class _Methods:
             >>> cn.asarray([1.75, -1.75]).astype(cn.int32).numpy().tolist()
             [1, -1]
         """
-        return conversion.astype(self, dtype)
+        return conversion.astype(self, dtype, copy=copy)
 
-    def to_device(self: Any, device: DeviceLike) -> Array:
+    def to_device(self: Any, device: DeviceLike, *, stream: None = None) -> Array:
         """Brings the array to a device. Gradients flow back through the copy.
 
         Args:
             device: "cpu", "cuda" or "cuda:N".
+            stream: Only None, since the copy is on CuPy's current stream.
 
         Returns:
             This array if it is on `device`, else a copy there.
@@ -81,6 +185,8 @@ class _Methods:
             >>> str(cn.ones(3).to_device("cpu").device)
             'cpu'
         """
+        if stream is not None:
+            raise ValueError("to_device takes no stream; make yours CuPy's current one with a `with` block")
         return conversion.to_device(self, device)
 
     def numpy(self: Any) -> np.ndarray:
@@ -114,6 +220,9 @@ class _Methods:
     def __float__(self: Any) -> float:
         return float(self.item())
 
+    def __complex__(self: Any) -> complex:
+        return complex(self.item())
+
     def __int__(self: Any) -> int:
         return int(tape.detach(self).item())
 
@@ -137,10 +246,23 @@ class _Methods:
         return indexing.index(self, key)
 
     def __setitem__(self: Any, key: Any, value: ArrayLike) -> None:
-        indexing.set_slice(self, key, value)
+        indexing.assign(self, key, value)
 
     def __array__(self: Any, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return interchange.to_numpy(self, dtype, copy)
+
+    def __array_function__(self: Any, function: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """NumPy's functions take our arrays as any other foreign ones, and give NumPy's."""
+        if not hasattr(function, "_implementation"):
+            return NotImplemented
+        if function.__name__ in _CALLED_BY_NUMPY and args and isinstance(args[0], Array):
+            args = np.asarray(args[0]), *args[1:]
+        return function._implementation(*args, **kwargs)
+
+    def __array_namespace__(self: Any, *, api_version: str | None = None) -> Any:
+        if api_version is not None and api_version not in inspection.API_VERSIONS:
+            raise ValueError(f"cupynn has the array API standard up to {inspection.API_VERSION}, not {api_version!r}")
+        return sys.modules["cupynn"]
 
     def __dlpack__(
         self: Any, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
@@ -184,29 +306,32 @@ class _Methods:
     def __invert__(self: Any) -> Array:
         return elementwise.bitwise_invert(self)
 
-    def __matmul__(self: Any, other: ArrayLike) -> Array:
-        return linalg.matmul(self, other)
+    def __divmod__(self: Any, other: ArrayLike) -> tuple[Array, Array]:
+        return self // other, self % other
 
-    def __rmatmul__(self: Any, other: ArrayLike) -> Array:
-        return linalg.matmul(other, self)
+    def __rdivmod__(self: Any, other: ArrayLike) -> tuple[Array, Array]:
+        return other // self, other % self
 
-    __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
-    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", reflected=True)
-    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", reflected=True)
-    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", reflected=True)
-    __floordiv__, __rfloordiv__ = _operator("floor_divide"), _operator("floor_divide", reflected=True)
-    __mod__, __rmod__ = _operator("remainder"), _operator("remainder", reflected=True)
-    __pow__, __rpow__ = _operator("pow"), _operator("pow", reflected=True)
-    __and__ = __rand__ = _operator("bitwise_and")
-    __or__ = __ror__ = _operator("bitwise_or")
-    __xor__ = __rxor__ = _operator("bitwise_xor")
-    __lshift__, __rlshift__ = _operator("bitwise_left_shift"), _operator("bitwise_left_shift", reflected=True)
-    __rshift__, __rrshift__ = _operator("bitwise_right_shift"), _operator("bitwise_right_shift", reflected=True)
-    __lt__, __gt__ = _operator("less"), _operator("greater")
-    __le__, __ge__ = _operator("less_equal"), _operator("greater_equal")
-    __eq__, __ne__ = _operator("equal"), _operator("not_equal")  # type: ignore[assignment]
+    def __contains__(self: Any, value: ArrayLike) -> bool:
+        return bool(reductions.any(self == value))
+
+    def __dir__(self: Any) -> list[str]:
+        return [name for name in object.__dir__(self) if name not in missing.ABSENT]
 
 
-for _name, _member in vars(_Methods).items():  # `__hash__` is among them, as None, because `==` compares elements.
-    if _name == "__hash__" or callable(_member) or isinstance(_member, property):
-        setattr(Array, _name, _member)
+_members: dict[str, Any] = {"__hash__": None, **missing.ABSENT}  # `==` compares elements, so there is no hash.
+_members |= {name: member for name, member in vars(_Methods).items() if callable(member) or type(member) is property}
+_members |= {function.__name__: function for function in _FUNCTIONS}
+_members |= {f"__{name}__": _operator(function) for name, function in _COMPARISONS.items()}
+for _name, (_symbol, _function) in _OPERATORS.items():
+    _members |= {f"__{_name}__": _operator(_function), f"__r{_name}__": _operator(_function, reflected=True)}
+    _members[f"__i{_name}__"] = augmented(_symbol, _operator(_function))
+for _name, _member in _members.items():
+    setattr(Array, _name, _member)
+
+for _name, (_, _function) in _OPERATORS.items():
+    for _prefix in "", "r", "i":
+        setattr(Number, f"__{_prefix}{_name}__", _among_numbers(_function, reflected=_prefix == "r"))
+_others: dict[str, Any] = {**_COMPARISONS, "neg": elementwise.negative, "abs": elementwise.abs}
+for _name, _other in _others.items():
+    setattr(Number, f"__{_name}__", _among_numbers(_other))

@@ -8,11 +8,13 @@ from typing import Any
 
 from cupynn.autodiff import determinism
 from cupynn.autodiff.array import Array
+from cupynn.autodiff.batching import looped
 from cupynn.autodiff.lazy import fusion
+from cupynn.autodiff.ops import structure
 from cupynn.autodiff.tape import Arrays, Derivatives, Operation, bind, thread
 from cupynn.autodiff.views import is_contiguous
 from cupynn.runtime.device import CPU, Gpu, Memory
-from cupynn.runtime.primitive import VECTOR_BYTES, Derivative, Primitive, not_zero
+from cupynn.runtime.primitive import ROWS, VECTOR_BYTES, Derivative, Primitive, not_zero
 
 
 def apply(primitive: Primitive, request: Any, inputs: Arrays) -> Sequence[Array]:
@@ -107,6 +109,21 @@ class PrimitiveCall(Operation):
         operands = _operands(derivative, inputs, cotangents)
         results, _ = run(derivative.primitive, derivative.request, operands, self.residual, sink=sink.memory)
         return derivative.scatter([*results[:-1], None])
+
+    def batched(self, size: int, inputs: Arrays, mapped: Sequence[bool]) -> Arrays:
+        """The mapped axis joins the rows if they are independent, and every input that all rows share stays one."""
+        signature = self.primitive.signature(self.request)
+        by_rows = [kind.shape[:1] == (ROWS,) for kind in signature.inputs]
+        if not signature.rows_are_independent or any(map(operator.gt, mapped, by_rows)):
+            return looped(lambda *slices: apply(self.primitive, self.request, slices), size, inputs, mapped)
+        batches = structure.all_mapped(
+            size, inputs, [has or not rows for has, rows in zip(mapped, by_rows, strict=True)]
+        )
+        count = batches[by_rows.index(True)].shape[1]
+        joined = [
+            x.reshape(size * count, *x.shape[2:]) if rows else x for x, rows in zip(batches, by_rows, strict=True)
+        ]
+        return [y.reshape(size, count, *y.shape[1:]) for y in apply(self.primitive, self.request, joined)]
 
     def _derive(self, derivative: Derivative, inputs: Arrays, seeds: Derivatives) -> Derivatives:
         operands = _operands(derivative, inputs, seeds)

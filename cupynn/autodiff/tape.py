@@ -53,6 +53,10 @@ class Operation:
         """What the tape keeps for `reverse`. Leaving a value out frees its memory sooner."""
         return inputs, outputs
 
+    def batched(self, size: int, inputs: Arrays, mapped: Sequence[bool]) -> Arrays | None:
+        """For `vmap`. The `mapped` inputs, and all outputs, have a leading axis of that size. None asks for a loop."""
+        return None
+
 
 class Runner(Protocol):
     """Runs this thread's untraced operations in their stead. `shadows.py` has the only one."""
@@ -66,6 +70,7 @@ class Runner(Protocol):
 
 class _Thread(threading.local):
     runner: Runner | None = None
+    traces: tuple[Trace, ...] = ()  # Those that are running, earliest first.
 
 
 thread = _Thread()
@@ -112,9 +117,17 @@ class Tracer(Array):
             "give the code that needs the values a derivative with cupynn.custom_vjp"
         )
 
+    def detached(self) -> Array:
+        return detach(self.value)
+
 
 def detach(array: Array) -> Array:
-    """The plain array inside all the boxes."""
+    """The same values, as a constant for every derivative."""
+    return array.detached() if isinstance(array, Tracer) else array
+
+
+def innermost(array: Array) -> Array:
+    """The plain array inside all the boxes. Under `vmap` it has more axes."""
     while isinstance(array, Tracer):
         array = array.value
     return array
@@ -127,10 +140,11 @@ class Trace(ABC):
         self.level, self.running = next(_clock), True
 
     def __enter__(self) -> Any:
+        thread.traces += (self,)
         return self
 
     def __exit__(self, *error: object) -> None:
-        self.running = False
+        self.running, thread.traces = False, thread.traces[:-1]
 
     def check_running(self) -> None:
         if not self.running:
@@ -150,8 +164,18 @@ class Trace(ABC):
         return values, links
 
     @abstractmethod
+    def process(self, operation: Operation, inputs: Arrays) -> tuple[Array, ...]:
+        """Runs an operation of which this is the latest trace."""
+
+
+class DerivativeTrace(Trace):
+    @abstractmethod
     def link(self, operation: Operation, inputs: Arrays, links: list[Any], outputs: Arrays) -> Sequence[Any]:
         """The link of each output, from those of the inputs."""
+
+    def process(self, operation: Operation, inputs: Arrays) -> tuple[Array, ...]:
+        values, links = self.unbox(inputs)
+        return self.record(operation, values, links, bind(operation, *values))
 
     def record(self, operation: Operation, inputs: Arrays, links: list[Any], outputs: Arrays) -> tuple[Array, ...]:
         linked = zip(outputs, self.link(operation, inputs, links, outputs), strict=True)
@@ -171,11 +195,10 @@ def bind(operation: Operation, *inputs: Array) -> tuple[Array, ...]:
     trace = latest_trace(inputs)
     if trace is None:
         return operation.apply(*inputs) if thread.runner is None else thread.runner.apply(operation, inputs)
-    values, links = trace.unbox(inputs)
-    return trace.record(operation, values, links, bind(operation, *values))
+    return trace.process(operation, inputs)
 
 
-class ForwardTrace(Trace):
+class ForwardTrace(DerivativeTrace):
     def link(self, operation: Operation, inputs: Arrays, links: list[Any], outputs: Arrays) -> Derivatives:
         return operation.forward(inputs, outputs, links)
 
@@ -200,14 +223,20 @@ class Node:
         self.writes = self._count_writes()
 
     def _count_writes(self) -> int:
-        return sum([array._writes[0] for array in (*self.inputs, *self.outputs)])
+        total = 0
+        for array in (*self.inputs, *self.outputs):
+            total += array._writes[0]
+        return total
 
     def pull(self, cotangents: Derivatives) -> Derivatives:
         if self._count_writes() != self.writes:
             raise TraceError("an array that this gradient depends on was overwritten in place after it was used")
         wanted = [origin is not None for origin in self.origins]
         sinks = [origin.sink if isinstance(origin, Leaf) else None for origin in self.origins]
-        if any(sink is not None for sink in sinks) and latest_trace((*self.inputs, *self.outputs, *cotangents)) is None:
+        if (
+            any([sink is not None for sink in sinks])
+            and latest_trace((*self.inputs, *self.outputs, *cotangents)) is None
+        ):
             for sink in sinks:
                 if sink is not None:
                     fusion.writable(sink)
@@ -223,7 +252,7 @@ class Node:
 Origin = Leaf | tuple[Node, int]  # Where a value came from: an argument, or a node's output.
 
 
-class ReverseTrace(Trace):
+class ReverseTrace(DerivativeTrace):
     def link(self, operation: Operation, inputs: Arrays, links: list[Any], outputs: Arrays) -> list[Origin]:
         node = Node(operation, inputs, links, outputs)
         return [(node, position) for position in range(len(outputs))]

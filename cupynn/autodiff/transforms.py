@@ -24,7 +24,6 @@ from cupynn.autodiff.tape import (
 )
 from cupynn.common import trees
 from cupynn.common.trees import Tree
-from cupynn.runtime.device import Device
 
 Function = Callable[..., Any]
 
@@ -45,17 +44,16 @@ def stop_gradient(tree: Tree) -> Tree:
     return trees.rebuild(tree, [detach(leaf) if isinstance(leaf, Array) else leaf for leaf in trees.leaves(tree)])
 
 
-def _device_in(tree: Tree) -> Device | None:
-    return next((leaf.device for leaf in trees.leaves(tree) if isinstance(leaf, Array)), None)
-
-
-def _arrays(tree: Tree, device: Device | None) -> list[Array]:
-    return [leaf if isinstance(leaf, Array) else conversion.asarray(leaf, device=device) for leaf in trees.leaves(tree)]
+def _arrays(leaves: list[Any], context: Tree) -> list[Array]:
+    """Numbers and host data go to the device of the first Array in `context`."""
+    if all([type(leaf) in (Array, Tracer) for leaf in leaves]):
+        return leaves
+    device = next((leaf.device for leaf in trees.leaves(context) if isinstance(leaf, Array)), None)
+    return [conversion.as_array(leaf, device) for leaf in leaves]
 
 
 def _differentiable(tree: Tree, context: Tree) -> list[Array]:
-    """The leaves as arrays. Numbers and host data go to the device of the first Array in `context`."""
-    arrays = _arrays(tree, _device_in(context))
+    arrays = _arrays(trees.leaves(tree), context)
     for array in arrays:
         if array.dtype.kind != "f":
             raise TypeError(f"can only differentiate with respect to floats, got an array of {array.dtype}")
@@ -94,12 +92,13 @@ class Recording:
         self, function: Function, structure: Tree, inputs: Arrays, *, has_aux: bool = False, sinks: Arrays = ()
     ) -> None:
         self.leaves = [Leaf(sink) for sink in sinks] or [Leaf() for _ in inputs]
-        self.inputs, self.input_structure = [outline(array) for array in inputs], trees.structure(structure)
+        self.inputs, self.layout = [outline(array) for array in inputs], trees.flatten(structure)[1]
         with ReverseTrace() as trace:
             tracers = [Tracer(array, trace, leaf) for array, leaf in zip(inputs, self.leaves, strict=True)]
-            result, self.aux = _split_aux(trace, function(trees.rebuild(structure, tracers)), has_aux)
-            self.outputs, self.sources = trace.unbox(_arrays(result, _device_in(inputs)))
-        self.value = trees.rebuild(result, self.outputs)
+            result, self.aux = _split_aux(trace, function(trees.unflatten(self.layout, tracers)), has_aux)
+            leaves, layout = trees.flatten(result)
+            self.outputs, self.sources = trace.unbox(_arrays(leaves, inputs))
+        self.value = trees.unflatten(layout, self.outputs)
 
     def pull(self, cotangents: Derivatives, *, release: bool) -> Derivatives:
         gradients = backward(self.sources, cotangents, release=release)
@@ -114,7 +113,26 @@ class Recording:
         return self.pull([creation.ones_like(value)], release=True)
 
     def as_arguments(self, gradients: Derivatives) -> Tree:
-        return trees.rebuild(self.input_structure, filled(self.inputs, gradients))
+        return trees.unflatten(self.layout, filled(self.inputs, gradients))
+
+
+@functools.lru_cache(maxsize=64)
+def _places(argnums: int | tuple[int, ...], count: int) -> tuple[int, ...]:
+    if not all(-count <= position < count for position in views.as_integers(argnums)):
+        raise TypeError(f"argnums is {argnums}, but the function got {count} positional argument(s)")
+    return views.as_axes(argnums, count)
+
+
+def record(function: Function, argnums: Any, has_aux: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Recording:
+    """A run whose inputs are the tuple of the arguments at `argnums`."""
+    places = _places(argnums if type(argnums) is int else views.as_integers(argnums), len(args))
+
+    def with_chosen(chosen: Sequence[Tree]) -> Any:
+        replaced = dict(zip(places, chosen, strict=True))
+        return function(*[replaced.get(place, arg) for place, arg in enumerate(args)], **kwargs)
+
+    chosen = tuple([args[place] for place in places])
+    return Recording(with_chosen, chosen, _differentiable(chosen, args), has_aux=has_aux)
 
 
 def value_and_grad(function: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Function:
@@ -137,20 +155,11 @@ def value_and_grad(function: Function, argnums: int | Sequence[int] = 0, has_aux
         >>> float(value), float(gradient["scale"])
         (18.0, 12.0)
     """
-    positions = views.as_integers(argnums)
+    views.as_integers(argnums)
 
     @functools.wraps(function, updated=())
     def differentiated(*args: Any, **kwargs: Any) -> tuple[Any, Tree]:
-        if not all(-len(args) <= position < len(args) for position in positions):
-            raise TypeError(f"argnums is {argnums}, but the function got {len(args)} positional argument(s)")
-        places = views.as_axes(positions, len(args))
-
-        def with_chosen(chosen: Sequence[Tree]) -> Any:
-            replaced = dict(zip(places, chosen, strict=True))
-            return function(*[replaced.get(place, arg) for place, arg in enumerate(args)], **kwargs)
-
-        chosen = tuple([args[place] for place in places])
-        recording = Recording(with_chosen, chosen, _differentiable(chosen, args), has_aux=has_aux)
+        recording = record(function, argnums, has_aux, args, kwargs)
         gradients = recording.as_arguments(recording.gradients())
         value = (recording.value, *recording.aux) if has_aux else recording.value
         return value, gradients if isinstance(argnums, Sequence) else gradients[0]
@@ -241,7 +250,7 @@ def jvp(function: Function, args: Sequence[Tree], tangents: Sequence[Tree], has_
     with ForwardTrace() as trace:
         tracers = [x if t is None else Tracer(x, trace, t) for x, t in zip(inputs, directions, strict=True)]
         result, aux = _split_aux(trace, function(*trees.rebuild(args, tracers)), has_aux)
-        outputs, derivatives = trace.unbox(_arrays(result, _device_in(inputs)))
+        outputs, derivatives = trace.unbox(_arrays(trees.leaves(result), inputs))
     return trees.rebuild(result, outputs), trees.rebuild(result, filled(outputs, derivatives)), *aux
 
 

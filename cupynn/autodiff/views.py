@@ -16,6 +16,8 @@ Axes = int | Sequence[int] | None
 
 
 def as_integers(value: Any) -> tuple[int, ...]:
+    if type(value) is int:  # Asking NumPy whether that is iterable takes longer than all the rest.
+        return (value,)
     try:
         return tuple(map(operator.index, value)) if np.iterable(value) else (operator.index(value),)
     except TypeError:
@@ -121,6 +123,7 @@ def along(shape: Shape, axis: int, entry: int | range) -> Slicing:
     return Slicing([entry if position == axis else range(size) for position, size in enumerate(shape)])
 
 
+@lru_cache(maxsize=1024)
 def with_unit_axes(source: Shape, target: Shape) -> Slicing | None:
     """The reshape from `source` to `target`, if it only adds and removes axes of size 1."""
     if [size for size in source if size != 1] != [size for size in target if size != 1]:

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 
 from cupynn.autodiff.array import Array, ArrayLike
+from cupynn.autodiff.capture.arguments import DeviceState
+from cupynn.autodiff.capture.replay import Replayer
 from cupynn.autodiff.ops import conversion, inplace
 from cupynn.common import checks
 from cupynn.common.files import PathLike
@@ -30,7 +32,7 @@ _FORMAT, _VERSION = "field", 1
 _ONE_UPLOAD = 2**26  # Parameters. More are made and sent in pieces.
 
 
-class Field:
+class Field(DeviceState):
     """A trainable function of points: an encoding, a network, or one feeding the other.
 
     It has one flat vector of parameters, `params`. Its values and derivatives are differentiable in the points and in
@@ -219,6 +221,7 @@ class Field:
     @property
     def params(self) -> Array:
         """All the parameters, in one array of shape (n_params,). Assigning to it copies the values in place."""
+        self._params._is_parameter = True
         return self._params
 
     @params.setter
@@ -320,6 +323,8 @@ class Field:
     def _set_widened(self, widened: bool) -> None:
         """Changes a 16-bit field's precision to float32, or back. Its parameters are float32 either way."""
         widens = widened and widening.rounds(self._given_model)
+        if widens != self._is_widened:
+            Replayer.outdate_all()
         self._model = widening.in_float32(self._given_model) if widens else self._given_model
         self._request = replace(self._request, model=self._model)
 

@@ -176,6 +176,9 @@ class Cuda(Gpu):
                 pointer.mem.note(cupy.cuda.get_current_stream())
         return pointer.ptr
 
+    def stream(self) -> int:
+        return cupy.cuda.get_current_stream().ptr
+
     def borrow(self, producer: Any) -> Memory:
         """Shares its memory, after its pending work, and keeps that valid until our own work on it is done."""
         with self.current():

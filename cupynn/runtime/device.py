@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -25,10 +26,17 @@ Allocation = tuple[list[Memory], object, list[int]]
 class CaptureError(RuntimeError):
     """The host tried to read a value while the work that computes it was only being recorded."""
 
-    def __init__(self) -> None:
-        super().__init__(
-            "an array's value was read on the host (by float(), if, print, .numpy() or the like) while a step was "
-            "being captured; keep the value on the device, or pass capture=False to Trainer"
+    def __init__(
+        self,
+        cause: str = "an array's value was read on the host (by float(), if, print, .numpy() or the like)",
+        advice: str = "keep the value on the device",
+    ) -> None:
+        self.cause, self.advice = cause, advice
+
+    def __str__(self) -> str:
+        return (
+            f"while a step was being captured, {self.cause}; {self.advice}, or do without capture: pass capture=False "
+            "to Trainer, or leave out jit"
         )
 
 
@@ -57,6 +65,21 @@ class Launch(NamedTuple):
         x, y, z = (*blocks, 1, 1)[:3] if isinstance(blocks, tuple) else (blocks, 1, 1)
         kernel, packer = with_arguments(kernel, arguments.layout)
         return cls(kernel, x, y, z, packer.pack(*arguments.words))
+
+
+class Form:
+    """A launch whose first `blanks` words, which are addresses and numbers, are filled in each time that it is made."""
+
+    __slots__ = ("_launch", "_pack", "_rest")
+
+    def __init__(self, kernel: Kernel, blocks: Blocks, arguments: Struct, blanks: int) -> None:
+        launch = Launch.of(kernel, blocks, arguments)
+        self._launch, self._rest = launch[:-1], launch.parameter[8 * blanks :]
+        self._pack = struct.Struct(f"<{blanks}q").pack
+
+    def filled(self, words: Sequence[int]) -> tuple[Launch]:
+        """For `launch_all`."""
+        return (tuple.__new__(Launch, (*self._launch, self._pack(*words) + self._rest)),)  # Quicker than `Launch()`.
 
 
 class Launcher(ABC):
@@ -168,6 +191,10 @@ class Gpu(Device, Launcher):
     @abstractmethod
     def address(self, memory: Memory) -> int:
         """The pointer to the first element, for a launch. A graph being captured keeps that memory alive."""
+
+    def stream(self) -> int:
+        """Identifies the current stream."""
+        return 0
 
     def lend(self, memory: Memory) -> Memory:
         """A view for another library. Once that is gone, the memory is still not reused before their work is done."""

@@ -44,6 +44,14 @@ def gpu(index: int) -> Gpu:
     return cuda.Cuda(index)
 
 
+def all_gpus() -> list[Gpu]:
+    if gpu_problem():
+        return []
+    from cupynn.runtime import cuda
+
+    return list(map(gpu, range(cuda.device_count())))
+
+
 def has_gpu() -> bool:
     """Whether this machine has one, usable or not."""
     return bool(driver().version or driver().failure)

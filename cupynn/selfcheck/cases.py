@@ -80,6 +80,16 @@ def _arrays(device: Device) -> Named:
     return {name: array.numpy() for name, array in found.items()}
 
 
+def _sorts_and_factors(device: Device) -> Named:
+    x = cn.random.Generator(2, device).integers(-99, 99, (131, 5, 5)) / 8
+    line, positive = cn.copy(x.reshape(-1)), x @ x.mT + cn.eye(5, device=device)
+    found = {"scan": cn.cumsum(line), "sort": cn.argsort(line), "search": cn.searchsorted(cn.sort(line), line)}
+    line[[3, 77]] = 5
+    found |= {"put": line, "cholesky": cn.linalg.cholesky(positive), "solve": cn.linalg.solve(positive, x)}
+    found |= {"eigh": cn.linalg.eigvalsh(x), "qr": cn.linalg.qr(x).R, "svd": cn.linalg.svdvals(x)}
+    return {name: array.numpy() for name, array in found.items()}
+
+
 def _training(name: str, optimizer: optimizers.Optimizer, encoding: EncodingLike = None) -> Case:
     """An encoding is trained alone, and otherwise a network. Most of the steps are replays of a graph."""
 
@@ -124,7 +134,9 @@ CASES = (
     _field("eikonal, skips + weight norm", 3, None, _mlp(144, 2, "Softplus", skips=(1,)), algebra=EIKONAL),
     _field("Laplacian, 64x3", 3, None, _mlp(64, 3), algebra=LAPLACIAN),
     _field("third derivative, 24x2", 3, None, _mlp(24, 2, "Sine"), "float32", Algebra(0, 2)),
+    _field("eikonal, planes + GELU", 3, cn.Planes((5, 9), 4), _mlp(32, 1, "GELU"), algebra=EIKONAL),
     Case("arrays and random numbers", _arrays, TOLERANCES["float32"]),
+    Case("sorting and linear algebra", _sorts_and_factors, TOLERANCES["float32"]),
     _training("Adam on a grid", optimizers.EMA(optimizers.Adam(1e-2)), GRID),
     _training("Shampoo", optimizers.Lookahead(optimizers.Shampoo(1e-2), n_steps=4)),
     _training("Novograd and SGD", optimizers.Average(optimizers.Batched(_SPLIT, 2), 3)),

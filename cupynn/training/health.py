@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 
 from cupynn.autodiff import Array
+from cupynn.autodiff.capture.arguments import Arguments
 from cupynn.common import trees
 from cupynn.common.notices import Notices
-from cupynn.training.capture.arguments import Arguments
 from cupynn.training.optimizers.clock import Clock
 from cupynn.training.parts import Parts
 

@@ -40,6 +40,7 @@ class Parts:
         self.device: Device = self.arrays[0].device
         for name, array in zip(self.named, self.arrays, strict=True):
             self._check(name, array)
+            array._is_parameter = True
         self._check_apart()
         self.fields = {name: part for name, part in self.named.items() if isinstance(part, Field)}
         self.deterministic = any(field.deterministic for field in self.fields.values())

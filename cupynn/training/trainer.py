@@ -10,17 +10,16 @@ from typing import Any
 import numpy as np
 
 from cupynn.autodiff import Array
+from cupynn.autodiff.capture.arguments import Arguments
+from cupynn.autodiff.capture.replay import Replayer, Wording, run_eagerly
 from cupynn.autodiff.lazy.fusion import writable
 from cupynn.autodiff.ops.inplace import assign
 from cupynn.common import checks
 from cupynn.common.files import PathLike
 from cupynn.common.notices import Notices
-from cupynn.fields.spec.model import Model
 from cupynn.runtime.device import Gpu, Memory
 from cupynn.runtime.discovery import DeviceLike
 from cupynn.training import health, settings
-from cupynn.training.capture.arguments import Arguments
-from cupynn.training.capture.replay import Replayer, run_eagerly
 from cupynn.training.files import checkpoint, config, snapshot
 from cupynn.training.files.state import inference_parameters
 from cupynn.training.losses import named_loss
@@ -36,6 +35,7 @@ from cupynn.training.ranks import Reducer, SharedUpdate
 from cupynn.training.rounding import Errors
 
 _DEFAULT_OPTIMIZER = Adam()
+_WORDING = Wording("loss", "step", "pass it to step", "set capture=False")
 _LONG_FIT = 32  # Steps. Two more recordings cost such a fit little.
 
 
@@ -99,8 +99,9 @@ class Trainer:
         # Numbers among the arguments take the narrowest type, so that they widen nothing that they meet.
         self._float_type = min((array.dtype for array in self._parts.arrays), key=lambda dtype: dtype.itemsize)
         self._notices = notices = Notices()
-        self._replayer = Replayer(device, self._float_type, function, notices) if isinstance(device, Gpu) else None
-        self._recorded_models: list[Model] = []
+        self._replayer = (
+            Replayer(device, self._float_type, function, notices, _WORDING) if isinstance(device, Gpu) else None
+        )
         self._skips = health.SkipWatch(self._clock, self._parts, function, notices)
         self._history = History(self._clock)
         self._in_loss = False
@@ -241,10 +242,6 @@ class Trainer:
         if errors is not None:
             run_eagerly(partial(self._work, errors=errors), arguments, self._device, self._float_type)
         elif self.capture and self._replayer:
-            models = [field._model for field in self._parts.fields.values()]
-            if models != self._recorded_models:  # This trainer or another has widened a field.
-                self._replayer.forget(keep=0)
-                self._recorded_models = models
             self._replayer.run(self._work, arguments)
         else:
             run_eagerly(self._work, arguments, self._device, self._float_type)

@@ -59,7 +59,8 @@ DEVICE Division<T> floored(T a, T b) {
     Division<T> result;
     if constexpr (is_float<T>) {
         const T remainder = fmod(a, b);
-        result = {b == 0 ? a / b : rint((a - remainder) / b), remainder};
+        const T quotient = b == 0 ? a / b : rint((a - remainder) / b);
+        result = {quotient == 0 ? copysign(T(0), a / b) : quotient, remainder == 0 ? copysign(T(0), b) : remainder};
     } else {
         if (b == 0) return {0, 0};
         if (T(-1) < T(0) && b == T(-1)) return {T(0 - uint64(a)), 0};  // The most negative number would overflow.
@@ -84,4 +85,12 @@ DEVICE T shifted_left(T x, T bits) { return uint64(bits) < 8 * sizeof(T) ? T(uin
 template <class T>
 DEVICE T shifted_right(T x, T bits) {
     return uint64(bits) < 8 * sizeof(T) ? T(x >> bits) : T(x > 0 || x == 0 ? 0 : -1);
+}
+
+// `nextafter` among the 16-bit floats, whose bits count up with their size.
+DEVICE float next_half(float from, float to) {
+    if (from != from || to != to || from == to) return from == to ? to : from + to;
+    if (from == 0) return copysign(0x1p-24f, to);
+    const int step = (to > from) == (from > 0) ? 1 : -1;
+    return widen(Half{static_cast<unsigned short>(convert<Half>(from).bits + step)});
 }

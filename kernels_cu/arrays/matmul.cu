@@ -9,13 +9,13 @@ static_assert(ROWS * COLUMNS == THREADS * QUAD * QUAD);
 
 // A factor as (batch, length, depth), so the right one is transposed.
 struct Factor {
-    const Input* values;
     int64 batch_stride, length_stride, depth_stride, length;
 };
 
 struct Arguments {
-    Factor left, right;
+    const Input *left_values, *right_values;
     Output* output;  // [gridDim.y][matrices][left.length][right.length]
+    Factor left, right;
     int64 matrices, depth, chunk;
 };
 
@@ -29,6 +29,7 @@ struct Shared {
 template <int LENGTH>
 struct Slab {
     static constexpr int COUNT = LENGTH * DEPTH / THREADS;
+    const Input* source;
     const Factor& factor;
     const int64 matrix, first;
     Number values[COUNT];
@@ -40,7 +41,7 @@ struct Slab {
 
     DEVICE void fetch(int64 start, int64 stop) {
         const Input* const corner =
-            factor.values + matrix * factor.batch_stride + first * factor.length_stride + start * factor.depth_stride;
+            source + matrix * factor.batch_stride + first * factor.length_stride + start * factor.depth_stride;
         const int length = smaller<int64>(factor.length - first, LENGTH), depth = smaller<int64>(stop - start, DEPTH);
         #pragma unroll
         for (int i = 0; i < COUNT; ++i) {
@@ -60,8 +61,8 @@ KERNEL(matmul, Arguments, 2) {
     const uint32 column_tiles = ceil_div<int64>(args.right.length, COLUMNS);
     const uint32 row_tiles = ceil_div<int64>(args.left.length, ROWS);
     const int64 matrix = blockIdx.x / column_tiles / row_tiles;
-    Slab<ROWS> left{args.left, matrix, int64(blockIdx.x / column_tiles % row_tiles) * ROWS};
-    Slab<COLUMNS> right{args.right, matrix, int64(blockIdx.x % column_tiles) * COLUMNS};
+    Slab<ROWS> left{args.left_values, args.left, matrix, int64(blockIdx.x / column_tiles % row_tiles) * ROWS};
+    Slab<COLUMNS> right{args.right_values, args.right, matrix, int64(blockIdx.x % column_tiles) * COLUMNS};
     const int row = threadIdx.x / (COLUMNS / QUAD) * QUAD, column = threadIdx.x % (COLUMNS / QUAD) * QUAD;
     const int64 begin = blockIdx.y * args.chunk, end = smaller(begin + args.chunk, args.depth);
 

@@ -9,15 +9,15 @@ using Term = Reduction::Term;
 using Total = Reduction::Total;
 
 struct Arguments {
+    Output* output;
+    Total* partials;  // [gridDim.x][gridDim.y][columns]
+    int* tickets;     // [gridDim.x], zero before and after.
+    double scale;
     Inputs inputs;
     Space<1> kept;
     Space<QUAD> reduced;
     int64 lanes;
     int64 lane_step;  // From one lane's thread to the next: 1, or the number of columns.
-    Output* output;
-    Total* partials;  // [gridDim.x][gridDim.y][columns]
-    int* tickets;     // [gridDim.x], zero before and after.
-    double scale;
 };
 
 struct Shared {

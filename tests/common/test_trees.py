@@ -3,8 +3,8 @@ from collections import OrderedDict, defaultdict, namedtuple
 import numpy as np
 
 import cupynn as cn
+from cupynn.autodiff.capture.arguments import Arguments
 from cupynn.common import trees
-from cupynn.training.capture.arguments import Arguments
 from cupynn.training.parts import Parts
 
 Pair = namedtuple("Pair", "first second")

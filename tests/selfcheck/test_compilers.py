@@ -32,7 +32,7 @@ def test_a_case_compiles(index):
 def test_compiling_leaves_the_encoding_of_text_files_alone():
     script = """
 import locale
-from cupynn.training.kernels import _WRITE_WORDS
+from cupynn.runtime.transfers import _WRITE_WORDS
 from tests.host.nvrtc import compile_for
 compile_for(_WRITE_WORDS, 80)
 print(locale.nl_langinfo(locale.CODESET))

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from cupynn.runtime.dry_run import DryRun
+from cupynn.runtime.transfers import copy_many
 from cupynn.training import optimizers
-from cupynn.training.kernels import copy_many
 from cupynn.training.optimizers.nest import Nest
 from cupynn.training.optimizers.spans import Group
 from tests.host.nvrtc import compile_for, limits_for

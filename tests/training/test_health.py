@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import cupynn as cn
+from cupynn.autodiff.capture.arguments import Arguments
 from cupynn.selfcheck.passes import random_params, relative_error
 from cupynn.training import health, objectives
-from cupynn.training.capture.arguments import Arguments
 from cupynn.training.rounding import Errors
 from tests.training.support import line_batch, line_trainer
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import reduce as fold
 from functools import wraps
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -35,7 +35,7 @@ from cupynn.autodiff.lazy.expressions import (
     constant,
     underlying,
 )
-from cupynn.autodiff.lazy.layout import overlap
+from cupynn.autodiff.lazy.layout import extent, overlap
 from cupynn.runtime.device import Device, Gpu, Memory, Shape
 
 MAX_STEPS = 80  # Bounds a kernel's compile time, and keeps its arguments within CUDA's 4 KB.
@@ -57,9 +57,16 @@ def _quietly(function: Callable[P, T]) -> Callable[P, T]:
     return quiet
 
 
+class Write(NamedTuple):
+    counter: list[int]  # The array's `_writes`.
+    start: int  # The addresses that it may reach.
+    stop: int
+
+
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.deferring = False
+        self.written: list[Write] | None = None
         self.pending: WeakValueDictionary[int, Array] = WeakValueDictionary()  # Oldest first.
 
 
@@ -82,6 +89,20 @@ def deferred() -> Iterator[None]:
         _thread.deferring = False
         while _thread.pending:  # Newest first: computing a result frees its intermediates, which then cost nothing.
             compute(_thread.pending.popitem()[1])
+
+
+@contextmanager
+def noting_writes() -> Iterator[list[Write]]:
+    """Lists the writes into existing arrays on a GPU, which a replay will repeat without `writable`."""
+    outer, _thread.written = _thread.written, []
+    try:
+        yield _thread.written
+    finally:
+        _thread.written = outer
+
+
+def is_deferring() -> bool:
+    return _thread.deferring
 
 
 def compute(array: Array) -> None:
@@ -125,6 +146,8 @@ def writable(array: Array) -> Memory:
         raise ValueError("cannot write to a broadcast or read-only array; copy it with cupynn.asarray(a, copy=True)")
     settle(memory, array.device)
     array._writes[0] += 1
+    if _thread.written is not None and array.size and isinstance(array.device, Gpu):
+        _thread.written.append(Write(array._writes, *extent(array.device, memory)))
     return memory
 
 
@@ -192,16 +215,18 @@ def _evaluate(function: Function, values: Sequence[Any], dtype: np.dtype) -> np.
 
 def apply(function: Function, operands: Sequence[Array], dtype: np.dtype) -> Array:
     """`function` of each element of the broadcast operands."""
-    device, shape = operands[0].device, views.common_shape(*[operand.shape for operand in operands])
+    device = operands[0].device
+    if isinstance(device, Gpu) and not _thread.deferring:
+        return launches.apply(device, function, operands, dtype)
+    shape = views.common_shape(*[operand.shape for operand in operands])
     if not isinstance(device, Gpu):
         return Array(views.broadcast(_evaluate(function, [_values(x) for x in operands], dtype), shape), device)
-    if _thread.deferring:
-        sources = [underlying(operand)._pending for operand in operands]
-        values = [source.value for source in sources if isinstance(source, Constant)]
-        if len(values) == len(operands):
-            return full(_evaluate(function, values, dtype), shape, dtype, device)
-        if function is ADD and (merged := _merged(*operands)):
-            return _result(shape, dtype, device, merged)
+    sources = [underlying(operand)._pending for operand in operands]
+    values = [source.value for source in sources if isinstance(source, Constant)]
+    if len(values) == len(operands):
+        return full(_evaluate(function, values, dtype), shape, dtype, device)
+    if function is ADD and (merged := _merged(*operands)):
+        return _result(shape, dtype, device, merged)
     return _result(shape, dtype, device, Applied(function, operands))
 
 
@@ -214,13 +239,13 @@ def view(array: Array, how: views.View) -> Array:
     return result
 
 
-@_quietly
 def write(target: Memory, source: Array) -> None:
     """Broadcasts and casts `source` into memory that no pending value reads."""
     if isinstance(source.device, Gpu):
         launches.write(source.device, target, source)
     else:
-        np.copyto(target, _values(source), casting="unsafe")
+        with np.errstate(all="ignore"):
+            np.copyto(target, _values(source), casting="unsafe")
 
 
 @_quietly
@@ -339,6 +364,15 @@ def gather(source: Array, indices: Sequence[Array]) -> Array:
 def scatter_add(target: Memory, values: Array, indices: Sequence[Array]) -> None:
     """The transpose of `gather`, added to float32 or float64 memory that no pending value reads."""
     if isinstance(values.device, Gpu):
-        launches.scatter_add(values.device, target, values, _spread(indices, target.ndim - len(indices)))
+        launches.scatter("scatter", values.device, target, values, _spread(indices, target.ndim - len(indices)))
     else:
         np.add.at(target, tuple([index.memory for index in indices]), values.memory)
+
+
+@_quietly
+def put(target: Memory, values: Array, indices: Sequence[Array]) -> None:
+    """Like `scatter_add`, but overwrites, in memory of any type."""
+    if isinstance(values.device, Gpu):
+        launches.scatter("put", values.device, target, values, _spread(indices, target.ndim - len(indices)))
+    else:
+        target[tuple([index.memory for index in indices])] = values.memory

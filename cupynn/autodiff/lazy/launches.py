@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cupynn.autodiff.array import Array
+from cupynn.autodiff import views
+from cupynn.autodiff.array import Array, stored
 from cupynn.autodiff.lazy import layout
-from cupynn.autodiff.lazy.expressions import Reduction
+from cupynn.autodiff.lazy.expressions import Constant, Function, Reduction
 from cupynn.autodiff.lazy.layout import QUAD, Axis, Placement
-from cupynn.autodiff.lazy.program import Program, Step, source
-from cupynn.runtime.arguments import Struct
-from cupynn.runtime.device import Gpu, Memory, Shape
+from cupynn.autodiff.lazy.program import Outline, Program, Step, source, word_of
+from cupynn.runtime.arguments import Struct, as_word
+from cupynn.runtime.device import Form, Gpu, Memory, Shape
 from cupynn.runtime.kernel import Kernel, c_type, ceil_div, power_of_two_from
 
 THREADS = 256
@@ -49,20 +50,60 @@ def _kernel(
     return Kernel(f"arrays/{entry}.cu", entry, generated, THREADS, shared_bytes=8 * (THREADS + 1))
 
 
+def _inputs(operands: int, scalars: int) -> Struct:
+    """`Inputs` in arrays/reader.cuh, left blank. C++ has no empty arrays, hence the spare scalar."""
+    return Struct(arrays=[0] * operands, scalars=[0] * (scalars + 1))
+
+
 @lru_cache(maxsize=_PLANS)
-def _map_plan(shape: Shape, operands: tuple[Placement, ...]) -> tuple[_Indexing, int, Struct]:
+def _map_form(entry: str, outline: Outline, results: tuple[int, ...], shape: Shape, output: np.dtype) -> Form:
+    steps, operands, scalars = outline
     axes = layout.collapsed(layout.axes_of(shape, operands))
-    rank = layout.rank_for(axes)
-    return _Indexing(rank, layout.needs_64_bits(axes)), *layout.space(axes, rank, len(operands), QUAD)
+    indexing, counts = _Indexing(layout.rank_for(axes), layout.needs_64_bits(axes)), (len(operands), scalars)
+    quads, space = layout.space(axes, indexing.rank, len(operands), QUAD)
+    kernel = _kernel(entry, steps, results, counts, indexing, output)
+    return Form(kernel, ceil_div(quads, THREADS), Struct(inputs=_inputs(*counts), space=space), sum(counts))
 
 
 def _map(entry: str, program: Program, results: tuple[int, ...], shape: Shape, output: np.dtype) -> None:
     """The program's last operand is the target."""
-    indexing, quads, space = _map_plan(shape, tuple(program.placements))
-    kernel = _kernel(
-        entry, tuple(program.steps), results, (len(program.addresses), len(program.scalars)), indexing, output
-    )
-    program.device.launch(kernel, ceil_div(quads, THREADS), inputs=program.inputs(), space=space)
+    program.device.launch_all(_map_form(entry, program.outline(), results, shape, output).filled(program.words()))
+
+
+@lru_cache(maxsize=_PLANS)
+def _single_form(function: Function, dtype: np.dtype, *operands: tuple[Any, ...]) -> tuple[Shape, Form | None]:
+    """An operand is a shape, a dtype, and strides unless it is a constant."""
+    shape = views.common_shape(*[operand[0] for operand in operands])
+    if 0 in shape:
+        return shape, None
+    steps: list[Step] = []
+    placements: list[Placement] = []
+    for sizes, kind, *strides in operands:
+        steps.append(("load", kind, len(placements)) if strides else ("scalar", kind, len(steps) - len(placements)))
+        placements += [(sizes, each, kind.itemsize) for each in strides]
+    scalars = len(steps) - len(placements)
+    steps.append(("apply", dtype, function, tuple(range(len(steps)))))
+    placements.append(layout.in_c_order(shape, dtype.itemsize))
+    return shape, _map_form("elementwise", (tuple(steps), tuple(placements), scalars), (len(operands),), shape, dtype)
+
+
+def apply(device: Gpu, function: Function, operands: Sequence[Array], dtype: np.dtype) -> Array:
+    """One function of stored arrays and constants, at once. Every eager operator comes here, and skips `Program`."""
+    key: list[Any] = []
+    addresses, scalars = [], []
+    for operand in operands:
+        if type(operand._pending) is Constant:
+            key.append((operand.shape, operand.dtype))
+            scalars.append(word_of(operand._pending))
+        else:
+            memory = operand.memory
+            key.append((operand.shape, operand.dtype, memory.strides))
+            addresses.append(device.address(memory))
+    shape, form = _single_form(function, dtype, *key)
+    target = device.empty(shape, dtype)
+    if form is not None:
+        device.launch_all(form.filled([*addresses, device.address(target), *scalars]))
+    return stored(target, shape, dtype, device)
 
 
 def write(device: Gpu, target: Memory, array: Array) -> None:
@@ -74,20 +115,18 @@ def write(device: Gpu, target: Memory, array: Array) -> None:
         _map("elementwise", program, (result,), target.shape, target.dtype)
 
 
-def scatter_add(device: Gpu, target: Memory, values: Array, indices: Sequence[Array]) -> None:
+def scatter(entry: str, device: Gpu, target: Memory, values: Array, indices: Sequence[Array]) -> None:
+    """The kernel "scatter" adds the values, and "put" stores them."""
     if values.size:
         program = Program(device)
         result = program.value(values)
         _, offset = program.indexed(target, indices)
-        _map("scatter", program, (result, offset), values.shape, target.dtype)
+        _map(entry, program, (result, offset), values.shape, target.dtype)
 
 
 class _ReducePlan(NamedTuple):
-    indexing: _Indexing
-    groups: int  # Blocks across the outputs.
-    splits: int  # Blocks that share each output.
-    columns: int  # Outputs in a block.
-    arguments: dict[str, Struct | int]
+    form: Form
+    partials: Shape  # Blocks across the outputs, blocks that share each output, and outputs in a block.
 
 
 def _power_of_two(at_least: int, at_most: int) -> int:
@@ -100,7 +139,10 @@ def _closeness(axes: Sequence[Axis]) -> float:
 
 
 @lru_cache(maxsize=_PLANS)
-def _reduce_plan(shape: Shape, over: tuple[int, ...], operands: tuple[Placement, ...], blocks: int) -> _ReducePlan:
+def _reduce_plan(
+    outline: Outline, result: int, shape: Shape, over: tuple[int, ...], output: np.dtype, reduction: str, blocks: int
+) -> _ReducePlan:
+    steps, operands, scalars = outline
     axes = layout.axes_of(shape, operands)
     kept = layout.collapsed([axis for position, axis in enumerate(axes) if position not in over])
     reduced = layout.collapsed(
@@ -117,9 +159,11 @@ def _reduce_plan(shape: Shape, over: tuple[int, ...], operands: tuple[Placement,
         lane_step = THREADS // lanes
     groups = ceil_div(outputs, THREADS // lanes)
     splits = max(1, min(blocks // groups, quads // (lanes * _QUADS_PER_LANE)))
-    indexing = _Indexing(rank, layout.needs_64_bits([*kept, *reduced]))
-    arguments: Any = {"kept": outer, "reduced": inner, "lanes": lanes, "lane_step": lane_step}
-    return _ReducePlan(indexing, groups, splits, THREADS // lanes, arguments)
+    indexing, counts = _Indexing(rank, layout.needs_64_bits([*kept, *reduced])), (len(operands), scalars)
+    kernel = _kernel("reduce", steps, (result,), counts, indexing, output, reduction)
+    blanks: Any = {"output": 0, "partials": 0, "tickets": 0, "scale": 0.0, "inputs": _inputs(*counts)}
+    arguments = Struct(**blanks, kept=outer, reduced=inner, lanes=lanes, lane_step=lane_step)
+    return _ReducePlan(Form(kernel, (groups, splits), arguments, 4 + sum(counts)), (groups, splits, THREADS // lanes))
 
 
 def _tickets(device: Gpu, count: int) -> Memory:
@@ -136,20 +180,7 @@ def reduce(
     if not program.addresses:  # C++ has no empty arrays.
         program.operand(target.reshape(-1)[:1].reshape(()))
     blocks = _BLOCKS_PER_MULTIPROCESSOR * device.limits.multiprocessors
-    plan = _reduce_plan(array.shape, axes, tuple(program.placements), blocks)
-    counts = len(program.addresses), len(program.scalars)
-    kernel = _kernel("reduce", tuple(program.steps), (result,), counts, plan.indexing, target.dtype, reduction.cuda)
-    scratch = []
-    if plan.splits > 1:
-        scratch = [device.empty((plan.groups, plan.splits, plan.columns), np.int64), _tickets(device, plan.groups)]
-    partials, tickets = [device.address(memory) for memory in scratch] or [0, 0]
-    device.launch(
-        kernel,
-        (plan.groups, plan.splits),
-        inputs=program.inputs(),
-        **plan.arguments,
-        output=device.address(target),
-        partials=partials,
-        tickets=tickets,
-        scale=1 / divisor,
-    )
+    form, partials = _reduce_plan(program.outline(), result, array.shape, axes, target.dtype, reduction.cuda, blocks)
+    scratch = [device.empty(partials, np.int64), _tickets(device, partials[0])] if partials[1] > 1 else []
+    addresses = [device.address(memory) for memory in scratch] or [0, 0]
+    device.launch_all(form.filled([device.address(target), *addresses, as_word(1 / divisor), *program.words()]))

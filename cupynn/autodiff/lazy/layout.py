@@ -25,6 +25,10 @@ def placement(memory: Memory) -> Placement:
     return memory.shape, memory.strides, memory.itemsize
 
 
+def in_c_order(shape: Shape, itemsize: int) -> Placement:
+    return shape, tuple([itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]), itemsize
+
+
 def axes_of(shape: Shape, operands: Sequence[Placement]) -> list[Axis]:
     """The axes of `shape`, with the operands broadcast to it."""
     rows = [
@@ -72,8 +76,10 @@ def _divisor(size: int) -> Struct:
     return Struct(size=size, multiplier=((2**shift - size) << 32) // size + 1, shift=shift)
 
 
-def _extent(device: Gpu, memory: Memory) -> tuple[int, int]:
+def extent(device: Gpu, memory: Memory) -> tuple[int, int]:
     start = device.address(memory)
+    if memory.flags.c_contiguous:
+        return start, start + memory.nbytes
     reaches = [(size - 1) * stride for size, stride in zip(memory.shape, memory.strides, strict=True)]
     return start + sum(min(reach, 0) for reach in reaches), start + sum(
         max(reach, 0) for reach in reaches
@@ -84,5 +90,5 @@ def overlap(device: Gpu, first: Memory, second: Memory) -> bool:
     """Whether the two may share a byte."""
     if not (first.size and second.size):
         return False
-    (start, stop), (other_start, other_stop) = _extent(device, first), _extent(device, second)
+    (start, stop), (other_start, other_stop) = extent(device, first), extent(device, second)
     return start < other_stop and other_start < stop

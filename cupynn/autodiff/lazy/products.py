@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from functools import cache
+from functools import cache, lru_cache
 
 import numpy as np
 
 from cupynn.autodiff import dtypes
-from cupynn.autodiff.array import Array
+from cupynn.autodiff.array import Array, stored
 from cupynn.autodiff.lazy import fusion
 from cupynn.autodiff.lazy.expressions import SUM
 from cupynn.runtime.arguments import Struct
-from cupynn.runtime.device import Gpu, Memory
+from cupynn.runtime.device import Form, Gpu, Shape
 from cupynn.runtime.kernel import Kernel, c_type, ceil_div, constants, round_up
 
 _DEPTH, _PADDING = 16, 4
@@ -35,34 +35,48 @@ def _splits(device: Gpu, tiles: int, depth: int, size: int) -> int:
     return max(1, min(max(to_fill, depth // _MAX_CHAIN), _MAX_PARTIALS // size, 2**16 - 1))
 
 
-def _factor(device: Gpu, memory: Memory) -> Struct:
-    batch, length, depth = (0, *device.strides(memory))[-3:]
-    strides = {"batch_stride": batch, "length_stride": length, "depth_stride": depth}
-    return Struct(values=device.address(memory), **strides, length=memory.shape[-2])
+def _factor(shape: Shape, strides: Shape, itemsize: int) -> Struct:
+    batch, length, depth = (0, *[stride // itemsize for stride in strides])[-3:]
+    return Struct(batch_stride=batch, length_stride=length, depth_stride=depth, length=shape[-2])
 
 
-def matmul(device: Gpu, left: Array, right: Array) -> Array:
-    """(rows, depth) by (depth, columns), or a batch of each along one leading axis."""
-    *batch, rows, depth = left.shape
-    columns, dtype = right.shape[-1], left.dtype
-    shape = (*batch, rows, columns)
-    if not (left.size and right.size):
-        return fusion.full(0, shape, dtype, device)
+def _transposed(sizes: Shape) -> Shape:
+    return (*sizes[:-2], sizes[-1], sizes[-2])
+
+
+@lru_cache(maxsize=1024)
+def _plan(
+    device: Gpu, dtype: np.dtype, left: Shape, left_strides: Shape, right: Shape, right_strides: Shape
+) -> tuple[Form, Shape, np.dtype]:
+    """With the shape and dtype of what the kernel writes. A split product has one more axis, to be summed."""
+    *batch, rows, depth = left
+    columns, matrices = right[-1], batch[0] if batch else 1
     tile = _NARROW if columns <= _NARROW[1] and rows > _SQUARE[0] else _SQUARE
-    matrices = batch[0] if batch else 1
     tiles = matrices * ceil_div(rows, tile[0]) * ceil_div(columns, tile[1])
     chunk = round_up(ceil_div(depth, _splits(device, tiles, depth, matrices * rows * columns)), _DEPTH)
     splits = ceil_div(depth, chunk)
     output = dtypes.FLOAT32 if splits > 1 and dtype == dtypes.FLOAT16 else dtype
-    partials = device.empty((splits, *shape), output)
-    device.launch(
-        _kernel(dtype, output, tile),
-        (tiles, splits),
-        left=_factor(device, left.memory),
-        right=_factor(device, right.mT.memory),
-        output=device.address(partials),
+    arguments = Struct(
+        left_values=0,
+        right_values=0,
+        output=0,
+        left=_factor(left, left_strides, dtype.itemsize),
+        right=_factor(_transposed(right), _transposed(right_strides), dtype.itemsize),
         matrices=matrices,
         depth=depth,
         chunk=chunk,
     )
-    return Array(partials[0], device) if splits == 1 else fusion.reduce(SUM, Array(partials, device), (0,), dtype)
+    shape = (*[splits] * (splits > 1), *batch, rows, columns)
+    return Form(_kernel(dtype, output, tile), (tiles, splits), arguments, 3), shape, output
+
+
+def matmul(device: Gpu, left: Array, right: Array) -> Array:
+    """(rows, depth) by (depth, columns), or a batch of each along one leading axis."""
+    if 0 in left.shape or 0 in right.shape:
+        return fusion.full(0, (*left.shape[:-1], right.shape[-1]), left.dtype, device)
+    a, b, address = left.memory, right.memory, device.address
+    form, shape, output = _plan(device, left.dtype, left.shape, a.strides, right.shape, b.strides)
+    memory = device.empty(shape, output)
+    device.launch_all(form.filled((address(a), address(b), address(memory))))
+    result = stored(memory, shape, output, device)
+    return result if len(shape) == len(left.shape) else fusion.reduce(SUM, result, (0,), left.dtype)

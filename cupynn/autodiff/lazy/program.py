@@ -9,18 +9,24 @@ from cupynn.autodiff import views
 from cupynn.autodiff.array import Array
 from cupynn.autodiff.lazy.expressions import Applied, Constant, Gathered, Viewed
 from cupynn.autodiff.lazy.layout import Placement, placement
-from cupynn.runtime.arguments import Struct, as_word
+from cupynn.runtime.arguments import as_word
 from cupynn.runtime.device import Gpu, Memory
 from cupynn.runtime.kernel import c_type, constants
 
 # A kind, a dtype, and what that kind needs. Steps hold no address, size or number, so they identify a kernel.
 Step = tuple[Any, ...]
+Outline = tuple[tuple[Step, ...], tuple[Placement, ...], int]  # With the number of scalars, it decides a launch's form.
 Path = tuple[Viewed, ...]  # The views between a value and the result, nearest first.
 
 
 def as_int64(value: int) -> int:
     """The signed number with the same low 64 bits."""
     return (value + 2**63) % 2**64 - 2**63
+
+
+def word_of(constant: Constant) -> int:
+    value = constant.value.item()
+    return as_word(value) if type(value) is float else as_int64(value)
 
 
 class Program:
@@ -30,7 +36,7 @@ class Program:
         self.memories: list[Memory] = []
         self.addresses: list[int] = []
         self.placements: list[Placement] = []
-        self.scalars: list[int | float] = []
+        self.scalars: list[int] = []
         self._visited: dict[tuple[int, Path], int] = {}
         self._loads: dict[tuple[Any, ...], int] = {}
 
@@ -51,8 +57,7 @@ class Program:
             arguments = tuple([self.value(operand, path) for operand in expression.operands])
             number = self._step("apply", array.dtype, expression.function, arguments)
         elif type(expression) is Constant:
-            value = expression.value.item()
-            number = self._step("scalar", array.dtype, self._scalar(value if type(value) is float else as_int64(value)))
+            number = self._step("scalar", array.dtype, self._scalar(word_of(expression)))
         elif type(expression) is Viewed:
             number = self.value(expression.operands[0], (expression, *path))
         elif type(expression) is Gathered:
@@ -74,7 +79,7 @@ class Program:
     def _step(self, *step: Any) -> int:
         return self.steps.setdefault(step, len(self.steps))
 
-    def _scalar(self, *values: int | float) -> int:
+    def _scalar(self, *values: int) -> int:
         self.scalars += values
         return len(self.scalars) - len(values)
 
@@ -87,9 +92,12 @@ class Program:
             self._loads[key] = self._step("load", memory.dtype, operand)
         return self._loads[key]
 
-    def inputs(self) -> Struct:
-        """`Inputs` in arrays/reader.cuh. C++ has no empty arrays, hence the spare scalar."""
-        return Struct(arrays=self.addresses, scalars=[*map(as_word, self.scalars), 0])
+    def outline(self) -> Outline:
+        return tuple(self.steps), tuple(self.placements), len(self.scalars)
+
+    def words(self) -> list[int]:
+        """Those of `Inputs` in arrays/reader.cuh."""
+        return self.addresses + self.scalars
 
 
 def _through(path: Path, memory: Memory) -> Memory:

@@ -8,13 +8,15 @@ from typing import Any
 import numpy as np
 
 from cupynn.autodiff import dtypes, tape
-from cupynn.autodiff.array import Array, ArrayLike
+from cupynn.autodiff.array import Array, ArrayLike, Number
 from cupynn.autodiff.lazy import fusion
 from cupynn.autodiff.lazy.expressions import cast, constant
 from cupynn.autodiff.ops import structure
 from cupynn.runtime.device import CPU, Device, Gpu
 from cupynn.runtime.discovery import DeviceLike, resolve
 from cupynn.runtime.dlpack import borrow
+
+_STRONG = Array, tape.Tracer  # Unlike a `Number`, they keep their dtype.
 
 
 class _Cast(tape.Linear):
@@ -26,6 +28,9 @@ class _Cast(tape.Linear):
 
     def transpose(self, cotangent: Array, source: Array) -> Array:
         return astype(cotangent, source.dtype)
+
+    def batched(self, size: int, inputs: tape.Arrays, mapped: Sequence[bool]) -> tape.Arrays:
+        return tape.bind(self, *inputs)
 
 
 class _Copy(tape.Linear):
@@ -43,22 +48,30 @@ class _Copy(tape.Linear):
     def transpose(self, cotangent: Array, source: Array) -> Array:
         return to_device(cotangent, source.device)
 
+    def batched(self, size: int, inputs: tape.Arrays, mapped: Sequence[bool]) -> tape.Arrays:
+        return tape.bind(self, *inputs)
 
-def astype(x: ArrayLike, dtype: Any, /) -> Array:
+
+def astype(x: ArrayLike, dtype: Any, /, *, copy: bool = False, device: DeviceLike = None) -> Array:
     """Converts an array's elements to another type. A conversion between float types is differentiable.
 
     Args:
         x: An array of any shape.
         dtype: The new type, such as `cupynn.float16` or "float16".
+        copy: Whether to give new memory even if nothing changes.
+        device: Where the result is, by default where `x` is.
 
     Returns:
-        `x` if it has that dtype, else a converted copy.
+        `x` if it has that dtype and device, else a converted copy.
 
     Example:
         >>> cn.astype(cn.arange(3), cn.float32).numpy().tolist()
         [0.0, 1.0, 2.0]
     """
-    array, dtype = as_array(x), dtypes.checked(dtype)
+    dtype = dtypes.checked(dtype)
+    array = _typed(x, dtype) if type(x) is Number else as_array(x)
+    if copy or device is not None:
+        return asarray(array, dtype, device, copy=copy or None)
     if dtype == array.dtype:
         return array
     return tape.bind(_Cast(dtype), array if dtype.kind == "f" else tape.detach(array))[0]
@@ -140,6 +153,8 @@ def asarray(obj: ArrayLike, /, dtype: Any = None, device: DeviceLike = None, *, 
         ((1, 3), True)
     """
     dtype = None if dtype is None else dtypes.checked(dtype)
+    if type(obj) is Number:
+        obj = as_array(obj) if dtype is None else astype(obj, dtype)
     if isinstance(obj, list | tuple) and (inner := _first_array(obj)) is not None:
         home = inner.device if device is None else device
         return asarray(structure.stack(promote([_item(item, dtype, inner, home) for item in obj]), 0), dtype)
@@ -195,8 +210,19 @@ def _is_untyped(obj: Any) -> bool:
     return all(map(_is_untyped, obj)) if isinstance(obj, list | tuple) else type(obj) in dtypes.DEFAULTS
 
 
-def as_array(x: ArrayLike) -> Array:
-    return x if isinstance(x, Array) else asarray(x)
+def as_array(x: ArrayLike, device: Device | None = None) -> Array:
+    """Only what is not an Array yet goes to `device`."""
+    if not isinstance(x, Array):
+        return asarray(x, device=device)
+    return _typed(x, dtypes.DEFAULTS[type(_stand_in(x))]) if type(x) is Number else x
+
+
+def _stand_in(number: Array) -> float:
+    return 0.0 if number.dtype.kind == "f" else 0
+
+
+def _typed(number: Array, dtype: np.dtype) -> Array:
+    return tape.bind(_Cast(dtype), number)[0]
 
 
 def operand(x: ArrayLike, dtype: np.dtype, device: Device) -> Array:
@@ -222,10 +248,19 @@ def common_device(values: Sequence[Any]) -> Device:
 
 def promote(values: Sequence[ArrayLike], *, floating: bool = False, device: Device | None = None) -> list[Array]:
     """The inputs of one operation, with a common device and dtype."""
+    first, last = values[0], values[-1]
+    # Nearly every operator ends here: a float array meets one like it, or a Python number.
+    if len(values) <= 2 and device is None and type(first) in _STRONG and first.dtype.kind == "f":
+        if type(last) in _STRONG and last.dtype is first.dtype and last.device is first.device:
+            return list(values)
+        if type(last) in dtypes.DEFAULTS:
+            return [first, constant(last, (), first.dtype, first.device)]
     device = device or common_device(values)
     given = [x if isinstance(x, Array | int | float | np.generic) else asarray(x, device=device) for x in values]
-    typed = [x.dtype for x in given if isinstance(x, Array | np.generic)]
-    numbers = [x for x in given if not isinstance(x, Array | np.generic)]
+    typed = [x.dtype for x in given if isinstance(x, Array | np.generic) and type(x) is not Number]
+    numbers: Any = [
+        _stand_in(x) if type(x) is Number else x for x in given if type(x) is Number or not hasattr(x, "dtype")
+    ]
     dtype = dtypes.promoted(typed, [0.0] if floating else numbers)
     if dtype not in dtypes.SUPPORTED:
         dtypes.checked(dtype)

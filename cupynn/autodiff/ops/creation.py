@@ -10,11 +10,15 @@ import numpy as np
 from cupynn.autodiff import dtypes, views
 from cupynn.autodiff.array import Array, ArrayLike
 from cupynn.autodiff.lazy import fusion
-from cupynn.autodiff.ops.conversion import as_array, asarray
+from cupynn.autodiff.ops import structure
+from cupynn.autodiff.ops.conversion import as_array, asarray, copied, promote
+from cupynn.runtime.device import Device
 from cupynn.runtime.discovery import DeviceLike, resolve
 
+_ROW = 1024
 
-def empty(shape: int | Sequence[int], *, dtype: Any = None, device: DeviceLike = None) -> Array:
+
+def empty(shape: int | Sequence[int], dtype: Any = None, *, device: DeviceLike = None) -> Array:
     """Makes an array without setting its elements.
 
     Args:
@@ -37,12 +41,12 @@ def _or_float32(dtype: Any) -> np.dtype:
     return dtypes.FLOAT32 if dtype is None else dtypes.checked(dtype)
 
 
-def full(shape: int | Sequence[int], fill_value: Any, *, dtype: Any = None, device: DeviceLike = None) -> Array:
+def full(shape: int | Sequence[int], fill_value: Any, dtype: Any = None, *, device: DeviceLike = None) -> Array:
     """Makes an array with one number everywhere.
 
     Args:
         shape: The size of each axis, or one integer for a vector.
-        fill_value: The number. To repeat an array, use `broadcast_to`.
+        fill_value: The number, or an array that broadcasts to `shape`.
         dtype: The element type. By default it follows `fill_value`: float32 for a float, and int64 for an integer.
         device: "cpu", "cuda" or "cuda:N". By default the GPU if there is one, else the CPU.
 
@@ -54,13 +58,15 @@ def full(shape: int | Sequence[int], fill_value: Any, *, dtype: Any = None, devi
         [0.5, 0.5, 0.5]
     """
     if not isinstance(fill_value, int | float | np.generic):
-        raise TypeError(f"expected a number to fill with, got {type(fill_value).__name__}; see broadcast_to")
+        values, shape = asarray(fill_value, dtype, device), views.as_shape(shape)
+        views.check_broadcast(values.shape, shape)
+        return copied(structure.broadcast(values, shape))
     if dtype is None:
         dtype = dtypes.DEFAULTS.get(type(fill_value), type(fill_value))
     return fusion.full(fill_value, views.as_shape(shape), dtypes.checked(dtype), resolve(device))
 
 
-def zeros(shape: int | Sequence[int], *, dtype: Any = None, device: DeviceLike = None) -> Array:
+def zeros(shape: int | Sequence[int], dtype: Any = None, *, device: DeviceLike = None) -> Array:
     """Makes an array of zeros.
 
     Args:
@@ -78,7 +84,7 @@ def zeros(shape: int | Sequence[int], *, dtype: Any = None, device: DeviceLike =
     return full(shape, 0.0, dtype=dtype, device=device)
 
 
-def ones(shape: int | Sequence[int], *, dtype: Any = None, device: DeviceLike = None) -> Array:
+def ones(shape: int | Sequence[int], dtype: Any = None, *, device: DeviceLike = None) -> Array:
     """Makes an array of ones.
 
     Args:
@@ -96,7 +102,7 @@ def ones(shape: int | Sequence[int], *, dtype: Any = None, device: DeviceLike = 
     return full(shape, 1.0, dtype=dtype, device=device)
 
 
-def empty_like(x: ArrayLike, /, *, dtype: Any = None, device: DeviceLike = None) -> Array:
+def empty_like(x: ArrayLike, /, dtype: Any = None, *, device: DeviceLike = None) -> Array:
     """Makes an array shaped like another, without setting its elements.
 
     Args:
@@ -115,7 +121,7 @@ def empty_like(x: ArrayLike, /, *, dtype: Any = None, device: DeviceLike = None)
     return empty(x.shape, dtype=x.dtype if dtype is None else dtype, device=device or x.device)
 
 
-def full_like(x: ArrayLike, /, fill_value: Any, *, dtype: Any = None, device: DeviceLike = None) -> Array:
+def full_like(x: ArrayLike, /, fill_value: Any, dtype: Any = None, *, device: DeviceLike = None) -> Array:
     """Makes an array shaped like another, with one number everywhere.
 
     Args:
@@ -135,7 +141,7 @@ def full_like(x: ArrayLike, /, fill_value: Any, *, dtype: Any = None, device: De
     return full(x.shape, fill_value, dtype=x.dtype if dtype is None else dtype, device=device or x.device)
 
 
-def zeros_like(x: ArrayLike, /, *, dtype: Any = None, device: DeviceLike = None) -> Array:
+def zeros_like(x: ArrayLike, /, dtype: Any = None, *, device: DeviceLike = None) -> Array:
     """Makes an array of zeros, shaped like another.
 
     Args:
@@ -153,7 +159,7 @@ def zeros_like(x: ArrayLike, /, *, dtype: Any = None, device: DeviceLike = None)
     return full_like(x, 0, dtype=dtype, device=device)
 
 
-def ones_like(x: ArrayLike, /, *, dtype: Any = None, device: DeviceLike = None) -> Array:
+def ones_like(x: ArrayLike, /, dtype: Any = None, *, device: DeviceLike = None) -> Array:
     """Makes an array of ones, shaped like another.
 
     Args:
@@ -172,9 +178,9 @@ def ones_like(x: ArrayLike, /, *, dtype: Any = None, device: DeviceLike = None) 
 
 
 def arange(
-    start: float, /, stop: float | None = None, step: float = 1, *, dtype: Any = None, device: DeviceLike = None
+    start: float, /, stop: float | None = None, step: float = 1, dtype: Any = None, *, device: DeviceLike = None
 ) -> Array:
-    """Makes evenly spaced values with a given step. They are computed on the host.
+    """Makes evenly spaced values with a given step.
 
     Args:
         start: The first value. If it is given alone, it is `stop`, and the values begin at 0.
@@ -192,35 +198,58 @@ def arange(
         >>> cn.arange(1, 2, 0.25).numpy().tolist()
         [1.0, 1.25, 1.5, 1.75]
     """
-    values = np.arange(0, start, step) if stop is None else np.arange(start, stop, step)
+    if stop is None and type(start) is int and start > _ROW**2 // 16 and step == 1:
+        return _counted(start, resolve(device)).astype(dtypes.INT64 if dtype is None else dtype)
+    given = (0, start, step) if stop is None else (start, stop, step)
+    numbers: list[Any] = [x.item() if isinstance(x, Array) else x for x in given]
+    is_whole = dtype is not None and np.dtype(dtype).kind in "iu" and isinstance(numbers[2], int)
+    values = np.arange(*numbers, dtype=dtype if is_whole else None)
     return asarray(values, _or_float32(dtype) if values.dtype.kind == "f" else dtype, device)
 
 
+def _counted(count: int, device: Device) -> Array:
+    """From two short uploads, since the device adds far faster than the host sends."""
+    starts = asarray(np.arange(0, count, _ROW, dtype=np.int64)[:, None], device=device)
+    return structure.reshaped(starts + arange(_ROW, device=device), (starts.size * _ROW,))[:count]
+
+
 def linspace(
-    start: float, stop: float, /, num: int, *, dtype: Any = None, device: DeviceLike = None, endpoint: bool = True
+    start: ArrayLike,
+    stop: ArrayLike,
+    /,
+    num: int = 50,
+    *,
+    dtype: Any = None,
+    device: DeviceLike = None,
+    endpoint: bool = True,
 ) -> Array:
-    """Makes a given number of evenly spaced values. They are computed on the host.
+    """Makes a given number of evenly spaced values.
 
     Args:
-        start: The first value.
-        stop: The end of the range.
+        start: The first value. It may be an array, and the result is then differentiable in it.
+        stop: The end of the range, which may be an array too.
         num: How many values to make.
         dtype: The element type, by default float32.
         device: "cpu", "cuda" or "cuda:N". By default the GPU if there is one, else the CPU.
         endpoint: Whether `stop` is the last value. If not, the values end one step before it.
 
     Returns:
-        An array of shape (num,).
+        An array of shape (num,), followed by the shape that `start` and `stop` broadcast to.
 
     Example:
         >>> cn.linspace(0, 1, 3).numpy().tolist()
         [0.0, 0.5, 1.0]
     """
+    if isinstance(start, Array) or isinstance(stop, Array):
+        first, last = promote((start, stop), floating=True)
+        shares = linspace(0, 1, num, dtype=first.dtype, device=first.device, endpoint=endpoint)
+        shares = shares[(..., *[None] * max(first.ndim, last.ndim))]
+        return asarray(first * (1 - shares) + last * shares, dtype, device)
     return asarray(np.linspace(start, stop, num, endpoint=endpoint), _or_float32(dtype), device)
 
 
 def eye(
-    n_rows: int, n_cols: int | None = None, /, *, k: int = 0, dtype: Any = None, device: DeviceLike = None
+    n_rows: int, n_cols: int | None = None, /, k: int = 0, dtype: Any = None, *, device: DeviceLike = None
 ) -> Array:
     """Makes a matrix with ones on one diagonal, and zeros elsewhere.
 

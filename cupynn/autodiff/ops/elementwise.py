@@ -6,7 +6,9 @@ Helpers in the CUDA expressions are in arrays/functions.cuh.
 
 from __future__ import annotations
 
+import builtins
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -15,9 +17,9 @@ import numpy as np
 from cupynn.autodiff import dtypes
 from cupynn.autodiff.array import Array, ArrayLike
 from cupynn.autodiff.lazy.expressions import ADD, MAX, MIN, Function
-from cupynn.autodiff.ops import conversion, creation
-from cupynn.autodiff.ops.pointwise import ANY, BITS, INTEGER, NUMBER, Pointwise, binary, binary_from, unary
-from cupynn.autodiff.tape import bind
+from cupynn.autodiff.ops import conversion, creation, ordering
+from cupynn.autodiff.ops.pointwise import ANY, BITS, FLOAT, INTEGER, NUMBER, Pointwise, binary, binary_from, unary
+from cupynn.autodiff.tape import bind, detach
 
 Unary = Callable[[ArrayLike], Array]
 Binary = Callable[[ArrayLike, ArrayLike], Array]
@@ -31,9 +33,11 @@ subtract: Binary = binary("subtract", np.subtract, "minus({0}, {1})", lambda g: 
 multiply: Binary = binary("multiply", np.multiply, "times({0}, {1})", lambda g, b: g * b, lambda g, a: g * a, takes=ANY)
 divide: Binary = binary("divide", np.divide, "{0} / {1}", lambda g, b: g / b, lambda g, b, out: -g * (out / b))
 negative: Unary = unary("negative", np.negative, "-{0}", lambda g: -g, takes=NUMBER)
+positive: Unary = unary("positive", np.positive, "{0}", lambda g: g, takes=NUMBER)
 square: Unary = unary("square", np.square, "times({0}, {0})", lambda g, a: g * 2 * a, takes=NUMBER)
 reciprocal: Unary = unary("reciprocal", np.reciprocal, "1 / {0}", lambda g, out: -g * square(out))
 sqrt: Unary = unary("sqrt", np.sqrt, "sqrt({0})", lambda g, out: g * 0.5 / out)
+cbrt: Unary = unary("cbrt", np.cbrt, "cbrt({0})", lambda g, out: g / (3 * square(out)))
 floor_divide: Binary = binary("floor_divide", np.floor_divide, "floored({0}, {1}).quotient", takes=NUMBER)
 remainder: Binary = binary(
     "remainder", np.remainder, "floored({0}, {1}).remainder", lambda g: g, lambda g, a, b: -g * (a // b), takes=NUMBER
@@ -51,6 +55,7 @@ _power: Binary = binary(
 
 exp: Unary = unary("exp", np.exp, "exp({0})", lambda g, out: g * out)
 expm1: Unary = unary("expm1", np.expm1, "expm1({0})", lambda g, a: g * exp(a))
+exp2: Unary = unary("exp2", np.exp2, "exp2({0})", lambda g, out: g * out * math.log(2))
 log: Unary = unary("log", np.log, "log({0})", lambda g, a: g / a)
 log1p: Unary = unary("log1p", np.log1p, "log1p({0})", lambda g, a: g / (1 + a))
 log2: Unary = unary("log2", np.log2, "log2({0})", lambda g, a: g / (a * math.log(2)))
@@ -65,6 +70,7 @@ logaddexp: Binary = binary(
 sigmoid: Unary = unary(
     "sigmoid", lambda x: 1 / (1 + np.exp(-x)), "1 / (1 + exp(-{0}))", lambda g, out: g * out * (1 - out)
 )
+erf: Unary = unary("erf", lambda x: _erf(x), "erf({0})", lambda g, a: g * exp(-square(a)) * (2 / math.sqrt(math.pi)))
 
 # ---- Circular and hyperbolic
 
@@ -83,7 +89,15 @@ atan2: Binary = binary(
 )
 sinh: Unary = unary("sinh", np.sinh, "sinh({0})", lambda g, a: g * cosh(a))
 cosh: Unary = unary("cosh", np.cosh, "cosh({0})", lambda g, a: g * sinh(a))
-tanh: Unary = unary("tanh", np.tanh, "tanh({0})", lambda g, out: g * (1 - square(out)))
+tanh: Unary = unary("tanh", np.tanh, "tanh({0})", lambda g, out: _through_tanh(g, out))
+# Networks are made of tanh, so its derivative is one launch and not three.
+_through_tanh: Binary = binary(
+    "tanh",
+    lambda g, y: g * (1 - y * y),
+    "times({0}, 1 - times({1}, {1}))",
+    lambda g, b: _through_tanh(g, b),
+    lambda g, a, b: -2 * g * a * b,
+)
 asinh: Unary = unary("asinh", np.arcsinh, "asinh({0})", lambda g, a: g / hypot(a, 1))
 acosh: Unary = unary("acosh", np.arccosh, "acosh({0})", lambda g, a: g / sqrt((a - 1) * (a + 1)))
 atanh: Unary = unary("atanh", np.arctanh, "atanh({0})", lambda g, a: g / ((1 - a) * (1 + a)))
@@ -102,6 +116,9 @@ minimum: Binary = binary_from(
 )
 hypot: Binary = binary(
     "hypot", np.hypot, "hypot({0}, {1})", lambda g, a, out: g * ratio(a, out), lambda g, b, out: g * ratio(b, out)
+)
+copysign: Binary = binary(
+    "copysign", np.copysign, "copysign({0}, {1})", lambda g, a, b: g * sign(a) * copysign(1, b), lambda g: 0 * g
 )
 
 # A quotient and a square root that are flat where they would be singular. Lengths are built from them.
@@ -144,7 +161,9 @@ sign: Unary = unary("sign", np.sign, "{0} > 0 ? 1 : {0} < 0 ? -1 : {0}", takes=N
 floor = _rounding("floor", np.floor, "rounded({0}, [](auto x) {{ return floor(x); }})")
 ceil = _rounding("ceil", np.ceil, "rounded({0}, [](auto x) {{ return ceil(x); }})")
 trunc = _rounding("trunc", np.trunc, "rounded({0}, [](auto x) {{ return trunc(x); }})")
-round = _rounding("round", np.rint, "rounded({0}, [](auto x) {{ return rint(x); }})")
+_nearest = _rounding("round", np.rint, "rounded({0}, [](auto x) {{ return rint(x); }})")
+_next_after = binary("nextafter", np.nextafter, "nextafter({0}, {1})")
+_next_half = Pointwise("nextafter", Function(np.nextafter, "next_half({0}, {1})"), (), FLOAT)
 
 equal = _test("equal", np.equal, "{0} == {1}")
 not_equal = _test("not_equal", np.not_equal, "{0} != {1}")
@@ -158,6 +177,7 @@ logical_xor = _test("logical_xor", np.logical_xor, "!{0} != !{1}")
 logical_not: Unary = unary("logical_not", np.logical_not, "!{0}", takes=ANY, gives_bool=True)
 isnan: Unary = unary("isnan", np.isnan, "isnan({0})", gives_bool=True)
 isinf: Unary = unary("isinf", np.isinf, "isinf({0})", gives_bool=True)
+signbit: Unary = unary("signbit", np.signbit, "signbit({0})", gives_bool=True)
 isfinite: Unary = unary("isfinite", np.isfinite, "isfinite({0})", gives_bool=True)
 
 bitwise_and: Binary = binary("bitwise_and", np.bitwise_and, "{0} & {1}", takes=BITS)
@@ -168,11 +188,57 @@ bitwise_left_shift: Binary = binary("bitwise_left_shift", np.left_shift, "shifte
 bitwise_right_shift: Binary = binary("bitwise_right_shift", np.right_shift, "shifted_right({0}, {1})", takes=INTEGER)
 
 
+def _erf(x: np.ndarray) -> np.ndarray:
+    from scipy.special import erf  # SciPy is slow to import.
+
+    return erf(x)
+
+
+def nextafter(x1: ArrayLike, x2: ArrayLike, /) -> Array:
+    """Takes each element to the next float of its dtype. Like rounding, it has the derivative 0.
+
+    Args:
+        x1: Where to start.
+        x2: Which way to go. It broadcasts with `x1`.
+
+    Returns:
+        Floats with the shape that both broadcast to.
+
+    Example:
+        >>> float(cn.nextafter(cn.ones(()), 2)) == 1 + 2**-23
+        True
+    """
+    start, goal = conversion.promote((x1, x2), floating=True)
+    return _next_half(start, goal) if start.dtype == dtypes.FLOAT16 else _next_after(start, goal)
+
+
+def round(x: ArrayLike, /, decimals: int = 0) -> Array:
+    """Rounds each element to the nearest whole number, and halves to the even one. Its derivative is 0.
+
+    Args:
+        x: An array or a number, of an integer or float dtype.
+        decimals: How many decimal places to keep. Negative numbers round to tens, hundreds and so on.
+
+    Returns:
+        An array with the shape and dtype of `x`.
+
+    Example:
+        >>> cn.round(cn.asarray([0.5, 1.5, 126.0]), -1).tolist()
+        [0.0, 0.0, 130.0]
+    """
+    x = conversion.as_array(x)
+    if not operator.index(decimals) or (decimals > 0 and x.dtype.kind != "f"):
+        return _nearest(x)
+    wide, scale = x.astype(dtypes.FLOAT64), 10.0 ** builtins.abs(decimals)
+    rounded = _nearest(wide * scale) / scale if decimals > 0 else _nearest(wide / scale) * scale
+    return where(isfinite(rounded), rounded, detach(wide)).astype(x.dtype)
+
+
 def _share(g: Array, winner: Array, loser: Array) -> Array:
     return where(winner < loser, 0, where(winner == loser, g * 0.5, g))
 
 
-def where(condition: ArrayLike, x1: ArrayLike, x2: ArrayLike, /) -> Array:
+def where(condition: ArrayLike, x1: ArrayLike = None, x2: ArrayLike = None, /) -> Any:
     """Chooses each element from one of two arrays.
 
     The gradient goes to the chosen array. An infinite slope in the other branch still gives NaN, so keep that branch's
@@ -184,13 +250,18 @@ def where(condition: ArrayLike, x1: ArrayLike, x2: ArrayLike, /) -> Array:
         x2: The array or number to take elsewhere.
 
     Returns:
-        An array with the shape that all three broadcast to, and the common dtype of `x1` and `x2`.
+        An array with the shape that all three broadcast to, and the common dtype of `x1` and `x2`. Without those two,
+        it gives `nonzero(condition)`.
 
     Example:
         >>> x = cn.asarray([-1.0, 2.0])
         >>> cn.where(x > 0, x, 0).numpy().tolist()
         [0.0, 2.0]
     """
+    if x1 is None and x2 is None:
+        return ordering.nonzero(condition)
+    if x1 is None or x2 is None:
+        raise ValueError("expected both of x1 and x2, or neither")
     device = conversion.common_device((condition, x1, x2))
     return bind(
         _select, conversion.operand(condition, dtypes.BOOL, device), *conversion.promote((x1, x2), device=device)

@@ -10,8 +10,8 @@ import numpy as np
 from cupynn.autodiff import determinism, dtypes, views
 from cupynn.autodiff.array import Array, ArrayLike
 from cupynn.autodiff.lazy import fusion
-from cupynn.autodiff.ops import conversion, inplace, shapes, structure
-from cupynn.autodiff.tape import Arrays, Derivatives, Operation, bind, outline
+from cupynn.autodiff.ops import conversion, creation, elementwise, inplace, ordering, shapes, structure
+from cupynn.autodiff.tape import Arrays, Derivatives, Operation, bind, innermost, outline
 from cupynn.runtime.device import CPU, Gpu, Shape
 
 
@@ -41,6 +41,15 @@ class _Gather(_Indexed):
         determinism.scatter_add(sinks[0].memory, cotangents[0], inputs[1:])
         return [None] * len(inputs)
 
+    def batched(self, size: int, inputs: Arrays, mapped: Sequence[bool]) -> Arrays:
+        members, *indices = _with_members(size, inputs[1:], mapped[1:])
+        return bind(self, inputs[0], *[members] * mapped[0], *indices)
+
+
+def _with_members(size: int, indices: Arrays, mapped: Sequence[bool]) -> list[Array]:
+    """The indices, after one more that picks each member of a `vmap`'s batch."""
+    return structure.all_aligned([creation.arange(size, device=indices[0].device), *indices], [True, *mapped])
+
 
 class _ScatterAdd(_Indexed):
     def __init__(self, shape: Shape) -> None:
@@ -55,6 +64,10 @@ class _ScatterAdd(_Indexed):
     def reverse(self, inputs: Arrays, outputs: Arrays, cotangents: Any, wanted: Sequence[bool]) -> Derivatives:
         return [*bind(_Gather(), cotangents[0], *inputs[1:]), *[None] * (len(inputs) - 1)]
 
+    def batched(self, size: int, inputs: Arrays, mapped: Sequence[bool]) -> Arrays:
+        values = structure.all_mapped(size, inputs[:1], mapped[:1])
+        return bind(_ScatterAdd((size, *self.shape)), *values, *_with_members(size, inputs[1:], mapped[1:]))
+
 
 def _entry(entry: Any) -> Any:
     """None, an ellipsis, a slice, an int, or an Array of integers or booleans."""
@@ -62,11 +75,13 @@ def _entry(entry: Any) -> Any:
         return entry
     if isinstance(entry, np.integer):
         return int(entry)
+    if isinstance(entry, bool | np.bool_):
+        return conversion.asarray(entry, device=CPU)
     if isinstance(entry, list | tuple | range):
         entry = conversion.asarray(entry, None if len(entry) else dtypes.INT64, CPU)
     elif hasattr(entry, "__dlpack_device__"):
         entry = conversion.from_dlpack(entry)
-    if not isinstance(entry, Array) or entry.dtype.kind == "f" or (entry.dtype.kind == "b" and not entry.ndim):
+    if not isinstance(entry, Array) or entry.dtype.kind == "f":
         found = f"an array of {entry.dtype} with shape {entry.shape}" if isinstance(entry, Array) else repr(entry)
         raise IndexError(f"expected an integer, a slice, None, ... or an array of integers or booleans, got {found}")
     return entry
@@ -85,7 +100,8 @@ def _placed(indices: Array, array: Array, axis: int) -> Array:
     """`indices` on the array's device, checked if they are on the host."""
     size = array.shape[axis]
     if indices.size and not isinstance(indices.device, Gpu):
-        _check_bounds(int(indices.memory.min()), int(indices.memory.max()), axis, size)
+        values = innermost(indices).memory
+        _check_bounds(int(values.min(initial=0)), int(values.max(initial=-1)), axis, size)
     elif indices.size and size == 0:
         raise IndexError(f"cannot take elements from axis {axis}, which is empty")
     return indices.to_device(array.device)
@@ -116,39 +132,102 @@ def _parse(array: Array, entries: list[Any]) -> tuple[views.Slicing, dict[int, A
 
 
 def _unmasked(entry: Any, shape: Shape) -> list[Any]:
-    """A mask becomes an index array for each of its axes. The host must read it, to know the result's shape."""
+    """A mask becomes an index array for each of its axes."""
     if not _is_mask(entry):
         return [entry]
     if entry.shape != shape[: entry.ndim]:
         raise IndexError(f"expected a mask of shape {shape[: entry.ndim]}, got {entry.shape}")
-    return [Array(positions, CPU) for positions in np.nonzero(np.asarray(entry))]
+    return list(ordering.true_positions(entry, "a boolean mask"))
 
 
 def _entries(key: Any) -> list[Any]:
     return [_entry(entry) for entry in (key if isinstance(key, tuple) else (key,))]
 
 
+def _without_lone_mask(array: Array, entries: list[Any]) -> tuple[Array, list[Any]]:
+    """A mask without axes adds an axis, of size 1 or 0."""
+    if not any([_is_mask(entry) and not entry.ndim for entry in entries]):
+        return array, entries
+    if len(entries) > 1:
+        raise IndexError("a single boolean cannot be combined with other indices")
+    return array[None], [entries[0][None]]
+
+
+def _indexed_first(array: Array, slicing: views.Slicing, gathers: dict[int, Array]) -> Array:
+    """Without a needless view between them, a gradient can go straight into a parameter's sink."""
+    source = array if slicing.shape == array.shape and not slicing.reverses else structure.sliced(array, slicing)
+    return shapes.moveaxis(source, list(gathers), range(len(gathers)))
+
+
+def _place_of_indices(entries: list[Any], gathers: dict[int, Array]) -> tuple[Shape, int]:
+    """Their shape, and its first axis in the result: in place if they are adjacent, integers included, else first."""
+    advanced = [position for position, entry in enumerate(entries) if isinstance(entry, Array | int)]
+    try:
+        shape = views.common_shape(*[indices.shape for indices in gathers.values()])
+    except ValueError as error:
+        raise IndexError(f"among the index arrays: {error}") from None
+    return shape, min(gathers) if advanced[-1] - advanced[0] == len(advanced) - 1 else 0
+
+
 def index(array: Array, key: Any) -> Array:
-    entries = _entries(key)
+    array, entries = _without_lone_mask(array, _entries(key))
     slicing, gathers = _parse(array, entries)
     if not gathers:
         return structure.sliced(array, slicing)
-    # Without a needless view between them, the gradient can go straight into a parameter's sink.
-    source = array if slicing.shape == array.shape and not slicing.reverses else structure.sliced(array, slicing)
-    source = shapes.moveaxis(source, list(gathers), range(len(gathers)))
-    ndim = len(views.common_shape(*[indices.shape for indices in gathers.values()]))
-    result = bind(_Gather(), source, *gathers.values())[0]
-    # As in NumPy: the indices' axes stay in place if the indices, integers included, are adjacent, and else go first.
-    advanced = [position for position, entry in enumerate(entries) if isinstance(entry, Array | int)]
-    start = min(gathers) if advanced[-1] - advanced[0] == len(advanced) - 1 else 0
-    return shapes.moveaxis(result, range(ndim), range(start, start + ndim))
+    shape, start = _place_of_indices(entries, gathers)
+    result = bind(_Gather(), _indexed_first(array, slicing, gathers), *gathers.values())[0]
+    return shapes.moveaxis(result, range(len(shape)), range(start, start + len(shape)))
 
 
-def set_slice(array: Array, key: Any, value: ArrayLike) -> None:
-    slicing, gathers = _parse(array, _entries(key))
-    if gathers:
-        raise IndexError("only integers and slices can be assigned to; for a mask, use cupynn.where")
-    inplace.assign(structure.sliced(array, slicing), value)
+def assign(array: Array, key: Any, value: ArrayLike) -> None:
+    array, entries = _without_lone_mask(array, _entries(key))
+    if len(entries) == 1 and _is_mask(entries[0]) and _assign_where(array, entries[0], value):
+        return
+    slicing, gathers = _parse(array, entries)
+    if not gathers:
+        inplace.assign(structure.sliced(array, slicing), value)
+        return
+    target, (shape, start) = _indexed_first(array, slicing, gathers), _place_of_indices(entries, gathers)
+    rest = target.shape[len(gathers) :]
+    values = inplace.fitted(value, array, (*rest[:start], *shape, *rest[start:]))
+    values = shapes.moveaxis(values, range(start, start + len(shape)), range(len(shape)))
+    if isinstance(array.device, Gpu) and _varies(value) and not all(map(_is_mask_or_basic, entries)):
+        values = _last_of_repeats(values, list(gathers.values()), shape, target.shape)
+    inplace.put(target, list(gathers.values()), values)
+
+
+def _varies(value: ArrayLike) -> bool:
+    return not isinstance(value, int | float | np.generic)
+
+
+def _is_mask_or_basic(entry: Any) -> bool:
+    return _is_mask(entry) or not isinstance(entry, Array)
+
+
+def _assign_where(array: Array, mask: Array, value: ArrayLike) -> bool:
+    """A value that is the same for every chosen element needs no count of them, so the host does not wait."""
+    value = value if isinstance(value, Array) else conversion.operand(value, array.dtype, array.device)
+    rest = array.shape[mask.ndim :]
+    if mask.shape != array.shape[: mask.ndim] or value.ndim > len(rest):
+        return False
+    views.check_broadcast(value.shape, rest)
+    chosen = mask.to_device(array.device)[(..., *[None] * len(rest))]
+    inplace.assign(array, elementwise.where(chosen, value.to_device(array.device).astype(array.dtype), array))
+    return True
+
+
+def _last_of_repeats(values: Array, indices: Arrays, shape: Shape, sizes: Shape) -> Array:
+    """Threads write in no fixed order. So all that write to one place get the value that NumPy would leave there."""
+    place: Any = 0
+    for positions, size in zip(indices, sizes, strict=False):
+        positions = positions.astype(dtypes.INT64)
+        place = place * size + elementwise.clip(
+            elementwise.where(positions < 0, positions + size, positions), 0, size - 1
+        )
+    places = shapes.broadcast_to(place, shape).reshape(-1)
+    order = ordering.order_of(places)
+    last = order[ordering.insertion_points(places[order], places, right=True) - 1]
+    return values.reshape(len(places), *values.shape[len(shape) :])[last].reshape(values.shape)
 
 
 def take(x: ArrayLike, indices: ArrayLike, /, axis: int | None = None) -> Array:
@@ -169,3 +248,31 @@ def take(x: ArrayLike, indices: ArrayLike, /, axis: int | None = None) -> Array:
     """
     x = shapes.reshape(x, -1) if axis is None else conversion.as_array(x)
     return x[(*[slice(None)] * views.as_axis(axis or 0, x.ndim), indices)]
+
+
+def take_along_axis(x: ArrayLike, indices: ArrayLike, /, axis: int | None = -1) -> Array:
+    """Picks other positions along one axis for each line of `x`, such as those that `argsort` gives.
+
+    Args:
+        x: An array of any shape.
+        indices: Integers with as many axes as `x`. Their other axes broadcast with those of `x`.
+        axis: The axis to pick along. With None, `x` is flattened first.
+
+    Returns:
+        An array whose size along `axis` is that of `indices`.
+
+    Example:
+        >>> cn.take_along_axis(cn.asarray([[1, 2], [3, 4]]), [[1], [0]]).numpy().tolist()
+        [[2], [3]]
+    """
+    x = shapes.reshape(x, -1) if axis is None else conversion.as_array(x)
+    axis, indices = views.as_axis(axis or 0, x.ndim), _entry(indices)
+    if not isinstance(indices, Array) or _is_mask(indices):
+        raise IndexError("expected an array of integers as the indices")
+    if indices.ndim != x.ndim:
+        raise ValueError(f"expected indices with {x.ndim} axes, as the array has, got shape {indices.shape}")
+
+    def every(other: int) -> Array:
+        return creation.arange(x.shape[other], device=x.device)[(..., *[None] * (x.ndim - 1 - other))]
+
+    return x[tuple([indices if other == axis else every(other) for other in range(x.ndim)])]

@@ -2,23 +2,48 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from cupynn.autodiff import views
 from cupynn.autodiff.array import Array, ArrayLike
 from cupynn.autodiff.lazy import fusion
 from cupynn.autodiff.lazy.fusion import writable
-from cupynn.autodiff.ops import conversion
-from cupynn.runtime.device import Memory
+from cupynn.autodiff.ops import conversion, structure
+from cupynn.runtime.device import Memory, Shape
+
+
+def fitted(source: ArrayLike, like: Array, shape: Shape) -> Array:
+    """`source` on the device of `like`, and broadcast to `shape`. As in NumPy, it may have spare leading unit axes."""
+    if not isinstance(source, Array):
+        source = conversion.operand(source, like.dtype, like.device)
+    if source.traced:
+        _ = source.memory  # Raises, and says why.
+    while source.ndim > len(shape) and source.shape[0] == 1:
+        source = source[0]
+    views.check_broadcast(source.shape, shape)
+    return structure.broadcast(conversion.to_device(source, like.device), shape)
 
 
 def _prepared(target: Array, source: ArrayLike) -> tuple[Memory, Array]:
     """The target's memory, and a source that does not read it."""
     if not isinstance(source, Array):
         source = conversion.operand(source, target.dtype, target.device)
-    if source.traced:
-        _ = source.memory  # Raises, and says why.
+    source = fitted(source, target, source.shape[max(source.ndim - target.ndim, 0) :])
     views.check_broadcast(source.shape, target.shape)
-    source, memory = conversion.to_device(source, target.device), writable(target)
-    return memory, conversion.copied(source) if fusion.shares_memory(source, memory) else source
+    memory = writable(target)
+    return memory, _apart(source, memory)
+
+
+def _apart(source: Array, memory: Memory) -> Array:
+    return conversion.copied(source) if fusion.shares_memory(source, memory) else source
+
+
+def put(target: Array, indices: Sequence[Array], values: Array) -> None:
+    """`target[indices] = values`, for values of that very shape."""
+    for array in indices:
+        _ = array.memory  # Raises under `vmap`.
+    memory = writable(target)
+    fusion.put(memory, _apart(values, memory), [_apart(array, memory) for array in indices])
 
 
 def assign(target: Array, source: ArrayLike) -> None:

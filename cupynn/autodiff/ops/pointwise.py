@@ -60,6 +60,9 @@ class Pointwise(Operation):
         read = {at for reads, want in zip(self.reads, wanted, strict=True) if want for at in reads}
         return [x if at in read else outline(x) for at, x in enumerate(inputs)], outputs if -1 in read else ()
 
+    def batched(self, size: int, inputs: Arrays, mapped: Sequence[bool]) -> Arrays:
+        return bind(self, *structure.all_aligned(inputs, mapped))
+
 
 def _reads(partial: Partial | None) -> list[int]:
     if partial is None:

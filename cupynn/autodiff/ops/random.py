@@ -14,17 +14,24 @@ import numpy as np
 
 from cupynn.autodiff import dtypes, views
 from cupynn.autodiff.array import Array, ArrayLike
+from cupynn.autodiff.batching import for_each_member
 from cupynn.autodiff.lazy import fusion
 from cupynn.autodiff.lazy.program import as_int64
-from cupynn.autodiff.ops import conversion, inplace, philox
+from cupynn.autodiff.missing import refusal
+from cupynn.autodiff.ops import conversion, elementwise, indexing, inplace, ordering, philox, reductions
+from cupynn.autodiff.tape import detach
 from cupynn.runtime.arguments import Struct
 from cupynn.runtime.device import Device, Gpu, Shape
 from cupynn.runtime.discovery import DeviceLike, resolve
 from cupynn.runtime.kernel import Kernel, c_type, ceil_div
 
-__all__ = ["Generator", "default_generator", "integers", "normal", "seed", "uniform"]
+__all__ = ["Generator", "choice", "default_generator", "integers", "normal", "permutation", "seed", "uniform"]
+
+__getattr__ = refusal("cupynn.random", __all__)
 
 Size = int | Sequence[int] | None
+
+_SUM_TOLERANCE = 1e-3  # Of probabilities, which may have been normalised in 16 bits.
 
 
 def _initial_state(seed: int) -> np.ndarray:
@@ -156,6 +163,81 @@ class Generator:
             "Integers", philox.integers, _shape(size), dtype, low=as_int64(low), width=as_int64(high - low)
         )
 
+    def permutation(self, x: ArrayLike, axis: int = 0) -> Array:
+        """Shuffles a copy of an array along one axis.
+
+        Args:
+            x: The array, or a number n, which stands for `arange(n)`.
+            axis: The axis to shuffle along.
+
+        Returns:
+            A new array on the generator's device.
+
+        Example:
+            >>> sorted(cn.random.Generator(0).permutation(4).tolist())
+            [0, 1, 2, 3]
+        """
+        items, count = self._population(x, axis)
+        order = self._shuffled(count)
+        return order if items is None else indexing.take(items, order, axis)
+
+    def choice(self, a: ArrayLike, size: Size = None, replace: bool = True, p: ArrayLike = None) -> Array:
+        """Draws some of the elements of a vector, or some of the rows of a larger array.
+
+        Args:
+            a: The array, or a number n, which stands for `arange(n)`.
+            size: The shape of the draw, by default ().
+            replace: Whether one element may be drawn several times.
+            p: Each element's probability, by default equal ones. Outside a captured step, the host waits to check them.
+
+        Returns:
+            A new array of that shape, followed by the other axes of `a`.
+
+        Example:
+            >>> cn.random.Generator(0).choice([10, 20, 30], size=2, p=[0, 1, 0]).tolist()
+            [20, 20]
+        """
+        (items, count), shape = self._population(a, 0), _shape(size)
+        wanted = math.prod(shape)
+        if wanted > count and not (replace and count):
+            raise ValueError(f"cannot draw {wanted} from {count} elements" + " without replacement" * (not replace))
+        if p is not None:
+            chosen = self._weighted(self._probabilities(p, count, 0 if replace else wanted), shape, replace)
+        elif replace:
+            chosen = self.integers(max(count, 1), size=shape)
+        else:
+            chosen = self._shuffled(count)[:wanted].reshape(shape)
+        return chosen if items is None else items[chosen]
+
+    def _population(self, x: ArrayLike, axis: int) -> tuple[Array | None, int]:
+        if isinstance(x, numbers.Integral):
+            return None, views.as_shape(x)[0]
+        items = conversion.asarray(x, device=self.device)
+        return items, items.shape[views.as_axis(axis, items.ndim)]
+
+    def _shuffled(self, count: int) -> Array:
+        return ordering.order_of(self.integers(2**63, size=count))
+
+    def _probabilities(self, p: ArrayLike, count: int, least_possible: int) -> Array:
+        weights = detach(conversion.asarray(p, dtypes.FLOAT64, self.device))
+        if weights.shape != (count,):
+            raise ValueError(f"expected {count} probabilities, got shape {weights.shape}")
+        if not (weights.traced or (isinstance(self.device, Gpu) and self.device.capturing)):
+            if not (abs(reductions.sum(weights) - 1) < _SUM_TOLERANCE) & reductions.all(weights >= 0):
+                raise ValueError("expected probabilities that are not negative and add up to 1")
+            if least_possible and reductions.sum(weights > 0) < least_possible:
+                raise ValueError(f"cannot draw {least_possible} different elements, since fewer are possible")
+        return weights
+
+    def _weighted(self, weights: Array, shape: Shape, replace: bool) -> Array:
+        if replace:
+            ends = ordering.running_sum(weights)
+            return ordering.insertion_points(
+                ends / ends[-1], self.uniform(size=shape, dtype=dtypes.FLOAT64), right=True
+            )
+        waits = -elementwise.log(self.uniform(size=weights.shape, dtype=dtypes.FLOAT64)) / weights
+        return ordering.order_of(waits)[: math.prod(shape)].reshape(shape)  # The first to end their exponential waits.
+
     def _parameters(
         self, first: ArrayLike, second: ArrayLike, size: Size, dtype: np.dtype
     ) -> tuple[Array, Array, Shape]:
@@ -168,6 +250,11 @@ class Generator:
         return left, right, shape if size is None else _shape(size)
 
     def _draw(
+        self, name: str, twin: Callable[..., np.ndarray], shape: Shape, dtype: np.dtype, **parameters: float
+    ) -> Array:
+        return for_each_member(lambda whole: self._draw_plain(name, twin, whole, dtype, **parameters), shape)
+
+    def _draw_plain(
         self, name: str, twin: Callable[..., np.ndarray], shape: Shape, dtype: np.dtype, **parameters: float
     ) -> Array:
         device, count = self.device, math.prod(shape)
@@ -302,3 +389,43 @@ def integers(
         (8, 3)
     """
     return default_generator(device).integers(low, high, size, dtype=dtype)
+
+
+def permutation(x: ArrayLike, axis: int = 0, *, device: DeviceLike = None) -> Array:
+    """Shuffles a copy of an array along one axis, with the device's default generator.
+
+    Args:
+        x: The array, or a number n, which stands for `arange(n)`.
+        axis: The axis to shuffle along.
+        device: "cpu", "cuda" or "cuda:N". By default that of `x`, or else the GPU if there is one.
+
+    Returns:
+        A new array.
+
+    Example:
+        >>> cn.random.permutation(cn.zeros((100, 3))).shape
+        (100, 3)
+    """
+    return _generator_for(device, x).permutation(x, axis)
+
+
+def choice(
+    a: ArrayLike, size: Size = None, replace: bool = True, p: ArrayLike = None, *, device: DeviceLike = None
+) -> Array:
+    """Draws some elements or rows of an array, with the device's default generator.
+
+    Args:
+        a: The array, or a number n, which stands for `arange(n)`.
+        size: The shape of the draw, by default ().
+        replace: Whether one element may be drawn several times.
+        p: Each element's probability, by default equal ones. Outside a captured step, the host waits to check them.
+        device: "cpu", "cuda" or "cuda:N". By default that of any array given, or else the GPU if there is one.
+
+    Returns:
+        A new array of that shape, followed by the other axes of `a`.
+
+    Example:
+        >>> cn.random.choice(cn.zeros((100, 3)), size=8, replace=False).shape
+        (8, 3)
+    """
+    return _generator_for(device, a, p).choice(a, size, replace, p)

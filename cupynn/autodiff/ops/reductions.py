@@ -11,7 +11,7 @@ from cupynn.autodiff.array import Array, ArrayLike
 from cupynn.autodiff.lazy import fusion
 from cupynn.autodiff.lazy.expressions import MAX, MIN, Reduction
 from cupynn.autodiff.ops import conversion, creation, elementwise, shapes, structure
-from cupynn.autodiff.tape import Arrays, Derivatives, Operation, bind, detach
+from cupynn.autodiff.tape import Arrays, Derivatives, Operation, bind, detach, innermost
 from cupynn.autodiff.views import Axes
 
 
@@ -34,6 +34,9 @@ class _Extreme(Operation):
 
     def forward(self, inputs: Arrays, outputs: Arrays, tangents: Any) -> Derivatives:
         return [sum(self._weighted(tangents[0], inputs[0], outputs[0]), self.axes)]
+
+    def batched(self, size: int, inputs: Arrays, mapped: Sequence[bool]) -> Arrays:
+        return bind(_Extreme(self.reduction, tuple([axis + 1 for axis in self.axes])), *inputs)
 
 
 def _winners(x: Array, extreme: Array) -> Array:
@@ -96,13 +99,14 @@ def mean(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Array
     return _finished(bind(structure.Sum(axes, dtypes.floating(x.dtype), count), x)[0], axes, keepdims)
 
 
-def var(x: ArrayLike, /, axis: Axes = None, *, correction: float = 0, keepdims: bool = False) -> Array:
+def var(x: ArrayLike, /, axis: Axes = None, *, correction: float = 0, ddof: float = 0, keepdims: bool = False) -> Array:
     """Computes the variance: the sum of squared deviations from the mean, divided by their count less `correction`.
 
     Args:
         x: An array of any shape. Integers and booleans give float32.
         axis: The axis or axes to reduce. None reduces all of them.
         correction: 0 for the variance of a population, and 1 for the unbiased estimate from a sample.
+        ddof: NumPy's name for `correction`.
         keepdims: Whether the reduced axes stay in the result, with size 1.
 
     Returns:
@@ -114,16 +118,17 @@ def var(x: ArrayLike, /, axis: Axes = None, *, correction: float = 0, keepdims: 
         (1.0, 2.0)
     """
     x = conversion.as_array(x)
-    return _variance(x, axis, correction, keepdims).astype(dtypes.floating(x.dtype))
+    return _variance(x, axis, _either(correction, ddof), keepdims).astype(dtypes.floating(x.dtype))
 
 
-def std(x: ArrayLike, /, axis: Axes = None, *, correction: float = 0, keepdims: bool = False) -> Array:
+def std(x: ArrayLike, /, axis: Axes = None, *, correction: float = 0, ddof: float = 0, keepdims: bool = False) -> Array:
     """Computes the standard deviation, which is the square root of `var`. Where it is zero, so is its gradient.
 
     Args:
         x: An array of any shape. Integers and booleans give float32.
         axis: The axis or axes to reduce. None reduces all of them.
         correction: What is taken from the count of elements before dividing by it: 0 for a population, 1 for a sample.
+        ddof: NumPy's name for `correction`.
         keepdims: Whether the reduced axes stay in the result, with size 1.
 
     Returns:
@@ -134,7 +139,13 @@ def std(x: ArrayLike, /, axis: Axes = None, *, correction: float = 0, keepdims: 
         2.0
     """
     x = conversion.as_array(x)
-    return elementwise.root(_variance(x, axis, correction, keepdims)).astype(dtypes.floating(x.dtype))
+    return elementwise.root(_variance(x, axis, _either(correction, ddof), keepdims)).astype(dtypes.floating(x.dtype))
+
+
+def _either(correction: float, ddof: float) -> float:
+    if correction and ddof:
+        raise ValueError("expected correction or ddof, not both")
+    return correction or ddof
 
 
 def _variance(x: Array, axis: Axes, correction: float, keepdims: bool) -> Array:
@@ -143,12 +154,13 @@ def _variance(x: Array, axis: Axes, correction: float, keepdims: bool) -> Array:
     return squares / (float(count - correction) if count > correction else 0)
 
 
-def prod(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
+def prod(x: ArrayLike, /, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False) -> Array:
     """Multiplies elements together. Every derivative is right even where elements are zero.
 
     Args:
         x: An array of any shape. Integers and booleans are multiplied in 64 bits.
         axis: The axis or axes to reduce. None reduces all of them.
+        dtype: The type to convert the elements to, and of the result.
         keepdims: Whether the reduced axes stay in the result, with size 1.
 
     Returns:
@@ -158,7 +170,7 @@ def prod(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Array
         >>> cn.prod(cn.asarray([[1, 2], [3, 4]]), axis=1).numpy().tolist()
         [2, 12]
     """
-    x, axes, count = _prepared(x, axis)
+    x, axes, count = _prepared(x if dtype is None else conversion.astype(x, dtype), axis)
     x = shapes.moveaxis(x.astype(dtypes.summed(x.dtype)), axes, range(len(axes)))
     factors = shapes.reshape(x, (count, *x.shape[len(axes) :]))
     product = creation.ones(factors.shape[1:], dtype=x.dtype, device=x.device)
@@ -167,7 +179,7 @@ def prod(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Array
         if len(factors) % 2:
             product = product * factors[-1]
         factors = factors[:half] * factors[half : 2 * half]
-    return _finished(product, axes, keepdims)
+    return _finished(product if dtype is None else product.astype(dtype), axes, keepdims)
 
 
 def _extreme(reduction: Reduction, x: ArrayLike, axis: Axes, keepdims: bool) -> Array:
@@ -175,7 +187,7 @@ def _extreme(reduction: Reduction, x: ArrayLike, axis: Axes, keepdims: bool) -> 
     if count == 0:
         raise ValueError(f"there is no {reduction.cuda.lower()} of no elements: got shape {x.shape} and axis {axis}")
     if x.traced:
-        fusion.compute(detach(x))  # Its gradient compares with x again, and two fused kernels may round differently.
+        fusion.compute(innermost(x))  # Its gradient compares with x again, and fused kernels may round differently.
     return _finished(bind(_Extreme(reduction, axes), x)[0], axes, keepdims)
 
 
@@ -217,7 +229,7 @@ def min(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
 
 def _position(reduction: Reduction, x: ArrayLike, axis: int | None, keepdims: bool) -> Array:
     x, axes, count = _prepared(detach(conversion.as_array(x)), axis)
-    fusion.compute(x)  # Both passes must see the very same values.
+    fusion.compute(innermost(x))  # Both passes must see the very same values.
     winners = _winners(x, _extreme(reduction, x, axes, True))
     shape = [size if position in axes else 1 for position, size in enumerate(x.shape)]
     positions = shapes.reshape(creation.arange(count, device=x.device), shape)

@@ -33,12 +33,13 @@ def broadcast_to(x: ArrayLike, /, shape: int | Sequence[int]) -> Array:
     return structure.broadcast(x, shape)
 
 
-def reshape(x: ArrayLike, /, shape: int | Sequence[int]) -> Array:
+def reshape(x: ArrayLike, /, shape: int | Sequence[int], *, copy: bool | None = None) -> Array:
     """Gives the same elements, in C order, another shape.
 
     Args:
         x: An array of any shape.
         shape: The new sizes. One of them may be -1, which takes what the others leave.
+        copy: True always gives new memory, and False raises `ValueError` where a view is not possible.
 
     Returns:
         A view if `x` is contiguous, else a copy.
@@ -52,7 +53,9 @@ def reshape(x: ArrayLike, /, shape: int | Sequence[int]) -> Array:
     shape = tuple([x.size // known if size == -1 and known else size for size in asked])
     if asked.count(-1) > 1 or math.prod(shape) != x.size or any(size < 0 for size in shape):
         raise ValueError(f"cannot reshape an array of shape {x.shape} to {asked}")
-    return structure.reshaped(x, shape)
+    if copy is False and not (x.traced or views.is_contiguous(x.memory) or views.with_unit_axes(x.shape, shape)):
+        raise ValueError("only a contiguous array can be reshaped without a copy")
+    return structure.reshaped(conversion.copied(x) if copy else x, shape)
 
 
 def expand_dims(x: ArrayLike, /, axis: int | Sequence[int] = 0) -> Array:
@@ -75,12 +78,12 @@ def expand_dims(x: ArrayLike, /, axis: int | Sequence[int] = 0) -> Array:
     return sliced(x, Slicing([None if position in axes else range(next(sizes)) for position in range(ndim)]))
 
 
-def squeeze(x: ArrayLike, /, axis: int | Sequence[int]) -> Array:
+def squeeze(x: ArrayLike, /, axis: Axes = None) -> Array:
     """Removes axes of size 1.
 
     Args:
         x: An array of any shape.
-        axis: The axis or axes to remove. One of another size raises `ValueError`.
+        axis: The axis or axes to remove. One of another size raises `ValueError`. None removes all of size 1.
 
     Returns:
         A view of `x`.
@@ -90,7 +93,7 @@ def squeeze(x: ArrayLike, /, axis: int | Sequence[int]) -> Array:
         (1, 3)
     """
     x = conversion.as_array(x)
-    axes = views.as_axes(axis, x.ndim)
+    axes = views.as_axes([at for at, size in enumerate(x.shape) if size == 1] if axis is None else axis, x.ndim)
     if any(x.shape[position] != 1 for position in axes):
         raise ValueError(f"can only squeeze axes of size 1, got axis {axis} of shape {x.shape}")
     return sliced(x, Slicing([0 if position in axes else range(size) for position, size in enumerate(x.shape)]))
@@ -175,7 +178,7 @@ def flip(x: ArrayLike, /, axis: Axes = None) -> Array:
     return sliced(x, Slicing([range(size)[:: -1 if at in axes else 1] for at, size in enumerate(x.shape)]))
 
 
-def _joinable(arrays: Sequence[ArrayLike]) -> list[Array]:
+def joinable(arrays: Sequence[ArrayLike]) -> list[Array]:
     if len(arrays) == 0:
         raise ValueError("expected at least one array to join")
     return conversion.promote(list(arrays))
@@ -195,7 +198,7 @@ def concat(arrays: Sequence[ArrayLike], /, axis: int | None = 0) -> Array:
         >>> cn.concat([cn.ones((4, 3)), cn.ones((4, 2))], axis=-1).shape
         (4, 5)
     """
-    parts = _joinable(arrays)
+    parts = joinable(arrays)
     if axis is None:
         parts, axis = [reshape(part, -1) for part in parts], 0
     first = parts[0].shape
@@ -223,7 +226,7 @@ def stack(arrays: Sequence[ArrayLike], /, axis: int = 0) -> Array:
         >>> cn.stack([cn.zeros(4), cn.ones(4)], axis=-1).shape
         (4, 2)
     """
-    return structure.stack(_joinable(arrays), axis)
+    return structure.stack(joinable(arrays), axis)
 
 
 def unstack(x: ArrayLike, /, axis: int = 0) -> tuple[Array, ...]:
@@ -262,7 +265,7 @@ def meshgrid(*arrays: ArrayLike, indexing: str = "xy") -> list[Array]:
     """
     if indexing not in ("xy", "ij"):
         raise ValueError(f'expected the indexing "xy" or "ij", got {indexing!r}')
-    lines = [reshape(line, -1) for line in _joinable(arrays)]
+    lines = [reshape(line, -1) for line in joinable(arrays)] if arrays else []
     shape = [line.size for line in lines]
     grids = [
         broadcast_to(reshape(line, (line.size, *[1] * (len(lines) - 1 - axis))), shape)

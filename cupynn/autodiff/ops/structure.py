@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,14 @@ class View(Linear):
             return reshaped(cotangent, source.shape)
         return bind(Assemble(source.shape, [view]), cotangent)[0]
 
+    def batched(self, size: int, inputs: Arrays, mapped: Sequence[bool]) -> Arrays:
+        view, (array,) = self.view, inputs
+        if isinstance(view, views.Broadcasting):
+            return [broadcast(aligned(array, len(view.shape)), (size, *view.shape))]
+        if isinstance(view, views.Permutation):
+            return [permuted(array, (0, *[axis + 1 for axis in view.axes]))]
+        return [sliced(array, Slicing([range(size), *view.entries]))]
+
 
 class Reshape(Linear):
     def __init__(self, shape: Shape) -> None:
@@ -46,6 +55,9 @@ class Reshape(Linear):
 
     def transpose(self, cotangent: Array, source: Array) -> Array:
         return reshaped(cotangent, source.shape)
+
+    def batched(self, size: int, inputs: Arrays, mapped: Sequence[bool]) -> Arrays:
+        return [reshaped(inputs[0], (size, *self.shape))]
 
 
 class Assemble(Operation):
@@ -69,6 +81,10 @@ class Assemble(Operation):
     def residuals(self, inputs: Arrays, outputs: Arrays, wanted: Sequence[bool]) -> tuple[Arrays, Arrays]:
         return (), ()
 
+    def batched(self, size: int, inputs: Arrays, mapped: Sequence[bool]) -> Arrays:
+        regions = [Slicing([range(size), *region.entries]) for region in self.regions]
+        return bind(Assemble((size, *self.shape), regions), *all_mapped(size, inputs, mapped))
+
 
 class Sum(Linear):
     """Over `axes`, which are dropped, divided by `divisor`."""
@@ -84,6 +100,25 @@ class Sum(Linear):
             cotangent = (cotangent.astype(np.float32) if self.dtype == np.float16 else cotangent) / self.divisor
         kept = tuple([1 if axis in self.axes else size for axis, size in enumerate(source.shape)])
         return broadcast(reshaped(cotangent.astype(source.dtype), kept), source.shape)
+
+    def batched(self, size: int, inputs: Arrays, mapped: Sequence[bool]) -> Arrays:
+        return bind(Sum(tuple([axis + 1 for axis in self.axes]), self.dtype, self.divisor), *inputs)
+
+
+def all_mapped(size: int, inputs: Arrays, mapped: Sequence[bool]) -> list[Array]:
+    """Gives those inputs a leading axis of that size that lack it."""
+    return [x if has else broadcast(x, (size, *x.shape)) for x, has in zip(inputs, mapped, strict=True)]
+
+
+def aligned(array: Array, ndim: int) -> Array:
+    """With unit axes after its leading one, so that the rest broadcasts against `ndim` axes."""
+    return reshaped(array, (array.shape[0], *[1] * (ndim + 1 - array.ndim), *array.shape[1:]))
+
+
+def all_aligned(inputs: Arrays, mapped: Sequence[bool]) -> list[Array]:
+    """Inputs that broadcast together without the mapped axis then do so with it."""
+    ndim = max([x.ndim - has for x, has in zip(inputs, mapped, strict=True)])
+    return [aligned(x, ndim) if has else x for x, has in zip(inputs, mapped, strict=True)]
 
 
 def sum_to(array: Array, shape: Shape) -> Array:
@@ -114,6 +149,17 @@ def permuted(array: Array, order: tuple[int, ...]) -> Array:
     if order == tuple(range(array.ndim)):
         return array
     return bind(View(views.Permutation(tuple([array.shape[axis] for axis in order]), order)), array)[0]
+
+
+@lru_cache(maxsize=1024)
+def _transposing(shape: Shape) -> View:
+    *batch, rows, columns = range(len(shape))
+    return View(views.Permutation((*shape[:-2], shape[-1], shape[-2]), (*batch, columns, rows)))
+
+
+def transposed(matrices: Array) -> Array:
+    """Every product's gradient takes this view, so it is cached."""
+    return bind(_transposing(matrices.shape), matrices)[0]
 
 
 def stack(parts: Arrays, axis: int) -> Array:

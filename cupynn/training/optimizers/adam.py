@@ -12,7 +12,9 @@ from cupynn.common.checks import boolean
 from cupynn.common.config import setting
 from cupynn.runtime.device import Gpu
 from cupynn.runtime.kernel import Kernel, c_type, ceil_div, constants
-from cupynn.training.kernels import THREADS, VECTOR_BYTES, specialise
+from cupynn.runtime.primitive import VECTOR_BYTES
+from cupynn.runtime.transfers import THREADS
+from cupynn.training.kernels import specialise
 from cupynn.training.optimizers.base import Descent, register
 from cupynn.training.optimizers.clock import StepState
 from cupynn.training.optimizers.update import Build, Slot, Update, decayed, logarithm, safe_epsilon

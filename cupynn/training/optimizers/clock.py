@@ -9,7 +9,9 @@ import numpy as np
 
 from cupynn.runtime.device import Device, Gpu, Memory
 from cupynn.runtime.kernel import ceil_div, constants
-from cupynn.training.kernels import VECTOR_BYTES, specialise, striding_blocks, write_words
+from cupynn.runtime.primitive import VECTOR_BYTES
+from cupynn.runtime.transfers import striding_blocks, write_words
+from cupynn.training.kernels import specialise
 from cupynn.training.optimizers.schedules import Schedule
 
 PAGE_SIZE = 1024

@@ -11,7 +11,8 @@ from cupynn.common.checks import boolean
 from cupynn.common.config import setting
 from cupynn.runtime.device import Gpu
 from cupynn.runtime.kernel import constants
-from cupynn.training.kernels import specialise, striding_blocks
+from cupynn.runtime.transfers import striding_blocks
+from cupynn.training.kernels import specialise
 from cupynn.training.optimizers.base import Descent, register
 from cupynn.training.optimizers.clock import StepState
 from cupynn.training.optimizers.spans import Group

@@ -13,7 +13,8 @@ import numpy as np
 from cupynn.runtime.arguments import Struct
 from cupynn.runtime.device import Blocks, Gpu, Memory, Shape
 from cupynn.runtime.kernel import Kernel
-from cupynn.training.kernels import specialise, striding_blocks
+from cupynn.runtime.transfers import striding_blocks
+from cupynn.training.kernels import specialise
 from cupynn.training.optimizers.base import Optimizer
 from cupynn.training.optimizers.clock import Clock, StepState
 from cupynn.training.optimizers.spans import Span

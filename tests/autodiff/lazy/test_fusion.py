@@ -163,8 +163,6 @@ def test_assign_broadcasts_and_casts(device):
         assign(x[0], x)
     with pytest.raises(ValueError, match="broadcast or read-only"):
         assign(cn.broadcast_to(x, (2, 2, 3)), 0)
-    with pytest.raises(IndexError, match="cupynn.where"):
-        x[[0]] = 1
 
 
 @pytest.mark.parametrize("ending", [nullcontext, lambda: pytest.raises(KeyError)])

@@ -14,8 +14,8 @@ from tests.host.nvrtc import compile_for, limits_for
 def wide(monkeypatch):
     """Small arrays take the path that huge ones do."""
     monkeypatch.setattr(layout, "NARROW_LIMIT", 0)
-    monkeypatch.setattr(launches, "_map_plan", launches._map_plan.__wrapped__)
-    monkeypatch.setattr(launches, "_reduce_plan", launches._reduce_plan.__wrapped__)
+    for name in "_map_form", "_single_form", "_reduce_plan":
+        monkeypatch.setattr(launches, name, getattr(launches, name).__wrapped__)
 
 
 def test_indexing_in_64_bits(gpu, wide):

@@ -100,7 +100,7 @@ def test_indices_on_a_gpu_take_the_nearest_end(gpu):
 
 @pytest.mark.parametrize(
     "key",
-    [2, -3, [0, 2], np.array([-3]), (0, 0, 0), (..., ...), 1.0, np.array([0.0]), True, "a", np.ones(3, bool)],
+    [2, -3, [0, 2], np.array([-3]), (0, 0, 0), (..., ...), 1.0, np.array([0.0]), (0, True), "a", np.ones(3, bool)],
     ids=str,
 )
 def test_bad_indices(device, key):
@@ -145,7 +145,7 @@ def test_empty_arrays(device, mode):
         (lambda x: cn.sum(x, axis=2), "out of bounds"),
         (lambda x: cn.max(x[:0]), "no elements"),
         (lambda x: x @ x, r"\(2, 3\) and \(2, 3\)"),
-        (lambda x: cn.linalg.norm(x, 2), "Frobenius"),
+        (lambda x: cn.linalg.norm(x, 3), "order of a matrix"),
         (lambda x: cn.zeros((2, -1)), "negative"),
     ],
 )

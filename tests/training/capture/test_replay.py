@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import cupynn as cn
+from cupynn.autodiff.capture.replay import MAX_SIGNATURES
 from cupynn.runtime.device import CPU, CaptureError
-from cupynn.training.capture.replay import MAX_SIGNATURES
 from tests.training.support import PlainLine, golden_field, line_batch, line_loss, line_trainer
 
 

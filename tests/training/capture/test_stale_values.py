@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import cupynn as cn
-from cupynn.training.capture.replay import LONGEST_TRUST
+from cupynn.autodiff.capture.replay import LONGEST_TRUST
 
 
 def ways_to_read(gpu, box):

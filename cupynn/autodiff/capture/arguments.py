@@ -1,33 +1,51 @@
-"""Splits a step's arguments into arrays and numbers, which a replay can change, and the rest, which it cannot."""
+"""Splits a call's arguments into arrays and numbers, which a replay can change, and the rest, which it cannot."""
 
 from __future__ import annotations
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
 import numpy as np
 
-import cupynn.autodiff as ad
-from cupynn.autodiff import Array
+from cupynn.autodiff import dtypes
+from cupynn.autodiff.array import Array, Number
+from cupynn.autodiff.ops.conversion import from_dlpack
 from cupynn.autodiff.ops.random import Generator
 from cupynn.common import trees
-from cupynn.fields.field import Field
 from cupynn.runtime.device import Device
-from cupynn.training.kernels import write_words
+from cupynn.runtime.transfers import write_words
 
-# These never change, or change only in memory on the device, which a replay reads afresh.
-_CONSTANT_TYPES = (bool, np.bool_, str, bytes, Enum, np.dtype, Field, Generator)
+
+class DeviceState:
+    """An object that changes only in memory on its device, which a replay reads afresh. A field is one."""
+
+
+@dataclass(frozen=True)
+class Static:
+    """An argument that reaches the function as it is. Each value has a graph of its own."""
+
+    value: Hashable
+    kind: type  # 1, 1.0 and True are equal.
+
+
+_CONSTANT_TYPES = (bool, np.bool_, str, bytes, Enum, np.dtype, Device, DeviceState, Generator)
 _ARRAY, _FLOAT, _INTEGER, _CONSTANT = range(4)
 
 
 class Arguments:
-    """Calls with equal `signature`s launch the same kernels."""
+    """Calls with equal `signature`s launch the same kernels.
 
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    Numbers of the `static` types count as constants. With None, NumPy's scalars count as Python's numbers too.
+    """
+
+    def __init__(self, args: Sequence[Any], kwargs: dict[str, Any], static: tuple[type, ...] | None = None) -> None:
+        self._static = static
         self.arrays: list[Array] = []  # Wherever the caller had them.
         self.owners: list[Any] = []  # For each, an object that keeps its memory from being reused.
+        self.are_foreign: list[bool] = []  # Whether each is another library's.
         self.numbers: list[int | float] = []
         self.opaque: type | None = None  # Of an argument that might change unseen.
         # A subclass of a container may hold more than its items, so it is opaque.
@@ -36,9 +54,15 @@ class Arguments:
 
     def _describe_leaf(self, value: Any) -> tuple[Any, ...]:
         if isinstance(value, Array):
-            return self._describe_array(value, value.memory)
+            return self._describe_array(value, value.memory, False)
         if isinstance(value, _CONSTANT_TYPES):
             return _CONSTANT, value
+        if type(value) is Static:
+            return _CONSTANT, value.value, value.kind
+        if self._static is not None and isinstance(value, np.generic):  # Unlike a Python number, it has a dtype.
+            return self._describe_leaf(np.asarray(value))
+        if isinstance(value, self._static or ()):
+            return _CONSTANT, value, repr(value)  # It tells 1 from 1.0, and 0.0 from -0.0.
         if isinstance(value, float | np.floating):
             self.numbers.append(float(value))
             return (_FLOAT,)
@@ -46,19 +70,19 @@ class Arguments:
             self.numbers.append(int(value))
             return (_INTEGER,)
         if hasattr(value, "__dlpack_device__"):
-            return self._describe_array(ad.from_dlpack(value), value)
+            return self._describe_array(from_dlpack(value), value, True)
         self.opaque = type(value)
         return _CONSTANT, value
 
-    def _describe_array(self, array: Array, owner: Any) -> tuple[Any, ...]:
+    def _describe_array(self, array: Array, owner: Any, is_foreign: bool) -> tuple[Any, ...]:
+        self.are_foreign.append(is_foreign)
         self.arrays.append(array)
         self.owners.append(owner)
         return _ARRAY, array.shape, array.dtype
 
     def lasting(self, index: int) -> Array:
         """An array to keep. Another library's is borrowed again, since its stream waits when the first loan ends."""
-        array, owner = self.arrays[index], self.owners[index]
-        return array if owner is array.memory else ad.from_dlpack(owner)
+        return from_dlpack(self.owners[index]) if self.are_foreign[index] else self.arrays[index]
 
     def rebuilt(self, arrays: Sequence[Array], numbers: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
         """The same arguments, with these in place of the arrays and numbers."""
@@ -71,18 +95,22 @@ class Arguments:
 
 
 class Numbers:
-    """Python numbers as arrays without axes, in one piece of memory that a single launch refills."""
+    """Python numbers as arrays without axes, in one piece of memory that a single launch refills.
 
-    def __init__(self, values: Sequence[int | float], device: Device, float_type: np.dtype) -> None:
+    Without a `float_type`, each is a `Number`.
+    """
+
+    def __init__(self, values: Sequence[int | float], device: Device, float_type: np.dtype | None) -> None:
         self.device = device
         self.arrays: list[Array] = []
         self._bytes = b""
         if not values:
             return
-        types = [float_type if isinstance(value, float) else np.dtype(np.int64) for value in values]
+        kind, float_type = (Number, dtypes.FLOAT64) if float_type is None else (Array, float_type)
+        types = [float_type if isinstance(value, float) else dtypes.INT64 for value in values]
         self._layout = struct.Struct("<" + "".join({"f": "f4x", "d": "d"}.get(dtype.char, "q") for dtype in types))
         self._words = device.empty((len(values),), np.int64)
-        self.arrays = [Array(self._words[i : i + 1].view(dtype)[0, ...], device) for i, dtype in enumerate(types)]
+        self.arrays = [kind(self._words[i : i + 1].view(dtype)[0, ...], device) for i, dtype in enumerate(types)]
         self.set(values)
 
     def set(self, values: Sequence[int | float]) -> None:
@@ -91,7 +119,7 @@ class Numbers:
         try:
             packed = self._layout.pack(*values)
         except (OverflowError, struct.error):
-            raise ValueError(f"a number among step's arguments is too large for the device: {values}") from None
+            raise ValueError(f"a number among the arguments is too large for the device: {values}") from None
         if packed != self._bytes:
             self._bytes = b""
             write_words(self.device, self._words, memoryview(packed).cast("q").tolist())

@@ -1,4 +1,4 @@
-"""Matrix products and norms."""
+"""Products of vectors, matrices and tensors."""
 
 from __future__ import annotations
 
@@ -11,12 +11,11 @@ import numpy as np
 from cupynn.autodiff import dtypes, views
 from cupynn.autodiff.array import Array, ArrayLike
 from cupynn.autodiff.lazy import fusion, products
-from cupynn.autodiff.ops import conversion, elementwise, reductions, shapes
+from cupynn.autodiff.ops import conversion, reductions, shapes, structure
 from cupynn.autodiff.tape import Arrays, Derivatives, Operation, bind, outline
-from cupynn.autodiff.views import Axes
 from cupynn.runtime.device import Gpu
 
-__all__ = ["cross", "matmul", "norm", "vecdot", "vector_norm"]
+_SMALL_SIDE = 8  # A batch of such matrices would leave nearly all of each of the matrix kernel's tiles empty.
 
 
 class _Matmul(Operation):
@@ -25,6 +24,13 @@ class _Matmul(Operation):
     def apply(self, *inputs: Array) -> tuple[Array, ...]:
         left, right = inputs
         if isinstance(left.device, Gpu):
+            if (
+                len(left.shape) == 3
+                and max(*left.shape[1:], right.shape[2]) <= _SMALL_SIDE
+                and left.dtype != dtypes.FLOAT16
+            ):
+                with fusion.deferred():
+                    return (reductions.sum(left[:, :, None] * right.mT[:, None], -1, dtype=left.dtype),)
             return (products.matmul(left.device, left, right),)
         # NumPy has no fast product for float16.
         working = dtypes.FLOAT32 if left.dtype == dtypes.FLOAT16 else left.dtype
@@ -34,7 +40,10 @@ class _Matmul(Operation):
 
     def reverse(self, inputs: Arrays, outputs: Arrays, cotangents: Any, wanted: Sequence[bool]) -> Derivatives:
         (left, right), (cotangent,) = inputs, cotangents
-        return [cotangent @ right.mT if wanted[0] else None, left.mT @ cotangent if wanted[1] else None]
+        return [
+            bind(self, cotangent, structure.transposed(right))[0] if wanted[0] else None,
+            bind(self, structure.transposed(left), cotangent)[0] if wanted[1] else None,
+        ]
 
     def forward(self, inputs: Arrays, outputs: Arrays, tangents: Any) -> Derivatives:
         (left, right), (left_tangent, right_tangent) = inputs, tangents
@@ -44,6 +53,10 @@ class _Matmul(Operation):
 
     def residuals(self, inputs: Arrays, outputs: Arrays, wanted: Sequence[bool]) -> tuple[Arrays, Arrays]:
         return [x if needed else outline(x) for x, needed in zip(inputs, reversed(wanted), strict=True)], ()
+
+    def batched(self, size: int, inputs: Arrays, mapped: Sequence[bool]) -> Arrays:
+        left, right = inputs
+        return [(right.mT @ left.mT).mT if left.ndim == 2 and not mapped[0] else left @ right]
 
 
 def matmul(x1: ArrayLike, x2: ArrayLike, /) -> Array:
@@ -61,10 +74,12 @@ def matmul(x1: ArrayLike, x2: ArrayLike, /) -> Array:
         (5, 2, 4)
     """
     left, right = conversion.promote((x1, x2))
+    if left.dtype.kind == "b":
+        raise TypeError("matmul is not defined for bool")
+    if len(left.shape) == len(right.shape) == 2 and left.shape[1] == right.shape[0]:
+        return bind(_Matmul(), left, right)[0]
     if not left.ndim or not right.ndim or left.shape[-1] != right.shape[-min(right.ndim, 2)]:
         raise ValueError(f"cannot multiply matrices of shapes {left.shape} and {right.shape}")
-    if left.dtype == dtypes.BOOL:
-        raise TypeError("matmul is not defined for bool")
     if right.ndim == 1:
         return matmul(left, right[:, None])[..., 0]
     if left.ndim == 1:
@@ -120,64 +135,60 @@ def cross(x1: ArrayLike, x2: ArrayLike, /, axis: int = -1) -> Array:
     return shapes.stack([a[i - 2] * b[i - 1] - a[i - 1] * b[i - 2] for i in range(3)], axis)
 
 
-def vector_norm(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False, ord: float = 2) -> Array:
-    """Computes the lengths of vectors. The gradient at a zero vector is zero, not NaN.
+def tensordot(x1: ArrayLike, x2: ArrayLike, /, axes: int | Sequence[Any] = 2) -> Array:
+    """Multiplies two arrays, and sums over pairs of their axes.
 
     Args:
-        x: An array of any shape.
-        axis: The axis or axes that hold each vector. With None, all of `x` is one vector.
-        keepdims: Whether the reduced axes stay in the result, with size 1.
-        ord: The order of the norm, from 1 to `math.inf`. 2 is the Euclidean length.
+        x1, x2: Arrays whose paired axes have equal sizes.
+        axes: A number n pairs the last n axes of `x1` with the first n of `x2`. Two lists pair the axes that they name.
 
     Returns:
-        Floats, with the shape of `x` less those axes.
+        An array with the other axes of `x1`, and then those of `x2`.
 
     Example:
-        >>> cn.linalg.vector_norm(cn.asarray([[3.0, -4.0]]), axis=-1, ord=1).numpy().tolist()
-        [7.0]
+        >>> cn.tensordot(cn.ones((2, 3, 4)), cn.ones((4, 5)), axes=1).shape
+        (2, 3, 5)
     """
-    if isinstance(ord, str) or not ord >= 1:
-        raise ValueError(f"expected a norm's order from 1 to infinity, got {ord!r}")
-    x = conversion.as_array(x)
-    with fusion.deferred():
-        return _norm(x.astype(dtypes.widened(x.dtype)), axis, keepdims, float(ord)).astype(dtypes.floating(x.dtype))
+    left, right = conversion.promote((x1, x2))
+    first, second = axes if isinstance(axes, Sequence) else (range(-axes, 0), range(axes))
+    first, second = views.as_axes(first, left.ndim), views.as_axes(second, right.ndim)
+    sizes = [left.shape[axis] for axis in first]
+    if sizes != [right.shape[axis] for axis in second]:
+        raise ValueError(f"the axes {first} of shape {left.shape} do not match the axes {second} of {right.shape}")
+    left, right = shapes.moveaxis(left, first, range(-len(sizes), 0)), shapes.moveaxis(right, second, range(len(sizes)))
+    before, after, depth = left.shape[: left.ndim - len(sizes)], right.shape[len(sizes) :], math.prod(sizes)
+    return (left.reshape(math.prod(before), depth) @ right.reshape(depth, math.prod(after))).reshape((*before, *after))
 
 
-def _norm(x: Array, axis: Axes, keepdims: bool, order: float) -> Array:
-    if order == 2:
-        return elementwise.root(reductions.sum(elementwise.square(x), axis, keepdims=keepdims))
-    if order == math.inf and x.size:
-        return reductions.max(abs(x), axis, keepdims=keepdims)
-    total = reductions.sum(abs(x) ** order, axis, keepdims=keepdims)
-    return (
-        total
-        if order == 1
-        else elementwise.where(total == 0, 0, elementwise.where(total == 0, 1, total) ** (1 / order))
-    )
-
-
-def norm(x: ArrayLike, /, ord: float | str | None = None, axis: Axes = None, keepdims: bool = False) -> Array:
-    """Computes a norm, with NumPy's order of arguments. The gradient at a zero vector is zero, not NaN.
+def dot(x1: ArrayLike, x2: ArrayLike, /) -> Array:
+    """NumPy's product: that of `matmul` for vectors and matrices, and a plain one with a single number.
 
     Args:
-        x: An array of any shape.
-        ord: None or "fro" for the root of the sum of squares, which over two axes is the Frobenius norm. Over a single
-            axis, it may also be a number from 1 to `math.inf`.
-        axis: The axis or axes to reduce. None reduces all of them.
-        keepdims: Whether the reduced axes stay in the result, with size 1.
+        x1, x2: The arrays. The sum is over the last axis of `x1`, and the second last or only axis of `x2`.
 
     Returns:
-        Floats, with the shape of `x` less those axes.
+        An array with the other axes of `x1`, and then those of `x2`.
 
     Example:
-        >>> round(float(cn.linalg.norm(cn.asarray([3.0, 4.0]))), 3)
-        5.0
-        >>> cn.linalg.norm(cn.ones((100, 3)), axis=-1).shape
-        (100,)
+        >>> int(cn.dot([1, 2], [3, 4]))
+        11
     """
-    x = conversion.as_array(x)
-    if ord is None or ord == "fro":
-        return vector_norm(x, axis, keepdims=keepdims)
-    if len(views.as_axes(axis, x.ndim)) > 1:
-        raise ValueError(f"the only matrix norm is Frobenius, got ord={ord!r}; pass one axis, or use vector_norm")
-    return vector_norm(x, axis, keepdims=keepdims, ord=ord)  # type: ignore[arg-type]
+    left, right = conversion.promote((x1, x2))
+    return tensordot(left, right, (-1, -min(right.ndim, 2))) if left.ndim and right.ndim else left * right
+
+
+def outer(x1: ArrayLike, x2: ArrayLike, /) -> Array:
+    """Multiplies every element of one vector with every element of another.
+
+    Args:
+        x1, x2: Vectors of lengths M and N. Other arrays are flattened.
+
+    Returns:
+        An array of shape (M, N).
+
+    Example:
+        >>> cn.outer([1, 2], [1, 10]).tolist()
+        [[1, 10], [2, 20]]
+    """
+    left, right = conversion.promote((x1, x2))
+    return left.reshape(-1, 1) * right.reshape(-1)

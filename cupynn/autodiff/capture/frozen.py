@@ -1,4 +1,4 @@
-"""Notices when a replay would go on using something that the loss has since changed."""
+"""Notices when a replay would go on using something that the function has since changed."""
 
 from __future__ import annotations
 
@@ -14,18 +14,19 @@ from typing import Any
 import numpy as np
 
 _UNSET = object()
+_TRANSFORMS = "cupynn.autodiff", "cupynn.autodiff.capture"
 
 
 class Surroundings:
     """What a function's own code reads from outside: its closure and globals, and their attributes and dict entries.
 
-    Only rebinding is seen. Functions that it calls are not looked into. This is cheap enough for every step, and
-    recording the loss again finds the rest.
+    Only rebinding is seen. Functions that it calls are not looked into. This is cheap enough for every call, and
+    recording the function again finds the rest.
     """
 
     def __init__(self, function: Any) -> None:
-        while isinstance(function, functools.partial):
-            function = function.func
+        while isinstance(function, functools.partial) or _is_transformed(function):
+            function = function.func if isinstance(function, functools.partial) else function.__wrapped__
         if not inspect.isroutine(function):
             function = function.__call__
         code = getattr(function, "__code__", None)
@@ -74,6 +75,11 @@ class Surroundings:
             position,
             [repr(g.bit_generator.state) for g in generators],
         )
+
+
+def _is_transformed(function: Any) -> bool:
+    """Whether `grad`, `vmap` or the like has made it, around the function that matters."""
+    return hasattr(function, "__wrapped__") and getattr(function, "__globals__", {}).get("__package__") in _TRANSFORMS
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:

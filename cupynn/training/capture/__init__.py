@@ -1,1 +1,0 @@
-"""Records steps as CUDA graphs, and keeps them true to the loss."""
