@@ -35,6 +35,7 @@ from cupynn.autodiff.derived.diagonals import diag, diagonal, trace, tril, triu
 from cupynn.autodiff.derived.numerics import (
     allclose,
     array_equal,
+    conj,
     deg2rad,
     isclose,
     logsumexp,
@@ -166,7 +167,7 @@ from cupynn.autodiff.ops.shapes import (
 from cupynn.autodiff.transforms import grad, jvp, stop_gradient, value_and_grad, vjp
 
 __array_api_version__, __array_namespace_info__ = _inspection.API_VERSION, _inspection.NamespaceInfo
-newaxis, conj = None, real
+newaxis = None
 
 # NumPy's spellings.
 absolute, concatenate, mod, power = abs, concat, remainder, pow

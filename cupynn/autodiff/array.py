@@ -112,7 +112,7 @@ class Array:
 
 
 class Number(Array):
-    """A Python number that `jit` keeps on the device, in 64 bits. Like one, it takes on the dtype of what it meets."""
+    """A Python float that `jit` keeps on the device, in 64 bits. Like one, it takes on the dtype of what it meets."""
 
     __slots__ = ()
 

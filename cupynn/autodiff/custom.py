@@ -128,6 +128,12 @@ class custom_vjp:
             own_forward, own_backward = self._rules
             whole.defvjp(over_batch(own_forward), backward)
         result = whole(*values)
+        leaked = latest_trace(trees.leaves(result))
+        if leaked is not None and leaked.level >= trace.level:
+            raise TraceError(
+                f"under vmap, {self._name} draws random numbers or uses a mapped array that is not among its "
+                "positional arguments; pass those values as positional arguments"
+            )
         return trees.rebuild(result, [Member(x, trace) if isinstance(x, Array) else x for x in trees.leaves(result)])
 
 

@@ -28,13 +28,8 @@ def to_numpy(array: Array, dtype: Any = None, copy: bool | None = None) -> np.nd
 
 
 def _lent(array: Array) -> Memory:
-    """The memory, for a borrower who may write to it or launch a kernel on it."""
-    memory = array.memory
-    if isinstance(array.device, Gpu):
-        fusion.settle(memory, array.device)
-        array.device.address(memory)  # A graph being captured now keeps it alive.
-        return array.device.lend(memory)
-    return memory
+    device = array.device
+    return device.lend(fusion.lendable(device, array)) if isinstance(device, Gpu) else array.memory
 
 
 def to_dlpack(array: Array, stream: Any, max_version: Any, dl_device: Any, copy: bool | None) -> Any:

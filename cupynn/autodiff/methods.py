@@ -61,18 +61,16 @@ def _operator(function: Callable[..., Array], *, reflected: bool = False) -> Cal
     return method
 
 
-def _among_numbers(function: Callable[..., Array], *, reflected: bool = False) -> Callable[..., Array]:
-    """Python's own arithmetic, which `jit` has moved to the device. It has 64 bits, and gives a `Number` again."""
+def _among_numbers(name: str, on_device: Callable[..., Array] | None = None) -> Callable[..., Any]:
+    """A method of Python's floats. Arithmetic stays on the device, in 64 bits, and all else is left to Python."""
 
-    def method(self: Array, *other: ArrayLike) -> Array:
-        values = (*other, self) if reflected else (self, *other)
+    def method(self: Array, *other: ArrayLike) -> Any:
         if any(type(x) not in (Number, bool, int, float) for x in other):
-            return NotImplemented if other[0] is None or isinstance(other[0], str) else function(*values)
-        kinds = {x.dtype.kind if type(x) is Number else np.dtype(type(x)).kind for x in values}
-        dtype = np.float64 if "f" in kinds or function is elementwise.divide else np.int64
-        result = function(*[conversion.astype(x, dtype) if type(x) is Number else x for x in values])
-        if result.dtype == dtype:
-            result.__class__ = Number
+            return getattr(Array, name)(self, *other)
+        if on_device is None:
+            return getattr(float(self), name)(*[float(x) if type(x) is Number else x for x in other])
+        result = on_device(*[conversion.astype(x, np.float64) if type(x) is Number else x for x in (self, *other)])
+        result.__class__ = Number
         return result
 
     return method
@@ -255,8 +253,9 @@ class _Methods:
         """NumPy's functions take our arrays as any other foreign ones, and give NumPy's."""
         if not hasattr(function, "_implementation"):
             return NotImplemented
-        if function.__name__ in _CALLED_BY_NUMPY and args and isinstance(args[0], Array):
-            args = np.asarray(args[0]), *args[1:]
+        if function.__name__ in _CALLED_BY_NUMPY:
+            args = tuple([np.asarray(x) if isinstance(x, Array) and not at else x for at, x in enumerate(args)])
+            kwargs = {name: np.asarray(x) if isinstance(x, Array) and name == "a" else x for name, x in kwargs.items()}
         return function._implementation(*args, **kwargs)
 
     def __array_namespace__(self: Any, *, api_version: str | None = None) -> Any:
@@ -298,7 +297,7 @@ class _Methods:
         return elementwise.negative(self)
 
     def __pos__(self: Any) -> Array:
-        return self
+        return conversion.copied(self)
 
     def __abs__(self: Any) -> Array:
         return elementwise.abs(self)
@@ -329,9 +328,10 @@ for _name, (_symbol, _function) in _OPERATORS.items():
 for _name, _member in _members.items():
     setattr(Array, _name, _member)
 
-for _name, (_, _function) in _OPERATORS.items():
-    for _prefix in "", "r", "i":
-        setattr(Number, f"__{_prefix}{_name}__", _among_numbers(_function, reflected=_prefix == "r"))
-_others: dict[str, Any] = {**_COMPARISONS, "neg": elementwise.negative, "abs": elementwise.abs}
-for _name, _other in _others.items():
-    setattr(Number, f"__{_name}__", _among_numbers(_other))
+_arithmetic = [f"__{side}{name}__" for name in "add sub mul truediv floordiv mod pow".split() for side in ("", "r")]
+for _name in [*_arithmetic, "__pos__", "__neg__", "__abs__"]:
+    setattr(Number, _name, _among_numbers(_name, _members[_name]))
+for _name in _arithmetic[::2]:
+    setattr(Number, f"__i{_name[2:]}", getattr(Number, _name))
+for _name in [*_COMPARISONS, "round", "trunc", "hash", "str"]:
+    setattr(Number, f"__{_name}__", _among_numbers(f"__{_name}__"))

@@ -143,7 +143,7 @@ class Cuda(Gpu):
                 pointer = cupy.cuda.alloc(values.nbytes and values.nbytes + 1)
                 memory = _copy_to_device(values, cupy.ndarray(values.shape, values.dtype, pointer))
                 self._aside.synchronize()
-            capture.transcript.uploaded(pointer.ptr, values)
+            capture.transcript.uploaded(memory, pointer.ptr, values)
             return memory
 
     @cached_property

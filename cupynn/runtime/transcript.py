@@ -18,12 +18,14 @@ class Transcript:
 
     def __init__(self) -> None:
         self._events: list[tuple[Any, ...]] = []
+        self.uploads: list[Any] = []  # The memory that the host filled once, and that no replay fills again.
 
     def allocated(self, address: int, size: int) -> None:
         """The byte after it must belong to no other allocation, since a launch may point there."""
         self._events.append((_ALLOCATED, address, size))
 
-    def uploaded(self, address: int, values: np.ndarray) -> None:
+    def uploaded(self, memory: Any, address: int, values: np.ndarray) -> None:
+        self.uploads.append(memory)
         self._events.append((_UPLOADED, address, values.nbytes, values.tobytes()))
 
     def zeroed(self, address: int, size: int) -> None:

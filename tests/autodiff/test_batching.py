@@ -140,3 +140,11 @@ def test_a_batch_of_parameter_vectors_and_per_sample_gradients(device):
     for in_axes in (0, 0), (0, None), (None, 0):
         args = [params if in_axes[0] == 0 else params[0], x]
         assert_same(cn.vmap(gradient, in_axes)(*args), looped(gradient, in_axes)(*args).numpy(), 1e-10, 1e-12)
+
+
+def test_a_custom_function_must_take_what_is_mapped_by_position(device):
+    scaled, x = cn.custom_vjp(lambda x, by: x * by), cn.ones(3, device=device)
+    noisy = cn.custom_vjp(lambda x: x + cn.random.uniform(device=device))
+    for function in lambda x: scaled(x, by=x), noisy:
+        with pytest.raises(TypeError, match="pass those values as positional arguments"):
+            cn.vmap(function)(x)

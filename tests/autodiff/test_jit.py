@@ -26,7 +26,7 @@ def counted(function):
 def test_replays_follow_arrays_and_numbers_and_leave_results_alone(gpu):
     function, runs = counted(lambda d, rate, *, shift: {"y": cn.sum(d["x"] * rate, 0) + shift, "x": d["x"].T, "n": 3})
     jitted, values = cn.jit(function), [normal(5, 3, seed=seed, dtype=np.float32) for seed in range(CALLS)]
-    results = [jitted({"x": cn.asarray(x, device=gpu)}, i / 4, shift=i) for i, x in enumerate(values)]
+    results = [jitted({"x": cn.asarray(x, device=gpu)}, i / 4, shift=float(i)) for i, x in enumerate(values)]
     for i, (result, x) in enumerate(zip(results, values, strict=True)):
         assert_same(result["y"], (x * (i / 4)).sum(0) + i, 1e-5, 1e-5)
         assert_same(result["x"], x.T)
@@ -44,6 +44,20 @@ def test_numbers_act_as_pythons_do(dtype, device):
         for actual, expected in zip(jitted(x, t, n), function(x, t, n), strict=True):
             assert_same(actual, expected.numpy(), 1e-15)
     assert jitted(x, np.float64(0.5), 1)[0].dtype == cn.float64
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, t, n: x * 2**-n + len([x] * n) + 10 ** (n + 16) / 1e20,
+        lambda x, t, n: x * ((t > 1) + (t > 2)) + round(t) + round(t, 1) + {2.55: 1}.get(t, 2),
+        lambda x, t, n: cn.asarray([t, 1, +t], device=x.device) + (x > t) + (t < x) + 2**t,
+    ],
+)
+def test_numbers_keep_pythons_meaning_where_arrays_have_another(function, gpu):
+    jitted, x = cn.jit(function), cn.arange(3.0, device=gpu)
+    for t, n in [(2.55, 3), (1.25, 4)] * 4:
+        assert_same(jitted(x, t, n), function(x, t, n).numpy(), 1e-6)
 
 
 def test_a_number_that_is_needed_on_the_host_gets_a_graph_for_each_value(gpu):
@@ -113,6 +127,49 @@ def test_writes_reach_the_callers_arrays(gpu):
     accumulate(targets[0], one * 1)
     with pytest.raises(TypeError, match="overwritten in place"):
         pull(one)
+
+
+def test_writes_reach_a_numpy_argument(gpu):
+    jitted, x, total = cn.jit(lambda x, total: total.__setitem__(..., total + x)), cn.ones(2, device=gpu), np.zeros(2)
+    for _ in range(6):
+        jitted(x, total)
+    assert total.tolist() == [6, 6]
+
+
+def test_a_value_that_is_stored_in_an_argument_must_be_returned(device):
+    def update(state):
+        state["x"] = state["x"] + 1
+        return state
+
+    state = {"x": cn.ones(2, device=device)}
+    assert cn.jit(update)(state)["x"].tolist() == [2, 2]
+    with pytest.warns(UserWarning, match="the caller will not see"):
+        cn.jit(lambda state: update(state)["x"] * 2)(state)
+
+
+def test_arrays_from_the_host_start_afresh_on_every_call(gpu):
+    def function(x):
+        counts = cn.asarray([1.0, 2.0, 3.0], device=gpu)
+        counts[1:] = counts[1:] + x
+        return counts, cn.random.Generator(5, gpu).uniform(size=3)
+
+    jitted, x = cn.jit(function), cn.ones(2, device=gpu)
+    expected = [each.tolist() for each in function(x)]
+    assert all([each.tolist() for each in jitted(x)] == expected for _ in range(CALLS))
+
+
+@pytest.mark.gpu
+def test_so_do_those_that_another_library_writes(gpu):
+    import cupy
+
+    def function(x):
+        counts = cn.asarray([1.0, 2.0], device=gpu)
+        theirs = cupy.from_dlpack(counts)
+        theirs += 1
+        return counts * x
+
+    jitted, x = cn.jit(function), cn.ones(2, device=gpu)
+    assert all(jitted(x).tolist() == [2, 3] for _ in range(CALLS))
 
 
 def test_jit_nests_with_the_other_transforms(device):

@@ -189,3 +189,22 @@ def test_permutations_and_choices_have_the_right_odds(device):
     assert sorted(generator.choice([5, 6, 7, 8], 3, replace=False, p=odds).tolist()) == [5, 7, 8]
     with pytest.raises(ValueError):
         generator.choice(3, 4, replace=False)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "uint64"])
+def test_unsigned_indices(dtype, device):
+    a = cn.arange(5, device=device)
+    assert a[np.array([4, 0], dtype)].tolist() == [4, 0]
+    with pytest.raises(IndexError, match="index 5"):
+        a[np.array([5], dtype)]
+
+
+def test_numpys_functions_take_an_array_by_keyword(device):
+    assert np.sum(a=cn.arange(5, device=device)) == 10
+
+
+def test_results_that_numpy_copies_may_be_written(device):
+    a = cn.ones((2, 2), device=device)
+    for result in +a, a**1, cn.clip(a), cn.take(a, 1, axis=0), cn.conj(a):
+        result[...] = 0
+    assert a.tolist() == [[1, 1], [1, 1]]

@@ -100,7 +100,7 @@ class HostGpu(Gpu):
         memory = self.empty(values.shape, values.dtype)
         memory[...] = values
         if self.capturing:
-            self._transcript.uploaded(memory.ctypes.data, values)
+            self._transcript.uploaded(memory, memory.ctypes.data, values)
         return memory
 
     def download(self, memory):

@@ -97,7 +97,7 @@ class Arguments:
 class Numbers:
     """Python numbers as arrays without axes, in one piece of memory that a single launch refills.
 
-    Without a `float_type`, each is a `Number`.
+    Without a `float_type`, they are all floats, and each is a `Number`.
     """
 
     def __init__(self, values: Sequence[int | float], device: Device, float_type: np.dtype | None) -> None:

@@ -13,7 +13,7 @@ from cupynn.autodiff.array import Array
 from cupynn.autodiff.capture.arguments import Arguments, DeviceState, Static
 from cupynn.autodiff.capture.replay import Replayer, Wording
 from cupynn.autodiff.lazy import fusion
-from cupynn.autodiff.ops import conversion
+from cupynn.autodiff.ops import conversion, inplace
 from cupynn.autodiff.tape import thread
 from cupynn.common import trees
 from cupynn.common.notices import Notices
@@ -22,8 +22,10 @@ from cupynn.runtime.discovery import resolve
 from cupynn.runtime.transfers import copy_many
 
 _WORDING = Wording("function", "call", "pass it as an argument", "leave out jit")
-# The numbers that count as constants. Each time that the function proves to need one on the host, there are more.
-_STATIC_NUMBERS = (), (int,), (int, float)
+_STORED = (
+    "the function stores a value in a dict or list among its arguments, but jit gave it a copy of that, so the caller "
+    "will not see the value; return it, or write into the array with [...] ="
+)
 
 
 class _Results(NamedTuple):
@@ -36,7 +38,8 @@ class _Jitted:
         self.function, self.positions, self.names = function, positions, names
         self.replayers: dict[Gpu, Replayer] = {}
         self.notices, self.lock = Notices(), threading.Lock()
-        self.reads_numbers = 0  # A place in `_STATIC_NUMBERS`.
+        # Integers are mostly sizes and counts, and unlike floats they would mean something else in 64 bits.
+        self.static_numbers: tuple[type, ...] = (int,)
 
     def __call__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if thread.traces or thread.runner or fusion.is_deferring():  # It becomes a part of what is running.
@@ -45,18 +48,18 @@ class _Jitted:
             args = [_static(x) if {at, at - len(args)} & self.positions else x for at, x in enumerate(args)]
             kwargs = {name: _static(x) if name in self.names else x for name, x in kwargs.items()}
         while True:
-            arguments = Arguments(args, kwargs, _STATIC_NUMBERS[self.reads_numbers])
+            arguments = Arguments(args, kwargs, self.static_numbers)
             try:
                 arrays, layout = self._run(arguments)
                 return trees.unflatten(layout, arrays)
             except CaptureError:
                 if not arguments.numbers:
                     raise
-                self.reads_numbers = min(self.reads_numbers + 1, len(_STATIC_NUMBERS) - 1)
+                self.static_numbers = int, float  # The function may need one of them on the host.
 
     def _run(self, arguments: Arguments) -> _Results:
         device = _device_of(arguments)
-        work = functools.partial(self._work, device or CPU)
+        work = functools.partial(self._work, device or CPU, arguments.arrays)
         if not isinstance(device, Gpu) or device.capturing:
             return work(*arguments.rebuilt(arguments.arrays, arguments.numbers))
         with self.lock:
@@ -70,10 +73,23 @@ class _Jitted:
                 replayer.give_up(f"the function returns an array that is not on {device}")
             return results
 
-    def _work(self, device: Device, args: list[Any], kwargs: dict[str, Any]) -> _Results:
+    def _work(self, device: Device, originals: list[Array], args: list[Any], kwargs: dict[str, Any]) -> _Results:
+        given = _leaves(args, kwargs)
+        pairs = zip(originals, [leaf for leaf in given if type(leaf) is Array], strict=True)
+        moved = [(original, copy) for original, copy in pairs if original.device is not copy.device]
         with fusion.deferred():
             leaves, layout = trees.flatten(self.function(*args, **kwargs))
-            return _Results([conversion.copied(conversion.as_array(leaf, device)) for leaf in leaves], layout)
+            results = _Results([conversion.copied(conversion.as_array(leaf, device)) for leaf in leaves], layout)
+        for original, copy in moved:  # A graph that writes to such a copy is never replayed.
+            if copy._writes[0] and not (isinstance(device, Gpu) and device.capturing):
+                inplace.assign(original, copy)
+        if set(map(id, _leaves(args, kwargs))) - set(map(id, given + leaves)):
+            self.notices.warn("stored", _STORED)
+        return results
+
+
+def _leaves(args: list[Any], kwargs: dict[str, Any]) -> list[Any]:
+    return trees.flatten((args, kwargs), subclasses=False)[0]
 
 
 def _static(value: Any) -> Static:
@@ -115,8 +131,8 @@ def jit(
 
     Args:
         function: Takes arrays, numbers, strings and fields, and returns arrays or numbers. Both may be nested in dicts,
-            tuples and lists. One graph serves every value of a Python number, unless the function needs the number on
-            the host, as in a shape or an `if`. Each value then gets its own graph.
+            tuples and lists. Each value of a Python integer gets its own graph. One graph serves every value of a
+            float, unless the function needs it on the host, as in a comparison with another number.
         static_argnums: The positions of hashable arguments to pass as they are, with a graph for each value.
         static_argnames: The names of such arguments.
 

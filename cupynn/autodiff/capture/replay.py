@@ -17,7 +17,7 @@ from cupynn.autodiff.lazy.layout import extent
 from cupynn.autodiff.ops.conversion import to_device
 from cupynn.autodiff.ops.inplace import assign
 from cupynn.common.notices import Notices
-from cupynn.runtime.device import Device, Gpu, Graph
+from cupynn.runtime.device import Device, Gpu, Graph, Memory
 from cupynn.runtime.transfers import copy_many
 
 Work = Callable[[list[Any], dict[str, Any]], Any]
@@ -86,16 +86,23 @@ class _Recording:
 
     def record(self, work: Work, arguments: Arguments, previous: Graph[Any] | None = None) -> None:
         args, kwargs = arguments.rebuilt(self.arrays, self.numbers.arrays)
-        with fusion.noting_writes() as self.written:
+        with fusion.noting_changes() as (self.written, lent):
             self.graph = self.gpu.capture(lambda: work(args, kwargs), previous)
         self.recorded_at = self.replays
         self.writes_a_copy = any(self._writes_to(self.arrays[index]) for index in self.copied)
+        # What the call uploads and then changes must start from the host's values at every replay.
+        changed = [each for each in self.graph.transcript.uploads if self._reaches(self.written + lent, each)]
+        self.resets = [(each, self.gpu.empty(each.shape, each.dtype)) for each in changed]
+        copy_many(self.gpu, [(original, each) for each, original in self.resets])
 
     def _writes_to(self, array: Array) -> bool:
-        if array.device is not self.gpu or not array.size:
+        return array.device is self.gpu and self._reaches(self.written, array.memory)
+
+    def _reaches(self, writes: list[fusion.Write], memory: Memory) -> bool:
+        if not memory.size:
             return False
-        start, stop = extent(self.gpu, array.memory)
-        return any(start < write.stop and write.start < stop for write in self.written)
+        start, stop = extent(self.gpu, memory)
+        return any(start < write.stop and write.start < stop for write in writes)
 
     def serves(self, arguments: Arguments) -> bool:
         """A copy cannot stand in for an argument that the call changes."""
@@ -104,7 +111,7 @@ class _Recording:
         return not self.writes_a_copy and not any(self._writes_to(arguments.arrays[index]) for index in self.copied)
 
     def replay(self, arguments: Arguments) -> Any:
-        pairs = []
+        pairs = self.resets.copy()
         for index in self.copied:
             target, source = self.arrays[index], to_device(arguments.arrays[index], self.gpu)
             if source.memory.flags.c_contiguous:

@@ -180,7 +180,7 @@ def rad2deg(x: ArrayLike, /) -> Array:
 
 
 def real(x: ArrayLike, /) -> Array:
-    """Gives the real part, and as `conj` the conjugate. There are no complex arrays, so both are `x` itself.
+    """Gives the real part. There are no complex arrays, so that is `x` itself.
 
     Args:
         x: An array of any shape.
@@ -193,3 +193,19 @@ def real(x: ArrayLike, /) -> Array:
         [1.0]
     """
     return as_array(x)
+
+
+def conj(x: ArrayLike, /) -> Array:
+    """Gives the complex conjugate. There are no complex arrays, so that is a copy of `x`.
+
+    Args:
+        x: An array of any shape.
+
+    Returns:
+        A new array with the values of `x`.
+
+    Example:
+        >>> cn.conj(cn.ones(1)).tolist()
+        [1.0]
+    """
+    return +as_array(x)

@@ -63,10 +63,15 @@ class Write(NamedTuple):
     stop: int
 
 
+class Changes(NamedTuple):
+    written: list[Write]
+    lent: list[Write]  # Another library may have written these.
+
+
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.deferring = False
-        self.written: list[Write] | None = None
+        self.changes: Changes | None = None
         self.pending: WeakValueDictionary[int, Array] = WeakValueDictionary()  # Oldest first.
 
 
@@ -92,13 +97,13 @@ def deferred() -> Iterator[None]:
 
 
 @contextmanager
-def noting_writes() -> Iterator[list[Write]]:
+def noting_changes() -> Iterator[Changes]:
     """Lists the writes into existing arrays on a GPU, which a replay will repeat without `writable`."""
-    outer, _thread.written = _thread.written, []
+    outer, _thread.changes = _thread.changes, Changes([], [])
     try:
-        yield _thread.written
+        yield _thread.changes
     finally:
-        _thread.written = outer
+        _thread.changes = outer
 
 
 def is_deferring() -> bool:
@@ -146,8 +151,18 @@ def writable(array: Array) -> Memory:
         raise ValueError("cannot write to a broadcast or read-only array; copy it with cupynn.asarray(a, copy=True)")
     settle(memory, array.device)
     array._writes[0] += 1
-    if _thread.written is not None and array.size and isinstance(array.device, Gpu):
-        _thread.written.append(Write(array._writes, *extent(array.device, memory)))
+    if _thread.changes is not None and array.size and isinstance(array.device, Gpu):
+        _thread.changes.written.append(Write(array._writes, *extent(array.device, memory)))
+    return memory
+
+
+def lendable(gpu: Gpu, array: Array) -> Memory:
+    """The memory of `array`, for another library, which may write to it or launch a kernel on it."""
+    memory = array.memory
+    settle(memory, gpu)
+    gpu.address(memory)  # A graph being captured now keeps it alive.
+    if _thread.changes is not None and array.size:
+        _thread.changes.lent.append(Write(array._writes, *extent(gpu, memory)))
     return memory
 
 

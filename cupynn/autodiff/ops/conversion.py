@@ -156,8 +156,9 @@ def asarray(obj: ArrayLike, /, dtype: Any = None, device: DeviceLike = None, *, 
     if type(obj) is Number:
         obj = as_array(obj) if dtype is None else astype(obj, dtype)
     if isinstance(obj, list | tuple) and (inner := _first_array(obj)) is not None:
-        home = inner.device if device is None else device
-        return asarray(structure.stack(promote([_item(item, dtype, inner, home) for item in obj]), 0), dtype)
+        home, beside = inner.device if device is None else device, as_array(inner)
+        items = [_item(item, dtype, beside, home) for item in obj]
+        return asarray(structure.stack(promote(items), 0), dtype)
     if hasattr(obj, "__dlpack_device__"):
         original = from_dlpack(obj, copy=False if copy is False else None)
     else:
@@ -214,11 +215,7 @@ def as_array(x: ArrayLike, device: Device | None = None) -> Array:
     """Only what is not an Array yet goes to `device`."""
     if not isinstance(x, Array):
         return asarray(x, device=device)
-    return _typed(x, dtypes.DEFAULTS[type(_stand_in(x))]) if type(x) is Number else x
-
-
-def _stand_in(number: Array) -> float:
-    return 0.0 if number.dtype.kind == "f" else 0
+    return _typed(x, dtypes.FLOAT32) if type(x) is Number else x
 
 
 def _typed(number: Array, dtype: np.dtype) -> Array:
@@ -258,9 +255,7 @@ def promote(values: Sequence[ArrayLike], *, floating: bool = False, device: Devi
     device = device or common_device(values)
     given = [x if isinstance(x, Array | int | float | np.generic) else asarray(x, device=device) for x in values]
     typed = [x.dtype for x in given if isinstance(x, Array | np.generic) and type(x) is not Number]
-    numbers: Any = [
-        _stand_in(x) if type(x) is Number else x for x in given if type(x) is Number or not hasattr(x, "dtype")
-    ]
+    numbers: Any = [0.0 if type(x) is Number else x for x in given if type(x) is Number or not hasattr(x, "dtype")]
     dtype = dtypes.promoted(typed, [0.0] if floating else numbers)
     if dtype not in dtypes.SUPPORTED:
         dtypes.checked(dtype)

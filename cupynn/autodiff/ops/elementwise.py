@@ -283,6 +283,8 @@ def clip(x: ArrayLike, /, min: ArrayLike = None, max: ArrayLike = None) -> Array
         >>> cn.clip(cn.asarray([-1.0, 0.5, 2.0]), 0, 1).numpy().tolist()
         [0.0, 0.5, 1.0]
     """
+    if min is None and max is None:
+        return conversion.copied(conversion.as_array(x))
     x = conversion.as_array(x) if min is None else _at_least(x, min)
     return x if max is None else _at_most(x, max)
 
@@ -334,6 +336,8 @@ def pow(x1: ArrayLike, x2: ArrayLike, /) -> Array:
         return _power(base, x2)
     if x2 == 0:
         return creation.ones_like(base)
+    if x2 == 1:
+        return positive(base)
     return _multiplied(base, int(x2)) if x2 > 0 else _multiplied(reciprocal(base), -int(x2))
 
 

@@ -101,7 +101,8 @@ def _placed(indices: Array, array: Array, axis: int) -> Array:
     size = array.shape[axis]
     if indices.size and not isinstance(indices.device, Gpu):
         values = innermost(indices).memory
-        _check_bounds(int(values.min(initial=0)), int(values.max(initial=-1)), axis, size)
+        if values.size:  # A `vmap` may have no members.
+            _check_bounds(int(values.min()), int(values.max()), axis, size)
     elif indices.size and size == 0:
         raise IndexError(f"cannot take elements from axis {axis}, which is empty")
     return indices.to_device(array.device)
@@ -247,7 +248,8 @@ def take(x: ArrayLike, indices: ArrayLike, /, axis: int | None = None) -> Array:
         [[3, 1], [6, 4]]
     """
     x = shapes.reshape(x, -1) if axis is None else conversion.as_array(x)
-    return x[(*[slice(None)] * views.as_axis(axis or 0, x.ndim), indices)]
+    taken = x[(*[slice(None)] * views.as_axis(axis or 0, x.ndim), indices)]
+    return conversion.copied(taken) if isinstance(indices, int | np.integer) else taken  # That was a view.
 
 
 def take_along_axis(x: ArrayLike, indices: ArrayLike, /, axis: int | None = -1) -> Array:
