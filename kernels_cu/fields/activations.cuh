@@ -21,7 +21,8 @@ struct FastMath {
     static DEVICE float reciprocal(float x) { return approximate_reciprocal(x); }
     static DEVICE float inverse_root(float x) { return approximate_rsqrt(x); }
     static DEVICE float hyperbolic_tangent(float x) { return approximate_tanh(x); }
-    static DEVICE float sine(float x) { return approximate_sin(x); }
+    // The instruction's error is absolute, and would swamp the sine of a tiny angle, which is that angle to 3e-6.
+    static DEVICE float sine(float x) { return fabs(x) < 0x1p-8f ? x : approximate_sin(x); }
     static DEVICE float cosine(float x) { return approximate_cos(x); }
 
     // The chance that a normal variable exceeds x ≥ 0, to 1e-7 (Abramowitz and Stegun, 26.2.17).

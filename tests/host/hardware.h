@@ -87,7 +87,8 @@ inline float approximate_exp2(float x) { return exp2(x); }
 inline float approximate_log2(float x) { return log2(x); }
 inline float approximate_reciprocal(float x) { return 1 / x; }
 inline float approximate_rsqrt(float x) { return rsqrt(x); }
-inline float approximate_sin(float x) { return sin(x); }
+// The instruction's error is absolute, up to 2^-21, so a tiny sine has few correct digits.
+inline float approximate_sin(float x) { return __builtin_rintf(sin(x) * 0x1p20f) * 0x1p-20f; }
 inline float approximate_cos(float x) { return cos(x); }
 // Nothing is contracted on the host, so the generic plus, minus and times serve.
 inline int floor_to_int(double x) { return x == x ? int(fmin(fmax(floor(x), -2147483648.0), 2147483647.0)) : 0; }
