@@ -32,7 +32,7 @@ def _build(source, *flags, mode=ctypes.RTLD_LOCAL):
     if not library.exists():
         BUILDS.mkdir(exist_ok=True)
         with replacing(library) as partial:
-            command = ["g++", *FLAGS, *flags, f"-I{HERE}", "-x", "c++", "-", "-o", partial]
+            command = ["g++", *FLAGS, f"-I{HERE}", "-pipe", "-x", "c++", "-", *flags, "-o", partial]
             built = subprocess.run(command, input=source, capture_output=True, text=True)
             if built.returncode:
                 raise RuntimeError(f"g++ failed:\n{built.stderr[:6000]}")
@@ -57,6 +57,8 @@ def _compiled(kernel, capability):
         "-fvisibility-inlines-hidden",
         "-fno-exceptions",
         "-fno-asynchronous-unwind-tables",
+        "-nostdlib",  # Linking those would take a third of the time, and this process has them loaded already.
+        "-lgcc",
         f"-DCAPABILITY={capability}",
     )
     return library[f"run_{kernel.entry}"]
