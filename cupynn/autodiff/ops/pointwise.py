@@ -10,7 +10,7 @@ from cupynn.autodiff.array import Array, ArrayLike
 from cupynn.autodiff.lazy import fusion
 from cupynn.autodiff.lazy.expressions import Function
 from cupynn.autodiff.ops import conversion, docstrings, shapes, structure
-from cupynn.autodiff.tape import Arrays, Derivatives, Operation, bind, detach, outline
+from cupynn.autodiff.tape import Arrays, Derivatives, Operation, bind, detach, outline, thread
 
 # The kinds of dtype that a function takes. Only FLOAT converts the others; the rest refuse them.
 ANY, NUMBER, BITS, INTEGER, FLOAT = "biuf", "iuf", "biu", "iu", "f"
@@ -102,6 +102,10 @@ def binary_from(
     operation = Pointwise(name, scalar, partials, takes, gives_bool)
 
     def function(x1: ArrayLike, x2: ArrayLike, /) -> Array:
+        # Two plain arrays of one type need no conversion and no tape. On small arrays, the host's time counts.
+        if type(x1) is Array is type(x2) and x1.dtype is x2.dtype and x1.device is x2.device:
+            if x1.dtype.kind in takes and thread.runner is None:
+                return fusion.apply(scalar, (x1, x2), dtypes.BOOL if gives_bool else x1.dtype)
         return operation(x1, x2)
 
     return _named(function, operation)
