@@ -137,7 +137,7 @@ def test_strided_points_and_broadcast_cotangents_are_not_copied(field, cuda):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         grad(field(x), (x, field.params), cotangent)
     names = {event.name for event in profile.events()}
-    assert "FieldCallBackward" in names and "aten::copy_" not in names
+    assert "PrimitiveCallBackward" in names and "aten::copy_" not in names
 
 
 def test_a_new_thread(field, cuda):

@@ -1,3 +1,5 @@
+import gc
+
 import numpy as np
 import pytest
 
@@ -111,6 +113,7 @@ def test_a_split_reduction_repeats_exactly(gpu):
 def test_a_constant_is_reduced_without_memory(gpu, launches):
     with deferred():
         assert float(cn.sum(cn.full((7, 11), 2.0, device=gpu))) == 154
+        gc.collect()  # A constant that is still alive at the end of the block gets memory, even if it is garbage.
     assert launches == ["reduce"]
 
 
