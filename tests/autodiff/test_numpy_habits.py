@@ -208,3 +208,7 @@ def test_results_that_numpy_copies_may_be_written(device):
     for result in +a, a**1, cn.clip(a), cn.take(a, 1, axis=0), cn.conj(a):
         result[...] = 0
     assert a.tolist() == [[1, 1], [1, 1]]
+
+
+def test_the_first_power_of_a_mask(device):
+    assert (cn.asarray([True, False], device=device) ** 1).tolist() == [True, False]

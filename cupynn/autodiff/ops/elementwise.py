@@ -337,7 +337,7 @@ def pow(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     if x2 == 0:
         return creation.ones_like(base)
     if x2 == 1:
-        return positive(base)
+        return conversion.copied(base)
     return _multiplied(base, int(x2)) if x2 > 0 else _multiplied(reciprocal(base), -int(x2))
 
 
