@@ -129,9 +129,6 @@ def in_blocks(model: Model, gradient: np.ndarray) -> Named:
     found, unused = {}, np.ones(model.n_params, bool)
     for name, block in views.blocks(model).items():
         found[name], unused[block.span] = gradient[block.span], False
-    for name in [name for name in found if name.endswith(".gain") and found[name].size == 1]:
-        # This is one sum over its row's gradient, and can cancel by chance. So it is measured against that row.
-        found[name] = np.concatenate([found[name], found[name.replace(".gain", ".weight")]])
     return found | {"padding": gradient[unused]}
 
 

@@ -9,7 +9,7 @@ from cupynn.fields.cuda.mlp.paths import PATHS
 from cupynn.fields.request import Request
 from cupynn.fields.spec.layout import build_model
 from cupynn.selfcheck.passes import random_operands, training_pass
-from tests.fields.cuda.compare import assert_matches_numpy
+from tests.fields.cuda.compare import assert_matches_numpy, on_numpy
 from tests.fields.random_models import random_model
 
 LOW_ORDERS = [REAL, Algebra(0, 1), Algebra(3, 0), Algebra(0, 2), Algebra(0, 1), Algebra(2, 0), Algebra(4, 0)]
@@ -20,13 +20,23 @@ def seeds(on_host, on_gpu):
     return [pytest.param(seed, marks=[pytest.mark.gpu] * (seed >= on_host)) for seed in range(on_gpu)]
 
 
+def a_gain_cancels(exact):
+    """A one-row layer's is one sum over that row's gradient. Near zero, it has no small relative error."""
+    gains = {name: gain for name, gain in exact.items() if name.endswith(".gain") and gain.size == 1}
+    return any(
+        abs(gain[0]) < np.linalg.norm(exact[name.replace(".gain", ".weight")]) / 50 for name, gain in gains.items()
+    )
+
+
 @pytest.mark.parametrize("seed", seeds(7, 42))
 def test_every_path_in_half_precision(gpu, seed):
     rng, algebra = np.random.default_rng(seed), LOW_ORDERS[seed % 7]
     model = random_model(seed, "bfloat16" if seed % 4 == 3 else "float16", kinks=False)
-    operands = random_operands(model, algebra, rng, batch=77)
+    request, operands = training_pass(model, algebra), random_operands(model, algebra, rng, batch=77)
+    while a_gain_cancels(on_numpy(request, operands)):
+        operands = random_operands(model, algebra, rng, batch=77)
     for path in PATHS:
-        assert_matches_numpy(gpu, training_pass(model, algebra), operands, path)
+        assert_matches_numpy(gpu, request, operands, path)
 
 
 @pytest.mark.parametrize("seed", seeds(6, 42))
