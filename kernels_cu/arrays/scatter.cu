@@ -1,15 +1,6 @@
-// Adds an expression to the target at computed offsets: the transpose of a gather. A thread owns one quad.
-#include "arrays/reader.cuh"
+// Adds an expression to the target at computed offsets: the transpose of a gather.
+#include "arrays/scattered.cuh"
 
 KERNEL(scatter, MapArguments, 1) {
-    const int64 point = global_thread_id();
-    if (point >= args.space.points) return;
-    const Reader in{args.inputs, args.space, args.space.position(Offset(point))};
-    Quad<Result> values;
-    Quad<int64> offsets;
-    evaluate(in, values, offsets);
-    #pragma unroll
-    for (int i = 0; i < QUAD; ++i) {
-        if (i < in.count()) atomic_add(in.element<Output>(TARGET, i, offsets[i]), Output(values[i]));
-    }
+    for_each_value(args, [](Output* target, Result value) { atomic_add(target, Output(value)); });
 }
