@@ -88,8 +88,7 @@ class custom_vjp:
         if not isinstance(returned, tuple | list) or len(returned) != 2:
             raise TypeError(f"expected the forward rule of {self._name} to return a pair: the result and residuals")
         result, residuals = returned
-        leaked = latest_trace(trees.leaves(returned))
-        if leaked is not None and leaked.level >= trace.level:
+        if _leaks(returned, trace):
             raise TraceError(f"{self._name} uses a differentiated array that is not among its positional arguments")
         device = next(leaf.device for leaf in inputs if isinstance(leaf, Array) and leaf.dtype.kind == "f")
         outputs = [_output(leaf, device) for leaf in trees.leaves(result)]
@@ -128,13 +127,18 @@ class custom_vjp:
             own_forward, own_backward = self._rules
             whole.defvjp(over_batch(own_forward), backward)
         result = whole(*values)
-        leaked = latest_trace(trees.leaves(result))
-        if leaked is not None and leaked.level >= trace.level:
+        if _leaks(result, trace):
             raise TraceError(
                 f"under vmap, {self._name} draws random numbers or uses a mapped array that is not among its "
                 "positional arguments; pass those values as positional arguments"
             )
         return trees.rebuild(result, [Member(x, trace) if isinstance(x, Array) else x for x in trees.leaves(result)])
+
+
+def _leaks(result: Tree, trace: Trace) -> bool:
+    """Whether a function whose arguments were taken out of `trace` has met it, or a later one, by another way."""
+    latest = latest_trace(trees.leaves(result))
+    return latest is not None and latest.level >= trace.level
 
 
 def _mapped(function: Callable[..., Tree], size: int, values: Sequence[Any], mapped: Sequence[bool]) -> Tree:

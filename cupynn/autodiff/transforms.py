@@ -155,7 +155,7 @@ def value_and_grad(function: Function, argnums: int | Sequence[int] = 0, has_aux
         >>> float(value), float(gradient["scale"])
         (18.0, 12.0)
     """
-    views.as_integers(argnums)
+    views.as_integers(argnums)  # A wrong type is refused now, and not at the first call.
 
     @functools.wraps(function, updated=())
     def differentiated(*args: Any, **kwargs: Any) -> tuple[Any, Tree]:

@@ -19,10 +19,6 @@ from cupynn.runtime.discovery import DeviceLike
 _PAD_MODES = "constant", "edge", "reflect", "symmetric", "wrap"
 
 
-def _part(x: Array, axis: int, start: int | None, stop: int | None) -> Array:
-    return x[(*[slice(None)] * axis, slice(start, stop))]
-
-
 def array(obj: ArrayLike, /, dtype: Any = None, *, copy: bool | None = True, device: DeviceLike = None) -> Array:
     """Makes an `Array` with memory of its own. Apart from that it is `asarray`.
 
@@ -237,7 +233,7 @@ def array_split(x: ArrayLike, /, sections: int | Sequence[int], axis: int = 0) -
         cuts = [piece * size + min(piece, longer) for piece in range(1, count)]
     else:
         raise ValueError(f"expected at least one section, got {sections}")
-    return [_part(x, axis, *ends) for ends in zip([None, *cuts], [*cuts, None], strict=True)]
+    return [indexing.index_axis(x, axis, slice(*ends)) for ends in zip([None, *cuts], [*cuts, None], strict=True)]
 
 
 def split(x: ArrayLike, /, sections: int | Sequence[int], axis: int = 0) -> list[Array]:
@@ -283,7 +279,7 @@ def roll(x: ArrayLike, /, shift: int | Sequence[int], axis: Axes = None) -> Arra
     for places, each in zip(shifts.tolist(), axes.tolist(), strict=True):
         along = views.as_axis(each, x.ndim)
         cut = -places % max(x.shape[along], 1)
-        x = shapes.concat([_part(x, along, cut, None), _part(x, along, None, cut)], along)
+        x = shapes.concat([indexing.index_axis(x, along, part) for part in (slice(cut, None), slice(cut))], along)
     return x if axes.size else copy(x)
 
 
@@ -323,8 +319,7 @@ def repeat(x: ArrayLike, /, repeats: ArrayLike, axis: int | None = None) -> Arra
         >>> cn.repeat(cn.asarray([1, 2]), [3, 1]).tolist()
         [1, 1, 1, 2]
     """
-    x = ravel(x) if axis is None else as_array(x)
-    axis = views.as_axis(axis or 0, x.ndim)
+    x, axis = shapes.with_axis(x, axis)
     before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
     if isinstance(repeats, int | np.integer):
         spread = shapes.broadcast_to(shapes.expand_dims(x, axis + 1), (*before, size, int(repeats), *after))

@@ -8,7 +8,7 @@ from typing import Any
 
 from cupynn.autodiff import dtypes, views
 from cupynn.autodiff.array import Array, ArrayLike
-from cupynn.autodiff.ops import conversion, creation, ordering, shapes
+from cupynn.autodiff.ops import conversion, creation, indexing, ordering, shapes
 from cupynn.autodiff.ops.conversion import as_array
 
 
@@ -19,7 +19,7 @@ def _scanned(
     x = x.astype(dtypes.summed(x.dtype) if dtype is None else dtype)
     if x.dtype == dtypes.BOOL:
         raise TypeError("expected an integer or float dtype to accumulate in, got bool")
-    x, axis = (shapes.reshape(x, -1), 0) if axis is None else (x, axis)
+    x, axis = shapes.with_axis(x, axis)
     rows = scan(shapes.moveaxis(x, axis, -1))
     if initial is not None:
         rows = shapes.concat([creation.full((*rows.shape[:-1], 1), initial, x.dtype, device=x.device), rows], -1)
@@ -137,6 +137,6 @@ def diff(x: ArrayLike, /, n: int = 1, axis: int = -1, prepend: ArrayLike = None,
         edge = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
         x = shapes.concat([part if part.ndim else shapes.broadcast_to(part, edge) for part in parts], axis)
     for _ in range(n):
-        later, earlier = (x[(*[slice(None)] * axis, part)] for part in (slice(1, None), slice(-1)))
+        later, earlier = (indexing.index_axis(x, axis, part) for part in (slice(1, None), slice(-1)))
         x = later != earlier if x.dtype == dtypes.BOOL else later - earlier
     return x

@@ -15,10 +15,6 @@ from cupynn.autodiff.ops.elementwise import where
 from cupynn.autodiff.views import Axes
 
 
-def _along(x: ArrayLike, axis: int | None) -> tuple[Array, int]:
-    return (shapes.reshape(x, -1), 0) if axis is None else (as_array(x), axis)
-
-
 def argsort(x: ArrayLike, /, axis: int | None = -1, *, descending: bool = False, stable: bool = True) -> Array:
     """Finds the positions that sort an array along one axis. A NaN counts as larger than every number.
 
@@ -35,7 +31,7 @@ def argsort(x: ArrayLike, /, axis: int | None = -1, *, descending: bool = False,
         >>> cn.argsort(cn.asarray([3, 1, 2])).tolist()
         [1, 2, 0]
     """
-    x, axis = _along(x, axis)
+    x, axis = shapes.with_axis(x, axis)
     return shapes.moveaxis(ordering.order_of(shapes.moveaxis(x, axis, -1), bool(descending)), -1, axis)
 
 
@@ -55,7 +51,7 @@ def sort(x: ArrayLike, /, axis: int | None = -1, *, descending: bool = False, st
         >>> cn.sort(cn.asarray([3, 1, 2]), descending=True).tolist()
         [3, 2, 1]
     """
-    x, axis = _along(x, axis)
+    x, axis = shapes.with_axis(x, axis)
     return indexing.take_along_axis(x, argsort(x, axis, descending=descending), axis)
 
 

@@ -111,8 +111,9 @@ def eigh(a: Array) -> Arrays:
         values, vectors = _on_host(np.linalg.eigh, a)
     else:
         diagonalised, vectors = _launch("diagonalise", a, a.shape[1])
-        order = ordering.order_of(_diagonal(diagonalised))
-        values, vectors = indexing.take_along_axis(_diagonal(diagonalised), order), _columns(vectors, order)
+        values = _diagonal(diagonalised)
+        order = ordering.order_of(values)
+        values, vectors = indexing.take_along_axis(values, order), _columns(vectors, order)
     return values, vectors * _leading_signs(vectors) if a.size else vectors
 
 
@@ -138,7 +139,8 @@ def svd(a: Array, complete: bool) -> Arrays:
         sizes = elementwise.ratio(turned, reductions.max(abs(turned), (1, 2), keepdims=True)) if a.size else turned
         order = ordering.order_of(reductions.sum(sizes * sizes, 1), descending=True)
         u, triangle = qr(_columns(turned, order), complete)  # This also finds directions for columns that are zero.
-        values, right = abs(_diagonal(triangle)), _columns(right, order) * _signs(_diagonal(triangle))[:, None]
+        signed = _diagonal(triangle)
+        values, right = abs(signed), _columns(right, order) * _signs(signed)[:, None]
         values = indexing.take_along_axis(values, ordering.order_of(values, descending=True))  # Ties, up to rounding.
     if not a.size:
         return u, values, right

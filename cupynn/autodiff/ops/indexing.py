@@ -180,6 +180,11 @@ def index(array: Array, key: Any) -> Array:
     return shapes.moveaxis(result, range(len(shape)), range(start, start + len(shape)))
 
 
+def index_axis(array: Array, axis: int, entry: Any) -> Array:
+    """Indexes that axis alone, which is counted from the start."""
+    return index(array, (*[slice(None)] * axis, entry))
+
+
 def assign(array: Array, key: Any, value: ArrayLike) -> None:
     array, entries = _without_lone_mask(array, _entries(key))
     if len(entries) == 1 and _is_mask(entries[0]) and _assign_where(array, entries[0], value):
@@ -247,8 +252,7 @@ def take(x: ArrayLike, indices: ArrayLike, /, axis: int | None = None) -> Array:
         >>> cn.take(cn.asarray([[1, 2, 3], [4, 5, 6]]), [2, 0], axis=1).numpy().tolist()
         [[3, 1], [6, 4]]
     """
-    x = shapes.reshape(x, -1) if axis is None else conversion.as_array(x)
-    taken = x[(*[slice(None)] * views.as_axis(axis or 0, x.ndim), indices)]
+    taken = index_axis(*shapes.with_axis(x, axis), indices)
     return conversion.copied(taken) if isinstance(indices, int | np.integer) else taken  # That was a view.
 
 
@@ -267,8 +271,8 @@ def take_along_axis(x: ArrayLike, indices: ArrayLike, /, axis: int | None = -1) 
         >>> cn.take_along_axis(cn.asarray([[1, 2], [3, 4]]), [[1], [0]]).numpy().tolist()
         [[2], [3]]
     """
-    x = shapes.reshape(x, -1) if axis is None else conversion.as_array(x)
-    axis, indices = views.as_axis(axis or 0, x.ndim), _entry(indices)
+    x, axis = shapes.with_axis(x, axis)
+    indices = _entry(indices)
     if not isinstance(indices, Array) or _is_mask(indices):
         raise IndexError("expected an array of integers as the indices")
     if indices.ndim != x.ndim:

@@ -12,8 +12,8 @@ from cupynn.autodiff.ops import conversion, structure
 from cupynn.runtime.device import Memory, Shape
 
 
-def fitted(source: ArrayLike, like: Array, shape: Shape) -> Array:
-    """`source` on the device of `like`, and broadcast to `shape`. As in NumPy, it may have spare leading unit axes."""
+def _checked(source: ArrayLike, like: Array, shape: Shape) -> Array:
+    """`source` on the device of `like`. It broadcasts to `shape`, and as in NumPy may have spare leading unit axes."""
     if not isinstance(source, Array):
         source = conversion.operand(source, like.dtype, like.device)
     if source.traced:
@@ -21,15 +21,17 @@ def fitted(source: ArrayLike, like: Array, shape: Shape) -> Array:
     while source.ndim > len(shape) and source.shape[0] == 1:
         source = source[0]
     views.check_broadcast(source.shape, shape)
-    return structure.broadcast(conversion.to_device(source, like.device), shape)
+    return conversion.to_device(source, like.device)
+
+
+def fitted(source: ArrayLike, like: Array, shape: Shape) -> Array:
+    """`source` on the device of `like`, and broadcast to `shape`."""
+    return structure.broadcast(_checked(source, like, shape), shape)
 
 
 def _prepared(target: Array, source: ArrayLike) -> tuple[Memory, Array]:
     """The target's memory, and a source that does not read it."""
-    if not isinstance(source, Array):
-        source = conversion.operand(source, target.dtype, target.device)
-    source = fitted(source, target, source.shape[max(source.ndim - target.ndim, 0) :])
-    views.check_broadcast(source.shape, target.shape)
+    source = _checked(source, target, target.shape)
     memory = writable(target)
     return memory, _apart(source, memory)
 

@@ -58,6 +58,12 @@ def reshape(x: ArrayLike, /, shape: int | Sequence[int], *, copy: bool | None = 
     return structure.reshaped(conversion.copied(x) if copy else x, shape)
 
 
+def with_axis(x: ArrayLike, axis: int | None) -> tuple[Array, int]:
+    """The array and the axis to work along, counted from the start. As in NumPy, None flattens the array."""
+    array = reshape(x, -1) if axis is None else conversion.as_array(x)
+    return array, views.as_axis(0 if axis is None else axis, array.ndim)
+
+
 def expand_dims(x: ArrayLike, /, axis: int | Sequence[int] = 0) -> Array:
     """Inserts axes of size 1.
 
