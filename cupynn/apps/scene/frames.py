@@ -27,8 +27,8 @@ class Frame:
     `focal` and `centre` are fractions of the width and the height, so they hold for the picture at any size. The
     top left corner of the picture is (0, 0), and the middle of its first pixel is (0.5 / width, 0.5 / height).
 
-    With q = x² + y² at depth 1, an ordinary lens scales the radius by 1 + k1 q + k2 q² + k3 q³ + k4 q⁴, and adds OpenCV's
-    tangential terms. A fisheye puts the angle θ at radius θ (1 + k1 θ² + … + k4 θ⁸), and its p1 and p2 are 0.
+    With q = x² + y² at depth 1, an ordinary lens scales the radius by 1 + k1 q + k2 q² + k3 q³ + k4 q⁴, and adds
+    OpenCV's tangential terms. A fisheye puts the angle θ at radius θ (1 + k1 θ² + … + k4 θ⁸), and has no p1 or p2.
     """
 
     name: str  # Unique in its scene, and safe as a file name.
@@ -38,7 +38,7 @@ class Frame:
     centre: Pair = (0.5, 0.5)
     distortion: tuple[float, ...] = NO_DISTORTION  # k1, k2, k3, k4, p1, p2.
     fisheye: bool = False
-    picture: Path | Callable[[], np.ndarray] | None = None  # A function draws (height, width, 4) uint8.
+    picture: Path | Callable[[Size], np.ndarray] | None = None  # A function draws what `load` returns.
     mask: Mask | None = None
     turned: bool = False  # Whether the camera describes the picture after its EXIF orientation has been applied.
     intrinsics: Callable[[Size], tuple[Pair, Pair]] | None = None  # Without a size: `focal` and `centre` for a size.
