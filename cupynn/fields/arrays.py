@@ -1,16 +1,17 @@
-"""The arrays that a field supplies for itself: constant rows, and the number of levels in use."""
+"""The arrays that a field supplies for itself: constant rows, and the numbers of levels and of rows in use."""
 
 from __future__ import annotations
 
+import numbers
 from functools import lru_cache
 
 import numpy as np
 
 from cupynn.autodiff import primitives
-from cupynn.autodiff.array import Array
+from cupynn.autodiff.array import Array, ArrayLike
 from cupynn.autodiff.lazy import fusion
-from cupynn.autodiff.ops import inplace, shapes
-from cupynn.fields.queries import Library
+from cupynn.autodiff.ops import conversion, creation, elementwise, inplace, shapes
+from cupynn.fields.queries import Library, checked_count
 from cupynn.runtime.device import Device
 
 
@@ -26,6 +27,18 @@ class MaxLevel:
         self.value, self.array = value, Array(old.memory, old.device)
         old._memory = fusion.copied(self.array).memory
         inplace.assign(self.array, value)
+
+
+def as_count(count: ArrayLike, device: Device) -> Array:
+    """One int32 on the device."""
+    if isinstance(count, numbers.Number):
+        return creation.full((1,), checked_count(count), dtype=np.int32, device=device)
+    array = conversion.asarray(count, device=device)
+    if array.dtype.kind not in "iu" or array.size != 1:
+        raise ValueError(f"expected a count that is one integer, got {array.dtype} of shape {array.shape}")
+    if array.dtype != np.int32:  # A plain cast would wrap around.
+        array = elementwise.clip(array.astype(np.float64), 0, 2**31 - 1).astype(np.int32)
+    return array.reshape(1)
 
 
 def _one_hot(x: Array, index: int, width: int) -> Array:

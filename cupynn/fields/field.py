@@ -16,7 +16,7 @@ from cupynn.autodiff.ops import conversion, inplace
 from cupynn.common import checks
 from cupynn.common.files import PathLike
 from cupynn.fields import explanation, files, queries, widening
-from cupynn.fields.arrays import ARRAYS, MaxLevel
+from cupynn.fields.arrays import ARRAYS, MaxLevel, as_count
 from cupynn.fields.request import Request
 from cupynn.fields.spec import initial
 from cupynn.fields.spec.config import EncodingLike, NetworkLike
@@ -92,12 +92,14 @@ class Field(DeviceState):
         self._levels = MaxLevel(self._checked_max_level(max_level), device) if self._model.n_levels else None
         self._request = Request(self._model, y=(0,), has_max_level=bool(self._levels), deterministic=deterministic)
 
-    def __call__(self, x: ArrayLike, params: ArrayLike | None = None) -> Array:
+    def __call__(self, x: ArrayLike, params: ArrayLike | None = None, *, count: ArrayLike | None = None) -> Array:
         """Evaluates the field, which has D inputs and O outputs.
 
         Args:
             x: The points, of shape (..., D), as a list or an array of any library, dtype and device.
             params: Parameters to use in place of the field's own, of shape (n_params,).
+            count: How many of the points are in use, as an integer or an array with one, such as `samples.count`. The
+                later points are skipped, and give zeros.
 
         Returns:
             The values, of shape (..., O), on the field's device.
@@ -111,10 +113,10 @@ class Field(DeviceState):
             >>> gradient.shape == field.params.shape
             True
         """
-        return queries.value(ARRAYS, self._request, *self._inputs(x, params))
+        return queries.value(ARRAYS, *self._operands(x, params, count))
 
     def value_and_grad(
-        self, x: ArrayLike, params: ArrayLike | None = None, *, output: int | None = 0
+        self, x: ArrayLike, params: ArrayLike | None = None, *, output: int | None = 0, count: ArrayLike | None = None
     ) -> tuple[Array, Array]:
         """Evaluates the field, which has D inputs and O outputs, together with its gradient in `x`.
 
@@ -124,6 +126,8 @@ class Field(DeviceState):
             x: The points, of shape (..., D), as a list or an array of any library, dtype and device.
             params: Parameters to use in place of the field's own, of shape (n_params,).
             output: Which output to differentiate, or None for all of them.
+            count: How many of the points are in use, as an integer or an array with one, such as `samples.count`. The
+                later points are skipped, and give zeros.
 
         Returns:
             `(values, gradient)`, of shapes (..., O) and (..., D). With `output=None` the gradient is (..., O, D).
@@ -136,7 +140,7 @@ class Field(DeviceState):
             >>> [result.shape for result in field.value_and_grad(x, output=None)]
             [(8, 3), (8, 3, 2)]
         """
-        return queries.value_and_grad(ARRAYS, self._request, *self._inputs(x, params), output=output)
+        return queries.value_and_grad(ARRAYS, *self._operands(x, params, count), output=output)
 
     def value_grad_laplacian(
         self,
@@ -145,6 +149,7 @@ class Field(DeviceState):
         *,
         output: int | None = 0,
         axes: Iterable[int] | None = None,
+        count: ArrayLike | None = None,
     ) -> tuple[Array, Array, Array]:
         """Evaluates the field, which has D inputs and O outputs, together with its gradient and Laplacian in `x`.
 
@@ -156,6 +161,8 @@ class Field(DeviceState):
             output: Which output to differentiate, or None for all of them.
             axes: The inputs whose second derivatives the Laplacian sums, by default all. The gradient covers every
                 input in any case.
+            count: How many of the points are in use, as an integer or an array with one, such as `samples.count`. The
+                later points are skipped, and give zeros.
 
         Returns:
             `(values, gradient, laplacian)`, of shapes (..., O), (..., D) and (...). With `output=None` the last two are
@@ -169,7 +176,7 @@ class Field(DeviceState):
             >>> (gradient[:, 2] - laplacian).shape
             (8,)
         """
-        return queries.value_grad_laplacian(ARRAYS, self._request, *self._inputs(x, params), output=output, axes=axes)
+        return queries.value_grad_laplacian(ARRAYS, *self._operands(x, params, count), output=output, axes=axes)
 
     def views(self, params: ArrayLike | None = None) -> dict[str, Array]:
         """Splits the parameters into each matrix, bias and grid level, by name. Writing to a view changes the field.
@@ -204,10 +211,13 @@ class Field(DeviceState):
         """
         return explanation.table(self._model, self._device.limits if isinstance(self._device, Gpu) else None)
 
-    def _inputs(self, x: ArrayLike, params: ArrayLike | None) -> tuple[Array, ...]:
-        """Those of `_request`. This is the only place where a caller's values are converted."""
+    def _operands(self, x: ArrayLike, params: ArrayLike | None, count: ArrayLike | None = None) -> tuple[Any, ...]:
+        """The request for values, and its inputs. This is the only place where a caller's values are converted."""
         x, params = conversion.as_operand(x, self._dtype, self._device), self._checked_params(params)
-        return (x, params) if self._levels is None else (x, params, self._levels.array)
+        inputs = (x, params) if self._levels is None else (x, params, self._levels.array)
+        if count is None:
+            return self._request, *inputs
+        return queries.counted(self._request), *inputs, as_count(count, self._device)
 
     def _checked_params(self, params: ArrayLike | None) -> Array:
         if params is None:

@@ -1,7 +1,7 @@
 """Values, gradients and Laplacians as requests of a field, for any array library that can record a primitive.
 
 Each function takes the field's request for its values, and that request's inputs: the points, of shape
-(..., n_inputs), then the parameters, and then `max_level` if there is one.
+(..., n_inputs), then the parameters, then `max_level` if there is one, and then `count` if there is one.
 """
 
 from __future__ import annotations
@@ -74,6 +74,15 @@ def _value_and_grad(library: Library, request: Request, x: A, rest: Sequence[A],
     directions = [library.one_hot(x, axis, n_inputs) for axis in range(n_inputs)]  # A pass for each is less work.
     by_input = [library.apply(FIELD, _slope(request), (x, direction, *rest)) for direction in directions]
     return by_input[0][0], library.stack([slope for _, slope in by_input], -1)
+
+
+@lru_cache(maxsize=1024)
+def counted(request: Request) -> Request:
+    return replace(request, has_count=True)
+
+
+def checked_count(count: object) -> int:
+    return checks.integer(0, 2**31 - 1)("count", count)
 
 
 @lru_cache(maxsize=1024)

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from cupynn.fields.calculus.numbers import REAL, Algebra, Number
+from cupynn.fields.rule import Numbers
 from cupynn.fields.spec.model import Model
 from cupynn.runtime.primitive import ROWS, ArrayType, Signature
 
-MAX_ORDER = 4  # Of the number type. The backward pass adds one more derivative.
 MAX_SLOPES = 4  # A Laplacian over more axes is a sum of several passes.
 
 Parts = tuple[int, ...]
@@ -27,6 +27,7 @@ class Inputs(NamedTuple):
     pdf: Any
     loss_total: Any  # One element, which the loss is added to.
     max_level: Any  # One int32: levels from this one on give zeros.
+    count: Any  # One int32: rows from this one on are not read, and give zeros.
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,8 @@ class Request:
     On the kernels and over the reals, a named `loss` can supply g. It is a struct in kernels_cu/fields/losses.cuh. Each
     element's value and gradient are divided by its pdf and by the number of elements. Such a request has no derivative.
     """
+
+    numbers: ClassVar = Numbers(("x", "params"), ("dx", "dparams"), ("y",), ("g",))
 
     model: Model
     algebra: Algebra = REAL
@@ -53,6 +56,7 @@ class Request:
     deterministic: bool = False  # Whether dparams must have the same bits on every run. NumPy's always do.
     loss: str | None = None
     has_pdf: bool = False
+    has_count: bool = False
 
     def __hash__(self) -> int:
         return self._hash
@@ -74,14 +78,14 @@ class Request:
         inputs = (x,) * len(self.x) + (params,) * len(self.params) + (y,) * len(self.g)
         if self.loss:
             inputs += (y,) * (1 + self.has_pdf) + (ArrayType((1,), model.dtype),)
-        inputs += (ArrayType((1,), "int32"),) * self.has_max_level
+        inputs += (ArrayType((1,), "int32"),) * (self.has_max_level + self.has_count)
         outputs = (y,) * len(self.y) + (x,) * len(self.dx) + (params,) * len(self.dparams)
-        return Signature(inputs, outputs, not self.dparams, len(self.dparams) == 1)
+        return Signature(inputs, outputs, not (self.dparams or self.has_count), len(self.dparams) == 1)
 
     def name_inputs(self, inputs: Sequence[Any]) -> Inputs:
         remaining = iter(inputs)
         x, params, g = (self._number(parts, remaining) for parts in (self.x, self.params, self.g))
-        has_others = self.loss, self.has_pdf, self.loss, self.has_max_level
+        has_others = self.loss, self.has_pdf, self.loss, self.has_max_level, self.has_count
         return Inputs(x, params, g, *[next(remaining) if has else None for has in has_others])
 
     def name_outputs(self, outputs: Sequence[Any]) -> list[Number[Any]]:

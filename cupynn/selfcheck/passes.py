@@ -34,6 +34,7 @@ class Operands:
     residual: Any = None
     keep_residual: bool = False
     deterministic: bool = False
+    count: Memory | None = None
 
 
 @dataclass
@@ -48,8 +49,9 @@ def run(queue: Queue | None, request: Request, operands: Operands, fastest: Path
     """Without a tape, on the kernels or else on NumPy. The operands decide which inputs the request has."""
     numbers = operands.x, operands.params, operands.g if request.is_backward else ()
     x, params, g = (tuple(i for i, part in enumerate(number) if part is not None) for number in numbers)
-    request = replace(request, x=x, params=params, g=g, has_max_level=operands.max_level is not None)
-    inputs = [part for number in (*numbers, [operands.max_level]) for part in number if part is not None]
+    level, count = operands.max_level, operands.count
+    request = replace(request, x=x, params=params, g=g, has_max_level=level is not None, has_count=count is not None)
+    inputs = [part for number in (*numbers, [level, count]) for part in number if part is not None]
     options = operands.residual, operands.keep_residual, operands.sink
     if queue is None:
         outputs, residual = reference.run(request, inputs, *options)
@@ -118,10 +120,9 @@ def upload(device: Device, operands: Operands) -> Operands:
     def number(parts: Number[np.ndarray]) -> list[Memory | None]:
         return [None if part is None else device.upload(part) for part in parts]
 
-    (max_level,) = number([operands.max_level])
-    return replace(
-        operands, x=number(operands.x), params=number(operands.params), g=number(operands.g), max_level=max_level
-    )
+    x, params, g = map(number, (operands.x, operands.params, operands.g))
+    max_level, count = number([operands.max_level, operands.count])
+    return replace(operands, x=x, params=params, g=g, max_level=max_level, count=count)
 
 
 def in_blocks(model: Model, gradient: np.ndarray) -> Named:

@@ -81,12 +81,14 @@ class Field(torch.nn.Module):
         # Not a buffer: DistributedDataParallel would rewrite that before every forward pass, and spoil earlier ones.
         self._device_max_level = self._max_level_on(params.device)
 
-    def forward(self, x: Tensor, params: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, params: Tensor | None = None, *, count: Tensor | int | None = None) -> Tensor:
         """Evaluates the field, which has D inputs and O outputs. Call the module itself, so that its hooks run.
 
         Args:
             x: The points, as a floating-point tensor of shape (..., D) on the parameters' device.
             params: Parameters to use in place of the field's own, of shape (n_params,).
+            count: How many of the points are in use, as an integer or a tensor with one, such as `samples.count`. The
+                later points are skipped, and give zeros.
 
         Returns:
             The values, of shape (..., O).
@@ -98,10 +100,10 @@ class Field(torch.nn.Module):
             >>> tuple(field(torch.rand(8, 2, device=field.device)).shape)
             (8, 3)
         """
-        return self._query("value", x, params)
+        return self._query("value", x, params, count)
 
     def value_and_grad(
-        self, x: Tensor, params: Tensor | None = None, *, output: int | None = 0
+        self, x: Tensor, params: Tensor | None = None, *, output: int | None = 0, count: Tensor | int | None = None
     ) -> tuple[Tensor, Tensor]:
         """Evaluates the field, which has D inputs and O outputs, together with its gradient in `x`.
 
@@ -112,6 +114,8 @@ class Field(torch.nn.Module):
             x: The points, as a floating-point tensor of shape (..., D) on the parameters' device.
             params: Parameters to use in place of the field's own, of shape (n_params,).
             output: Which output to differentiate, or None for all of them.
+            count: How many of the points are in use, as an integer or a tensor with one, such as `samples.count`. The
+                later points are skipped, and give zeros.
 
         Returns:
             `(values, gradient)`, of shapes (..., O) and (..., D). With `output=None` the gradient is (..., O, D).
@@ -125,10 +129,16 @@ class Field(torch.nn.Module):
             ((8, 1), (8, 3))
             >>> (normal.norm(dim=-1) - 1).square().mean().backward()
         """
-        return self._query("value_and_grad", x, params, output=output)
+        return self._query("value_and_grad", x, params, count, output=output)
 
     def value_grad_laplacian(
-        self, x: Tensor, params: Tensor | None = None, *, output: int | None = 0, axes: Iterable[int] | None = None
+        self,
+        x: Tensor,
+        params: Tensor | None = None,
+        *,
+        output: int | None = 0,
+        axes: Iterable[int] | None = None,
+        count: Tensor | int | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Evaluates the field, which has D inputs and O outputs, together with its gradient and Laplacian in `x`.
 
@@ -140,6 +150,8 @@ class Field(torch.nn.Module):
             output: Which output to differentiate, or None for all of them.
             axes: The inputs whose second derivatives the Laplacian sums, by default all. The gradient covers every
                 input in any case.
+            count: How many of the points are in use, as an integer or a tensor with one, such as `samples.count`. The
+                later points are skipped, and give zeros.
 
         Returns:
             `(values, gradient, laplacian)`, of shapes (..., O), (..., D) and (...). With `output=None` the last two are
@@ -153,10 +165,17 @@ class Field(torch.nn.Module):
             [(8, 1), (8, 3), (8,)]
         """
         return self._query(
-            "value_grad_laplacian", x, params, output=output, axes=tuple(axes) if isinstance(axes, Iterable) else axes
+            "value_grad_laplacian",
+            x,
+            params,
+            count,
+            output=output,
+            axes=tuple(axes) if isinstance(axes, Iterable) else axes,
         )
 
-    def _query(self, name: str, x: Tensor, params: Tensor | None, **options: Any) -> Any:
+    def _query(self, name: str, x: Tensor, params: Tensor | None, count: Tensor | int | None, **options: Any) -> Any:
+        if count is not None:
+            options["count"] = count
         params, max_level = self.params if params is None else params, self._device_max_level
         if max_level is not None and isinstance(params, Tensor) and max_level.device != params.device:
             max_level = self._max_level_on(params.device)

@@ -41,14 +41,27 @@ def _query(
     library: Library, name: str, spec: str, x: Tensor, params: Tensor, max_level: Tensor | None, options: dict[str, Any]
 ) -> Any:
     """This is the only place where a caller's tensors are converted."""
-    request, rest = (read(spec), ()) if max_level is None else (read_with_max_level(spec), (max_level,))
+    request, rest = (read(spec), []) if max_level is None else (read_with_max_level(spec), [max_level])
     _check_floats("points", x)
     check_params(params, request.model.n_params)
     if x.device != params.device:
         raise ValueError(f"expected points on {params.device}, where the parameters are, got them on {x.device}")
     dtype = DTYPES[request.model.dtype]
     x, params = x if x.dtype is dtype else x.to(dtype), params if params.dtype is dtype else params.to(dtype)
+    if options and "count" in options:
+        request, rest = queries.counted(request), [*rest, _as_count(options.pop("count"), x.device)]
     return getattr(queries, name)(library, request, x, params, *rest, **options)
+
+
+def _as_count(count: Tensor | int, device: torch.device) -> Tensor:
+    """One int32 on the device."""
+    if not isinstance(count, Tensor):
+        return torch.full((1,), queries.checked_count(count), dtype=torch.int32, device=device)
+    if count.is_floating_point() or count.is_complex() or count.dtype is torch.bool or count.numel() != 1:
+        raise ValueError(f"expected a count that is one integer, got {count.dtype} of shape {tuple(count.shape)}")
+    if count.dtype is torch.int64:  # A plain cast would wrap around.
+        count = count.clamp(0, 2**31 - 1)
+    return count.to(device, torch.int32).reshape(1)
 
 
 def explain(spec: str, params: Tensor) -> str:

@@ -14,7 +14,8 @@ from cupynn.runtime.device import Gpu, Launch, Launcher, Shape
 from cupynn.torch import internals
 
 DTYPES = {
-    name: getattr(torch, name) for name in ("uint8", "int32", "int64", "float16", "bfloat16", "float32", "float64")
+    name: getattr(torch, name)
+    for name in ("bool", "uint8", "int32", "int64", "float16", "bfloat16", "float32", "float64")
 }
 
 

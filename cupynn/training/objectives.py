@@ -118,7 +118,7 @@ class FusedObjective:
     ) -> Memory:
         field, batch = self.field, _batch(self.loss, self.field, *args, **kwargs)
         x, *given = (ad.reshape(values, (-1, values.shape[-1])) for values in batch if values is not None)
-        x, params, *max_level = field._inputs(x, None)
+        _, x, params, *max_level = field._operands(x, None)
         request = _loss_request(model, type(self.loss).__name__, has_pdf=len(given) > 1, has_max_level=bool(max_level))
         inputs = x, params, *given, Array(total, self.gpu), *max_level
         return primitives.run(FIELD, request, inputs, sink=sink)[0][0].memory

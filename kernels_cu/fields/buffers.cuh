@@ -1,6 +1,6 @@
 // How numbers lie in global memory. A part outside a compile-time set is never stored, and loads as zero.
 //
-// Generated: Operand, Feature, FEATURE_GAIN.
+// Generated: Operand, Feature, FEATURE_GAIN, HAS_COUNT.
 #pragma once
 #include "fields/numbers.cuh"
 
@@ -18,6 +18,17 @@ DEVICE Pair<T> to_pair(Real first, Real second) {
 
 template <class T>
 DEVICE Vector<T, 2> unpack(const Vector<T, 2>& pair) { return pair; }
+
+// The rows of a chunk. With HAS_COUNT, the batch ends at a row that only the device knows, perhaps before this chunk.
+struct ChunkRows {
+    int64 first, most;
+    const int* count;
+
+    DEVICE int64 get() const { return HAS_COUNT ? larger(smaller(*count - first, most), 0LL) : most; }
+
+    // Whether a block or a warp that would start at `row` has nothing to do. Without a count, none is launched.
+    DEVICE bool end_before(int64 row) const { return HAS_COUNT && row >= get(); }
+};
 
 // A caller's array, with any strides.
 template <class T>

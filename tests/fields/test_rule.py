@@ -6,7 +6,8 @@ import pytest
 from cupynn.fields.calculus.numbers import REAL, Algebra
 from cupynn.fields.encodings import HashGrid
 from cupynn.fields.primitive import FIELD
-from cupynn.fields.request import MAX_ORDER, Request
+from cupynn.fields.request import Request
+from cupynn.fields.rule import MAX_ORDER
 from cupynn.fields.spec.config import MLP
 from cupynn.fields.spec.layout import build_model
 

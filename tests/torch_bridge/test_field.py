@@ -233,3 +233,15 @@ def test_errors_name_what_came_and_what_was_expected():
 def test_importing_cupynn_does_not_import_torch():
     code = "import sys, cupynn, cupynn.cli; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2]).returncode == 0
+
+
+def test_a_count_skips_the_later_points(field, x):
+    def gradients(x, **count):
+        y, slope = field.value_and_grad(x, **count)
+        return torch.autograd.grad(y.sum() + slope.square().sum(), field.params)[0]
+
+    for count in 4, torch.tensor(4, device=x.device):
+        torch.testing.assert_close(gradients(x, count=count), gradients(x[:4]))
+        assert not field(x, count=count)[4:].any()
+    with pytest.raises(ValueError, match="count"):
+        field(x, count=torch.ones(1))

@@ -75,6 +75,7 @@ class Chunk:
     dx_parts: list[int]
     dparams: list[int]
     max_level: int
+    count: int
     loss_total: int
     residual: int  # ColumnPairs of the whole batch's real features, used in place of scratch; or 0.
     first_row: int = 0
@@ -82,6 +83,10 @@ class Chunk:
 
     def scratch(self, place: int) -> int:
         return self.scratch_address + place * self.capacity
+
+    def counted_rows(self) -> Struct:
+        """ChunkRows."""
+        return Struct(first=self.first_row, most=self.rows, count=self.count)
 
     def row_values(self, place: int) -> Struct:
         """RowValues."""
@@ -105,8 +110,7 @@ class Chunk:
             x=self.x(),
             parameters=Struct(parts=by_part(self.params)),
             max_level=self.max_level,
-            rows=self.rows,
-            first_row=self.first_row,
+            rows=self.counted_rows(),
             whole_batch=self.whole_batch,
             first_level=first_level,
         )

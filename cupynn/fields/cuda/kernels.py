@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from cupynn.fields.cuda.chunk import Chunk, Gradient, ScratchLayout
-from cupynn.fields.cuda.clear import clear
+from cupynn.fields.cuda.clear import clear, clear_uncounted_rows
 from cupynn.fields.cuda.encoding.kernels import EncodingKernels
 from cupynn.fields.cuda.mlp.fused import FusedNetwork
 from cupynn.fields.cuda.mlp.layered import LayeredNetwork
@@ -82,6 +82,8 @@ class Kernels:
 
     def run(self, chunk: Chunk, features_are_known: bool) -> None:
         queue, params, gradient = chunk.queue, chunk.params, Gradient(chunk.dparams)
+        if chunk.count:
+            clear_uncounted_rows(chunk)
         if self.plain_copy:
             address = chunk.scratch_address + self._before_plain_copy(chunk.capacity)
             params, gradient = self.plain_copy.make(chunk, address, self._copies(chunk.capacity))

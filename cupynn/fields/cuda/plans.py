@@ -84,6 +84,7 @@ class _PassPlan(Plan):
             dx_parts=dx,
             dparams=dparams,
             max_level=inputs.max_level or 0,
+            count=inputs.count or 0,
             loss_total=inputs.loss_total or 0,
             residual=addresses.residual,
         )

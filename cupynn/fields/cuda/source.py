@@ -24,7 +24,7 @@ class FieldSource(Source):
         self.variant = variant
         self.alias(Real=c_type(variant.model.dtype), Operand=c_type(variant.operand))
         self.alias(Feature=c_type(variant.feature))
-        self.define(FEATURE_GAIN=variant.feature_gain)
+        self.define(FEATURE_GAIN=variant.feature_gain, HAS_COUNT=variant.request.has_count)
         self.define(SLOPES=variant.request.algebra.slopes, DUALS=variant.request.algebra.duals)
 
     def kernel(self, file: str, entry: str, threads: int, shared_bytes: int = 0, warpgroups: bool = False) -> Kernel:

@@ -60,6 +60,7 @@ def _run(
     x, params = Jet.of(ring, inputs.x), Jet.of(ring, inputs.params)
     g = Jet.of(ring, inputs.g).only(ring_for(request.algebra, frozenset(request.dx + request.dparams)).components)
     batch = len(x.real)
+    count = batch if inputs.count is None else min(inputs.count.item(), batch)
 
     y = {k: np.zeros((batch, model.n_outputs), model.dtype) for k in request.y}
     dx = {k: np.zeros((batch, model.n_inputs), model.dtype) for k in request.dx}
@@ -68,8 +69,8 @@ def _run(
     kept = {}
 
     step = _chunk_rows(model)
-    for first in range(0, batch, step):
-        rows = slice(first, first + step)
+    for first in range(0, count, step):
+        rows = slice(first, min(first + step, count))
         chunk = Chunk(
             x=_columns(x[rows], model),
             params=params,

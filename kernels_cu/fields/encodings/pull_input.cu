@@ -47,6 +47,7 @@ struct ManyInputs {
 };
 
 KERNEL(pull_input, Arguments, 1) {
+    if (args.encoding.is_idle_block()) return;
     const Sample sample(args.encoding);
     Choose<N_INPUTS * PARTS <= 64, FewInputs, ManyInputs> dx{args, sample};
     dx.start();

@@ -12,6 +12,7 @@ struct Arguments {
 };
 
 KERNEL(pull_tables, Arguments, 1) {
+    if (args.encoding.is_idle_block()) return;
     const Sample sample(args.encoding);
     Target target(args.target);
     Encoding::pull_parameters<0>(sample, [&](int column) { return args.g.get(sample.row, column); }, target);

@@ -14,10 +14,12 @@ struct EncodingArguments {
     InputMatrix<Real, X_PARTS> x;
     Parameters<PARAMETER_PARTS> parameters;
     const int* max_level;  // May be null.
-    int64 rows, first_row, whole_batch;  // The launch covers `rows` rows of the batch, from `first_row`.
+    ChunkRows rows;
+    int64 whole_batch;
     int64 first_level;  // shared_tables.cu has the levels before the first.
 
     DEVICE int active_levels() const { return max_level ? *max_level : 0x7fffffff; }
+    DEVICE bool is_idle_block() const { return rows.end_before(int64(blockIdx.x) * THREADS / LANES); }
 };
 
 // A launch is cut into slices along blockIdx.y, so that the tables of one fit in L2. The first also has everything that
@@ -30,8 +32,9 @@ struct Sample {
     int first_level, level_step, active_levels;
 
     DEVICE explicit Sample(const EncodingArguments& arguments) : arguments(arguments) {
-        in_batch = global_thread_id() / LANES < arguments.rows;
-        row = in_batch ? global_thread_id() / LANES : arguments.rows - 1;
+        const int64 rows = arguments.rows.get();
+        in_batch = global_thread_id() / LANES < rows;
+        row = in_batch ? global_thread_id() / LANES : rows - 1;
         first_level = arguments.first_level + blockIdx.y;
         level_step = gridDim.y;
         active_levels = arguments.active_levels();

@@ -61,3 +61,10 @@ DEVICE void put_feature_gradients(const FeatureGradients& gradients, int64 tile,
         pair = to_pair<Operand>(first, second);
     }
 }
+
+// The kernels of the layered path cut the rows up differently. Under a count they all stop at the same multiple of
+// this many tiles, so that none reads a tile that another has not written.
+constexpr int LAYERED_TILES = 16;
+DEVICE bool is_idle_tile(const ChunkRows& rows, int64 tile) {
+    return rows.end_before(tile / LAYERED_TILES * LAYERED_TILES * BLOCK);
+}

@@ -152,7 +152,7 @@ class FusedNetwork:
                 inputs=inputs,
                 outputs=chunk.outputs(),
                 x=chunk.real_x(),
-                rows=chunk.rows,
+                rows=chunk.counted_rows(),
                 parameters=params[0],
                 packed_weights=extra,
                 scratch=kept,

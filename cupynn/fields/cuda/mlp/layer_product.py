@@ -61,4 +61,6 @@ class LayerProduct:
 
     def launch(self, chunk: Chunk, rows: int, products: list[Struct], epilogue: Struct) -> None:
         blocks = rows // self.block_rows * ceil_div(self.width, self.block_columns)
-        chunk.queue.launch(self.kernel, blocks, products=products, width=self.width, epilogue=epilogue)
+        chunk.queue.launch(
+            self.kernel, blocks, products=products, rows=chunk.counted_rows(), width=self.width, epilogue=epilogue
+        )

@@ -107,9 +107,7 @@ class WeightGradient:
 
     def add(self, chunk: Chunk, gradient: Gradient) -> None:
         tiles = ceil_div(chunk.rows, BLOCK)
-        x = Struct(
-            x=chunk.real_x(), rows=chunk.rows, columns=self.variant.model.n_inputs, padding=float(self.x_padding or 0)
-        )
+        x = Struct(x=chunk.real_x(), columns=self.variant.model.n_inputs, padding=float(self.x_padding or 0))
         for problems in self.batches:
             tiles_per_share = ceil_div(tiles, self._most_shares(problems, chunk.rows))
             described = [self._arguments(chunk, problem) for problem in problems]
@@ -122,7 +120,7 @@ class WeightGradient:
                         blocks,
                         gradient=gradient.copies(part),
                         part=part,
-                        tiles=tiles,
+                        rows=chunk.counted_rows(),
                         tiles_per_share=tiles_per_share,
                         problems=described,
                         x=x,

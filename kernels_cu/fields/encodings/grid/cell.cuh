@@ -49,7 +49,7 @@ struct Cell {
     DEVICE void snap_if_stochastic(const EncodingArguments& arguments, int64 row, int l) {
         if constexpr (Settings::STOCHASTIC && ORDER == 0 && TAPS == 2) {
             const Real draw =
-                (pcg32_at(arguments.first_row + row + l * round_up(arguments.whole_batch, 256ll)) >> 9) * 0x1p-23f;
+                (pcg32_at(arguments.rows.first + row + l * round_up(arguments.whole_batch, 256ll)) >> 9) * 0x1p-23f;
             #pragma unroll
             for (int d = 0; d < DIMS; ++d) t[d][0] = draw < Interpolation::weight(1, t[d])[0];
         }

@@ -28,6 +28,7 @@ struct SharedLevel {
     const int l = blockIdx.x / GROUPS, first_feature = blockIdx.x % GROUPS * GROUP;
     const int column = COLUMN + l * Settings::FEATURES + first_feature;
     const Level level = Settings::level(l);
+    const int rows = encoding.rows.get();
     const bool active = l < encoding.active_levels();
 
     DEVICE int64 index(int entry) const { return level.offset + entry * Settings::FEATURES + first_feature; }
@@ -35,7 +36,7 @@ struct SharedLevel {
     // Calls visit(row, in_batch, what fetch(row) gave) in whole warps. Each row is fetched a round early.
     template <class Fetch, class Visit>
     DEVICE void for_each_row(const Fetch& fetch, const Visit& visit) const {
-        const int rows = encoding.rows, step = gridDim.y * THREADS;
+        const int step = gridDim.y * THREADS;
         int row = blockIdx.y * THREADS + threadIdx.x;
         for (auto fetched = fetch(smaller(row, rows - 1)); row - lane_id() < rows; row += step) {
             const auto current = fetched;
@@ -88,7 +89,7 @@ struct SharedLevel {
         };
         for_each_row(fetch, [&](int row, bool in_batch, const Inputs& inputs) {
             Cell<Settings> cell(inputs.x, level);
-            cell.snap_if_stochastic(encoding, smaller<int64>(row, encoding.rows - 1), l);
+            cell.snap_if_stochastic(encoding, smaller(row, rows - 1), l);
             scatter(cell, inputs.g, in_batch, [&](int, const auto& corner, const auto& shares) {
                 #pragma unroll
                 for (int f = 0; f < GROUP; ++f) atomic_add(&table[f][corner.entry], shares[f]);
@@ -109,4 +110,6 @@ struct SharedLevel {
     }
 };
 
-KERNEL(shared_tables, Arguments, 1) { SharedLevel{args.encoding}.run(args.work); }
+KERNEL(shared_tables, Arguments, 1) {
+    if (!args.encoding.rows.end_before(0)) SharedLevel{args.encoding}.run(args.work);
+}

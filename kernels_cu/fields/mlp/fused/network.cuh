@@ -24,7 +24,7 @@ struct Arguments {
     Inputs inputs;
     Outputs outputs;
     Matrix<Real> x;  // For its raw coordinates.
-    int64 rows;
+    ChunkRows rows;
     const Real* parameters;
     const Block* packed_weights;
     Block* scratch;
@@ -52,15 +52,16 @@ static_assert(sizeof(Shared) <= SHARED_BYTES);
 template <class Storage>
 class WarpTiles {
 public:
-    DEVICE WarpTiles(const Arguments& args, Storage& shared, Weights& weights, Gradient& gradient, int64 tile)
-        : args(args), shared(shared), weights(weights), gradient(gradient), tile(tile) {}
+    DEVICE WarpTiles(const Arguments& args, Storage& shared, Weights& weights, Gradient& gradient, int64 rows,
+                     int64 tile)
+        : args(args), shared(shared), weights(weights), gradient(gradient), rows(rows), tile(tile) {}
 
     // Returns this lane's share of a named loss.
     DEVICE Real run() {
         #pragma unroll
         for (int r = 0; r < ROW_TILES; ++r) {
             const float largest_bias = SCALES_BIASES ? shared.biases.largest : 0;
-            forward[r] = input_scales(args.inputs, args.rows, tile + r, INPUT_BLOCKS, largest_bias);
+            forward[r] = input_scales(args.inputs, rows, tile + r, INPUT_BLOCKS, largest_bias);
         }
         Rows<HIDDEN_BLOCKS> values;
         if constexpr (WALKS_INPUTS) values = first_layer_block_by_block();
@@ -86,7 +87,7 @@ private:
     Storage& shared;
     Weights& weights;
     Gradient& gradient;
-    const int64 tile;
+    const int64 rows, tile;
     RowScales forward, backward;
     Real loss = 0;
 
@@ -96,7 +97,7 @@ private:
         #pragma unroll
         for (int i = 0; i < ROW_TILES * WIDTH; ++i) {
             const int r = i / WIDTH, column = i % WIDTH;
-            inputs.at[r][column] = input_block(args.inputs, args.rows, tile + r, first + column, forward[r]);
+            inputs.at[r][column] = input_block(args.inputs, rows, tile + r, first + column, forward[r]);
         }
         return inputs;
     }
@@ -104,8 +105,8 @@ private:
     // Few warps fit beside the backward pass, too few to hide a trip to memory.
     DEVICE void begin() {
         if constexpr (HAS_COTANGENT) {
-            args.outputs.cotangents.prefetch_row(own_row(args.rows, tile));
-            if constexpr (!WALKS_INPUTS) args.inputs.prefetch_tiles(args.rows, tile + gridDim.x * WARPS * ROW_TILES);
+            args.outputs.cotangents.prefetch_row(own_row(rows, tile));
+            if constexpr (!WALKS_INPUTS) args.inputs.prefetch_tiles(rows, tile + gridDim.x * WARPS * ROW_TILES);
         }
         gradient.begin_tiles(tile);
     }
@@ -117,7 +118,7 @@ private:
         #pragma unroll
         for (int i = 0; i < ROW_TILES * COORDINATE_BLOCKS; ++i) {
             const int r = i % ROW_TILES, k = i / ROW_TILES;
-            split.at[r][k] = split_coordinates(args.x, args.rows, tile + r, k, forward[r]);
+            split.at[r][k] = split_coordinates(args.x, rows, tile + r, k, forward[r]);
         }
         return split;
     }
@@ -160,7 +161,7 @@ private:
         for (int k = 0; k < INPUT_BLOCKS; ++k) {
             const auto panel = weights.template panel<false, HIDDEN_BLOCKS, 1, INPUT_BLOCKS>(0, 0, k);
             const Rows<1> next = load_inputs<1>(smaller(k + 1, INPUT_BLOCKS - 1));
-            args.inputs.prefetch_block(args.rows, tile, k + BLOCKS_AHEAD);
+            args.inputs.prefetch_block(rows, tile, k + BLOCKS_AHEAD);
             if constexpr (WRITES_INPUTS_EARLY) inputs.write_to(gradient.inputs(0), k, INPUT_BLOCKS);
             sums.template add_product<false, 1>(inputs, 0, panel);
             inputs = next;
@@ -201,28 +202,28 @@ private:
     // Gathers a hidden layer from the blocks that produce(first column, put) gives to put(r, column, block).
     template <class Produce>
     DEVICE Rows<HIDDEN_BLOCKS> collect(Block* result_buffer, const Produce& produce) {
-        Rows<HIDDEN_BLOCKS> rows;
+        Rows<HIDDEN_BLOCKS> layer;
         const BlockMatrix waiting{result_buffer, HIDDEN_BLOCKS};  // NVRTC 12.1 cannot parse this as a temporary below.
         #pragma unroll (COLUMN_UNROLL)
         for (int first = 0; first < HIDDEN_BLOCKS; first += GROUP) {
             produce(first, [&](int r, int column, const Parts<Fragment>& block) {
                 if constexpr (BUFFERS_RESULTS) waiting.put(r, column, block);
-                else rows.at[r][column] = block;
+                else layer.at[r][column] = block;
             });
         }
-        if constexpr (BUFFERS_RESULTS) rows.read_from(result_buffer);
-        return rows;
+        if constexpr (BUFFERS_RESULTS) layer.read_from(result_buffer);
+        return layer;
     }
 
     template <bool BACKWARD, int COLUMNS, bool ALL_VARY = true, int WIDTH>
-    DEVICE ColumnSums<COLUMNS> product(int layer, int first, const Rows<WIDTH>& rows) const {
+    DEVICE ColumnSums<COLUMNS> product(int layer, int first, const Rows<WIDTH>& operands) const {
         ColumnSums<COLUMNS> sums;
         if (!BACKWARD) sums.start_from(shared.biases.of(layer) + first * BLOCK, forward);
         constexpr int DEEP = Weights::panel_depth(WIDTH);
         #pragma unroll
         for (int k = 0; k < WIDTH; k += DEEP) {
             const auto panel = weights.template panel<BACKWARD, COLUMNS, DEEP, WIDTH>(layer, first, k);
-            sums.template add_product<ALL_VARY, DEEP>(rows, k, panel);
+            sums.template add_product<ALL_VARY, DEEP>(operands, k, panel);
         }
         return sums;
     }
@@ -252,7 +253,7 @@ private:
         BackwardStart start;
         #pragma unroll
         for (int r = 0; r < ROW_TILES; ++r) {
-            TileFinisher finisher{args.outputs, args.rows, tile + r, forward[r]};
+            TileFinisher finisher{args.outputs, rows, tile + r, forward[r]};
             Parts<FragmentOf<Real>> true_deltas[OUTPUT_BLOCKS];
             #pragma unroll
             for (int column = 0; column < OUTPUT_BLOCKS; ++column) {
@@ -310,7 +311,7 @@ private:
                 const auto sums = product<true, 1>(0, column, deltas);
                 #pragma unroll
                 for (int r = 0; r < ROW_TILES; ++r) {
-                    args.inputs.put_gradient(args.rows, tile + r, column, sums.at[0][r], backward[r]);
+                    args.inputs.put_gradient(rows, tile + r, column, sums.at[0][r], backward[r]);
                 }
             }
         }
@@ -321,6 +322,8 @@ private:
 // The whole block must call it.
 DEVICE void run_network(const Arguments& args) {
     constexpr int BLOCK_TILES = WARPS * ROW_TILES;
+    if (args.rows.end_before(blockIdx.x * BLOCK_TILES * BLOCK)) return;
+    const int64 rows = args.rows.get();
     Shared& shared = shared_memory<Shared>();
     Weights weights(shared.weights, args.parameters, args.packed_weights);
     shared.biases.fill(args.parameters);
@@ -328,8 +331,8 @@ DEVICE void run_network(const Arguments& args) {
     sync_block();
     Gradient gradient(args.gradient, shared.gradient);
     Real loss = 0;
-    for (int64 first = blockIdx.x * BLOCK_TILES; first * BLOCK < args.rows; first += gridDim.x * BLOCK_TILES) {
-        loss += WarpTiles<Shared>(args, shared, weights, gradient, first + warp_id() * ROW_TILES).run();
+    for (int64 first = blockIdx.x * BLOCK_TILES; first * BLOCK < rows; first += gridDim.x * BLOCK_TILES) {
+        loss += WarpTiles<Shared>(args, shared, weights, gradient, rows, first + warp_id() * ROW_TILES).run();
     }
     weights.finish();
     gradient.finish();

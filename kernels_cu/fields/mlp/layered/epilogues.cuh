@@ -29,7 +29,7 @@ struct Bias {
 struct ForwardEpilogue {
     Bias bias;
     Matrix<Real> x;
-    int64 rows;
+    ChunkRows rows;
     int64 matrix, neurons, features;  // The matrix that multiplies the features is at -1 if there is none.
     RowValues forward;
 
@@ -41,7 +41,7 @@ struct ForwardEpilogue {
         #pragma unroll
         for (int block = 0; block < COORDINATE_BLOCKS && matrix >= 0; ++block) {
             const Fragment weights = split_weights(bias.parameters.parts[0] + matrix, neurons, features, column, block);
-            multiply(sums[0], split_coordinates(x, rows, tile, block, scales), weights);
+            multiply(sums[0], split_coordinates(x, rows.get(), tile, block, scales), weights);
         }
     }
 };

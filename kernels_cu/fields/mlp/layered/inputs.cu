@@ -6,19 +6,20 @@
 
 struct Arguments {
     Inputs features;
-    int64 rows;
+    ChunkRows rows;
     const Real* parameters;
     RowValues forward;
     BlockMatrix inputs;
 };
 
 KERNEL(layer_inputs, Arguments, 1) {
-    const int64 tile = global_thread_id() / WARP_SIZE;
+    const int64 rows = args.rows.get(), tile = global_thread_id() / WARP_SIZE;
+    if (is_idle_tile(args.rows, tile)) return;
     const float largest_bias = largest_hidden_bias(args.parameters, LAYERS, DEPTH);
-    const Scales scales = input_scales(args.features, args.rows, tile, args.inputs.width, largest_bias);
+    const Scales scales = input_scales(args.features, rows, tile, args.inputs.width, largest_bias);
     scales.save(args.forward, tile);
     #pragma unroll (PARTS == 1 ? 2 : 1)
     for (int column = 0; column < args.inputs.width; ++column) {
-        args.inputs.put(tile, column, input_block(args.features, args.rows, tile, column, scales));
+        args.inputs.put(tile, column, input_block(args.features, rows, tile, column, scales));
     }
 }

@@ -10,6 +10,7 @@
 
 constexpr int SLABS = ROW_TILES * PARTS;  // A slab is one part of one tile.
 constexpr int BLOCK_TILES = WARPS / WARPS_ACROSS * ROW_TILES, BLOCK_COLUMNS = WARPS_ACROSS * COLUMNS;
+static_assert(LAYERED_TILES % BLOCK_TILES == 0);
 
 // Rows times a matrix, which is stored with the result's columns across. A layer with a skip connection has two.
 struct Product {
@@ -19,6 +20,7 @@ struct Product {
 
 struct Arguments {
     Product products[2];
+    ChunkRows rows;
     int64 width;  // Of the result, in blocks.
     Epilogue epilogue;
 };
@@ -66,6 +68,7 @@ KERNEL(layer, Arguments, MIN_BLOCKS) {
     // Blocks with the same rows run side by side, so that all but the first find those rows in L2.
     const int across = ceil_div(int(args.width), BLOCK_COLUMNS), first_column = blockIdx.x % across * BLOCK_COLUMNS;
     const int64 first_tile = blockIdx.x / across * BLOCK_TILES;
+    if (is_idle_tile(args.rows, first_tile)) return;
     WarpSums sums = {};
     #pragma unroll 1
     for (int i = 0; i < 2 * PARTS; ++i) {

@@ -4,7 +4,7 @@
 
 struct Arguments {
     Outputs outputs;
-    int64 rows;
+    ChunkRows rows;
     BlockMatrixOf<Real> sums;  // Overwritten with the true deltas.
     BlockMatrix deltas;
     RowValues forward, backward, term_scales;
@@ -13,9 +13,10 @@ struct Arguments {
 };
 
 KERNEL(layer_outputs, Arguments, 1) {
-    const int64 tile = global_thread_id() / WARP_SIZE;
+    const int64 rows = args.rows.get(), tile = global_thread_id() / WARP_SIZE;
+    if (is_idle_tile(args.rows, tile)) return;
     const Scales forward = Scales::load<true>(args.forward, tile);
-    TileFinisher finisher{args.outputs, args.rows, tile, forward};
+    TileFinisher finisher{args.outputs, rows, tile, forward};
     #pragma unroll 1
     for (int column = 0; column < OUTPUT_BLOCKS; ++column) {
         const auto deltas = finisher.finish(column, args.sums.get(tile, column));

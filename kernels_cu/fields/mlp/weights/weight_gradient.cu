@@ -22,10 +22,10 @@ struct Problem {
 // With READS_X, the only problem's inputs are x itself, and padding. A copy as blocks would double the traffic.
 struct PaddedX {
     Matrix<Real> x;  // Its pairs are aligned.
-    int64 rows, columns;
+    int64 columns;
     double padding;
 
-    DEVICE void start_copy(Block& block, int64 tile, int block_column) const {
+    DEVICE void start_copy(Block& block, int64 rows, int64 tile, int block_column) const {
         static_assert(!READS_X || (!SCALED && PARTS == 1 && TERMS_PER_STEP == 1));
         #pragma unroll
         for (int q = 0; q < QUARTERS; ++q) {
@@ -41,7 +41,8 @@ struct PaddedX {
 struct Arguments {
     GradientCopies gradient;
     int64 part;  // The top one, where there are scales.
-    int64 tiles, tiles_per_share;
+    ChunkRows rows;
+    int64 tiles_per_share;  // Of all the rows that the chunk may have.
     Problem problems[MOST_PROBLEMS];
     PaddedX x;
 };
@@ -86,8 +87,11 @@ KERNEL(weight_gradient, Arguments, MIN_BLOCKS) {
     const int height = problem.deltas.width, width = problem.inputs.width, across = ceil_div(width, REGION_WIDTH);
     const int region_m = region / across * REGION_HEIGHT, region_n = region % across * REGION_WIDTH;
     const int own_m = warp_id() % (WARPS / WARPS_ACROSS) * HEIGHT, own_n = warp_id() / (WARPS / WARPS_ACROSS) * WIDTH;
-    const int64 first_tile = blockIdx.y * args.tiles_per_share;
-    const int tiles = smaller(args.tiles_per_share, args.tiles - first_tile);
+    const int64 rows = args.rows.get(), all_tiles = ceil_div<int64>(rows, BLOCK);
+    const int64 tiles_per_share = HAS_COUNT ? ceil_div<int64>(all_tiles, gridDim.y) : args.tiles_per_share;
+    const int64 first_tile = blockIdx.y * tiles_per_share;
+    if (args.rows.end_before(first_tile * BLOCK)) return;
+    const int tiles = smaller(tiles_per_share, all_tiles - first_tile);
     const float largest =
         SCALED ? largest_term_scale(problem.term_scales, first_tile * BLOCK, tiles * BLOCK, shared) : 1;
     const int wanted = SCALED ? TOP : args.part;
@@ -98,7 +102,7 @@ KERNEL(weight_gradient, Arguments, MIN_BLOCKS) {
         if constexpr (READS_X) {
             #pragma unroll
             for (int n = warp_id(); n < REGION_WIDTH; n += WARPS) {
-                args.x.start_copy(stage.inputs[n], first_tile + step, region_n + n);
+                args.x.start_copy(stage.inputs[n], rows, first_tile + step, region_n + n);
             }
             return;
         }
