@@ -128,6 +128,7 @@ DEVICE int floor_to_int(float x) { return __float2int_rd(x); }
 DEVICE int floor_to_int(double x) { return x == x ? __double2int_rd(x) : 0; }
 
 DEVICE uint32 multiply_high(uint32 a, uint32 b) { return __umulhi(a, b); }
+DEVICE int count_ones(uint32 bits) { return __popc(bits); }
 DEVICE int count_trailing_zeros(uint32 bits) { return __clz(__brev(bits)); }
 
 // ---- Warps and blocks. Every lane of a warp must take part in each of these.

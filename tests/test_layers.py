@@ -14,6 +14,7 @@ LAYERS = [
     "apps",
     "selfcheck",
     "tinycudann",
+    "render",
     "torch",
     "__init__",
     "training",
@@ -26,7 +27,7 @@ LAYERS = [
 ]
 # The only places that may import these.
 IMPORTERS = {
-    "torch": ("cupynn/torch/", "cupynn/tinycudann/"),
+    "torch": ("cupynn/torch/", "cupynn/tinycudann/", "cupynn/render/tensor_library.py"),
     "cupy": ("cupynn/runtime/cuda.py", "cupynn/runtime/compiler.py", "cupynn/runtime/leases.py"),
     "cupy_backends": (),
     "kernels_cu": ("cupynn/runtime/",),

@@ -93,6 +93,7 @@ inline float approximate_cos(float x) { return cos(x); }
 // Nothing is contracted on the host, so the generic plus, minus and times serve.
 inline int floor_to_int(double x) { return x == x ? int(fmin(fmax(floor(x), -2147483648.0), 2147483647.0)) : 0; }
 inline uint32 multiply_high(uint32 a, uint32 b) { return uint64(a) * b >> 32; }
+inline int count_ones(uint32 bits) { return __builtin_popcount(bits); }
 inline int count_trailing_zeros(uint32 bits) { return bits ? __builtin_ctz(bits) : 32; }
 
 // Each lane's value, indexed by lane.

@@ -19,7 +19,7 @@ class HostQueue(queue.TorchQueue):
     """The bridge's own queue, over the host build of the kernels. New memory is poisoned with NaN."""
 
     def empty(self, shape, dtype):
-        return super().empty(shape, dtype).fill_(0xFF if dtype == "uint8" else torch.nan)
+        return super().empty(shape, dtype).fill_(torch.nan if "float" in dtype else 0xFF)
 
 
 @pytest.fixture
