@@ -14,7 +14,8 @@ from cupynn.apps.scene.solids import Solid, dot, vector
 _FOCAL = 1.45
 _DISTANCE = 4.0
 _CHUNK = 1 << 14  # Rays whose arrays fit in the cache.
-_SUN = unit(np.float32([0.25, -0.65, 0.8]))[:, None]
+_SHIFTS = np.array([[-2, -1, 1, 2], [-1, 2, -2, 1]], np.float32) / 5  # With the middle, one in each row and column.
+_SUN = unit(np.array([0.25, -0.65, 0.8], np.float32))[:, None]
 _CREAM, _NAVY, _TEAL = vector(0.85, 0.8, 0.68), vector(0.02, 0.05, 0.16), vector(0.01, 0.42, 0.42)
 _CORAL, _GOLD, _BLUE = vector(0.85, 0.1, 0.06), vector(0.95, 0.52, 0.03), vector(0.04, 0.2, 0.75)
 
@@ -75,18 +76,25 @@ _SOLIDS = (
 
 
 def _draw(pose: np.ndarray, size: Size) -> np.ndarray:
-    """One ray through each pixel, and then nine through those that differ from a neighbour."""
-    from scipy.ndimage import morphological_gradient
-
+    """One ray through each pixel, and four more through those that differ from a neighbour."""
     width, height = size
     places = np.indices((height, width), np.float32).reshape(2, -1) + 0.5
     pixels = _trace(pose, size, places)
-    edges = (morphological_gradient(pixels.reshape(4, height, width), (1, 3, 3)) > 0.12).any(axis=0).ravel()
-    shifts = (np.indices((3, 3), np.float32).reshape(2, 9, 1) - 1) / 3
-    finer = _trace(pose, size, (places[:, None, edges] + shifts).reshape(2, -1))
-    pixels[:, edges] = finer.reshape(4, 9, -1).mean(axis=1)
+    edges = _edges(pixels.reshape(4, height, width))
+    finer = _trace(pose, size, (places[:, None, edges] + _SHIFTS[..., None]).reshape(2, -1))
+    pixels[:, edges] = (pixels[:, edges] + finer.reshape(4, 4, len(edges)).sum(axis=1)) / 5
     pixels[:3] /= np.maximum(pixels[3], 1e-6)
     return np.rint(255 * pixels.T).astype(np.uint8, order="C").reshape(height, width, 4)
+
+
+def _edges(picture: np.ndarray) -> np.ndarray:
+    """The flat indices of the pixels on both sides of each sharp change."""
+    edges = np.zeros(picture.shape[1:], bool)
+    for values, marks in (picture, edges), (picture.swapaxes(1, 2), edges.T):
+        sharp = (abs(np.diff(values)) > 0.1).any(axis=0)
+        marks[:, 1:] |= sharp
+        marks[:, :-1] |= sharp
+    return np.flatnonzero(edges)
 
 
 def _trace(pose: np.ndarray, size: Size, places: np.ndarray) -> np.ndarray:
@@ -101,30 +109,42 @@ def _trace(pose: np.ndarray, size: Size, places: np.ndarray) -> np.ndarray:
 
 
 def _seen(eye: np.ndarray, rays: np.ndarray) -> np.ndarray:
-    depths = np.array([solid.cast(eye, rays) for solid in _SOLIDS])
-    nearest = depths.min(axis=0)
-    hit = np.flatnonzero(nearest < np.inf)
-    owners, pixels = depths[:, hit].argmin(axis=0), np.zeros((4, len(nearest)), np.float32)
-    rays = rays.take(hit, axis=1)
-    light = _shaded(eye + nearest[hit] * rays, rays, owners).clip(1e-6, 1)
-    pixels[:3, hit] = np.where(light < 0.0031308, 12.92 * light, 1.055 * light ** (1 / 2.4) - 0.055)
-    pixels[3, hit] = 1
+    depths, owners = np.full_like(rays[0], np.inf), np.full(rays.shape[1], -1, np.int8)
+    for index, solid in enumerate(_SOLIDS):
+        near = solid.near(eye, rays)
+        found = solid.cast(eye, rays.take(near, axis=1))
+        nearer = found < depths[near]
+        depths[near[nearer]], owners[near[nearer]] = found[nearer], index
+    hit = np.argsort(owners, kind="stable")[np.count_nonzero(owners < 0) :]
+    pixels, rays = np.zeros((4, len(depths)), np.float32), rays.take(hit, axis=1)
+    light = _shaded(eye + depths[hit] * rays, rays, owners[hit]).clip(0, 1)
+    for channel, values in zip(pixels, [*light ** (1 / 2.2), 1], strict=True):
+        channel[hit] = values
     return pixels
 
 
 def _shaded(points: np.ndarray, rays: np.ndarray, owners: np.ndarray) -> np.ndarray:
-    """Linear light from a warm sun, which casts shadows and makes highlights, and from a cool sky."""
+    """Linear light from a warm sun, which casts shadows and makes highlights, and a cool sky. `owners` is sorted."""
     normals, colours, gloss = np.empty_like(points), np.empty_like(points), np.empty_like(points[0])
     for index, solid in enumerate(_SOLIDS):
-        own = np.flatnonzero(owners == index)
-        local = solid.local(points.take(own, axis=1))
-        normals[:, own], colours[:, own], gloss[own] = solid.normals(local), solid.paint(local), solid.gloss
-    lit = np.all([solid.cast(points + 1e-3 * normals, _SUN) == np.inf for solid in _SOLIDS[1:]], axis=0)
+        own = slice(*np.searchsorted(owners, [index, index + 1]))
+        if own.start < own.stop:
+            local = solid.local(points[:, own])
+            normals[:, own], colours[:, own], gloss[own] = solid.normals(local), solid.paint(local), solid.gloss
+    lit = _sunlit(points + 1e-3 * normals)
     sun = lit * np.maximum(dot(normals, _SUN), 0) * vector(0.95, 0.87, 0.74)
     sky = _openness(points, normals, owners) * (0.8 + 0.2 * normals[2]) * vector(0.36, 0.4, 0.48)
     mirrored = rays - 2 * dot(rays, normals) * normals
     highlight = np.exp(25 * np.maximum(dot(mirrored, _SUN) - 1, -1))
     return colours * (sun + sky) + gloss * highlight * sun
+
+
+def _sunlit(points: np.ndarray) -> np.ndarray:
+    lit = np.ones(points.shape[1], bool)
+    for solid in _SOLIDS[1:]:
+        near = solid.near(points, _SUN)
+        lit[near] &= solid.cast(points.take(near, axis=1), _SUN) == np.inf
+    return lit
 
 
 def _openness(points: np.ndarray, normals: np.ndarray, owners: np.ndarray) -> np.ndarray:

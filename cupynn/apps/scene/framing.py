@@ -12,6 +12,7 @@ from cupynn.apps.scene.frames import Frame, Scene
 from cupynn.apps.scene.geometry import directions, distances, positions, project, sees, spread, unit
 from cupynn.apps.scene.hull import Outline, carve, outlines
 from cupynn.apps.scene.stereo import View, match, neighbours
+from cupynn.common.notices import Notices
 
 DEFAULT_LEVELS = 5
 MAX_LEVELS = 8
@@ -19,7 +20,6 @@ MAX_LEVELS = 8
 _HALF_SIDE = 0.375  # Of the cameras' distance. instant-ngp's converter puts them 4 away from a cube of ±1.5.
 _MARGIN = 1.04
 _LEAST_CONVERGENCE = math.radians(5)  # Axes that are more nearly parallel meet where the shaking of a hand puts them.
-_LEAST_CORRELATION = 0.5
 _NO_VOLUME = "the cameras see no common volume"
 _CONVENTION = "A pose must be camera-to-world, with x to the right, y up, and the view along -z"
 
@@ -88,13 +88,26 @@ def _depth(scene: Scene, focus: np.ndarray | None) -> float:
     correlations, depths = np.array([match(*pair) for pair in pairs]).T
     if focus is not None:
         _check_convention(frames, pairs, focus, float(correlations.mean()))
-    if correlations.max() < _LEAST_CORRELATION:
-        raise ValueError(
-            f"{_NO_VOLUME}: their axes do not meet, and neighbours such as frames {pairs[0][0].frame.name} and "
-            f"{pairs[0][1].frame.name} show different things at every depth. They may all stand at nearly one point, "
-            f"or their poses may not belong to these pictures. {_CONVENTION}"
-        )
+    _check_agreement(frames, pairs, correlations)
     return float(np.median(depths[correlations >= np.median(correlations)]))
+
+
+def _check_agreement(frames: Sequence[Frame], pairs: list[tuple[View, View]], correlations: np.ndarray) -> None:
+    """Refuses poses that the pictures contradict, and warns of those that they hardly support.
+
+    A failed calibration leaves its cameras huddled together, looking at a distant origin. So might a good one with an
+    odd origin, but its pictures would agree closely.
+    """
+    places, typical = positions(frames), np.median(correlations)
+    first, second = (view.frame.name for view in pairs[np.argsort(correlations)[len(pairs) // 2]])
+    evidence = f"neighbours such as frames {first} and {second} do not match at any depth"
+    is_huddled = spread(places) < 0.01 * np.linalg.norm(places.mean(axis=0))
+    if typical < 0.8 and is_huddled and _share_seeing(frames, np.zeros(3)) >= 0.5:
+        raise ValueError(f"{_NO_VOLUME}: they all stand at nearly one point, and {evidence}")
+    if np.quantile(correlations, 0.75) < 0.27:
+        raise ValueError(f"{_NO_VOLUME}: their axes do not meet, and {evidence}. {_CONVENTION}")
+    if typical < 0.5:
+        Notices().warn("poses", f"the poses may be wrong: the cameras' axes do not meet, and {evidence}")
 
 
 def _check_convention(frames: Sequence[Frame], pairs: list[tuple[View, View]], focus: np.ndarray, score: float) -> None:
@@ -118,7 +131,9 @@ def _around_surfaces(frames: Sequence[Frame], depth: float) -> tuple[np.ndarray,
 
 
 def _object(views: list[Outline], frames: Sequence[Frame], centre: np.ndarray) -> np.ndarray | None:
-    """The box of the visual hull, or None if the outlines leave it open, as those of a cut-out sky do."""
+    """The box of the visual hull, or None if the outlines leave it open."""
+    if 2 * sum(view.is_enclosed for view in views) < len(views):
+        return None
     distance = float(np.median(distances(positions(frames), centre)))
     reach = distance * min(1.0, 3 / min(min(frame.focal) for frame in frames))
     box = carve(views, centre, reach)

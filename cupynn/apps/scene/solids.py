@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -16,7 +17,7 @@ def vector(x: float, y: float, z: float) -> np.ndarray:
 
 
 def dot(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    return (a * b).sum(axis=0)
+    return np.einsum("in,in->n", a, b)
 
 
 def _round_span(origins: np.ndarray, rays: np.ndarray) -> Span:
@@ -43,7 +44,7 @@ class Solid:
     gloss: float = 0.3
     turn: float = 0.0
 
-    @property
+    @cached_property
     def _to_unit(self) -> np.ndarray:
         cos, sin = math.cos(self.turn), math.sin(self.turn)
         return np.array([[cos, sin, 0], [-sin, cos, 0], [0, 0, 1]], np.float32) / vector(*self.radii)
@@ -61,10 +62,16 @@ class Solid:
                 enter, leave = np.maximum(enter, low), np.minimum(leave, high)
         return np.where((enter > 0) & (enter < leave), enter, np.float32(np.inf))
 
+    def near(self, origins: np.ndarray, rays: np.ndarray) -> np.ndarray:
+        """The indices of the rays, of length 1, whose lines cross a ball around the solid."""
+        offsets = vector(*self.centre) - origins
+        squared = self.radii[0] ** 2 + sum(radius**2 for radius in self.radii[max(1, self.round_axes) :])
+        return np.flatnonzero(dot(offsets, offsets) - dot(offsets, rays) ** 2 < squared)
+
     def normals(self, local: np.ndarray) -> np.ndarray:
-        """Those of a high power of the coordinates, so that edges catch the light as if they were rounded."""
+        """They turn a little before an edge, so that it catches the light as if it were rounded."""
         k = self.round_axes
         squares = local * local
         squares[:k] = squares[:k].sum(axis=0)
-        normals = self._to_unit.T @ (local * np.maximum(squares, 0.5) ** 24)
+        normals = self._to_unit.T @ (local * np.exp(24 * (squares - 1)))
         return normals / np.sqrt(dot(normals, normals))

@@ -48,7 +48,7 @@ def neighbours(frames: Sequence[Frame]) -> list[tuple[View, View]]:
         View(frame, _detail(pixels)) for frame, (pixels, _) in zip(chosen, thumbnails(chosen, _PIXELS), strict=True)
     ]
     pairs = zip(views[::2], views[1::2], strict=True)
-    return [pair for pair in pairs if all(view.detail.std() > 1e-3 for view in pair)]
+    return [pair for pair in pairs if all(view.detail.std() > 1e-3 and min(view.detail.shape) > 2 for view in pair)]
 
 
 def _detail(pixels: np.ndarray) -> np.ndarray:
@@ -66,7 +66,7 @@ def match(first: View, second: View, depths: np.ndarray | None = None) -> Match:
         widest = 0.75 / min(frame.focal) + distances(frame.pose[:, 2], second.frame.pose[:, 2])
         depths = baseline / (widest * ((np.arange(_DEPTHS) + 2) / (_DEPTHS + 1)) ** 1.5)
     height, width = first.detail.shape
-    down, across = (np.indices((height, width)).reshape(2, -1) + 0.5) / [[height], [width]]
+    down, across = (np.indices((height, width))[:, 1:-1, 1:-1].reshape(2, -1) + 0.5) / [[height], [width]]
     x, y = (across - frame.centre[0]) / frame.focal[0], (down - frame.centre[1]) / frame.focal[1]
     rays = np.column_stack([x, -y, -np.ones_like(x)]) @ frame.pose[:, :3].T
     walls = frame.pose[:, 3] + depths[:, None, None] * rays
