@@ -13,7 +13,7 @@ from cupynn.common.text import decode
 
 
 class FitError(ValueError):
-    """The `ValueError` that `fit_sdf` and `fit_image` raise when a fit cannot go ahead.
+    """The `ValueError` that the functions of `cupynn.apps` raise when a job cannot go ahead.
 
     Args:
         message: Names the file or setting, and the cause. Several lines are joined into one.
@@ -40,6 +40,15 @@ def blaming(path: PathLike) -> Iterator[None]:
         cause = getattr(error, "strerror", None) or str(error)
         named = re.match(rf"(cannot \w+ )?{re.escape(str(path))}[:,] ", cause)
         raise FitError(cause if named else f"{path}: {cause}") from error
+
+
+@contextmanager
+def refusing() -> Iterator[None]:
+    """Turns a `ValueError` or `OSError` that already names its file or its frame into a `FitError`."""
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        raise FitError(str(error)) from error
 
 
 @contextmanager

@@ -7,6 +7,8 @@ from typing import Any
 
 import click
 
+from cupynn.cli.messages import plain_warnings
+
 _INTERRUPTED = 130  # What a shell reports for Ctrl-C.
 
 _SHARED = [
@@ -28,7 +30,7 @@ def _shared_parameters(function: Callable[..., None]) -> Callable[..., None]:
 
 @click.group()
 def fit() -> None:
-    """Fit a field to a surface or to a picture."""
+    """Fit a field to a surface, to a picture, or to photographs of a scene."""
 
 
 @fit.command()
@@ -68,11 +70,34 @@ def image(**options: Any) -> None:
     click.echo("PSNR: not finite." if psnr is None else f"PSNR: {psnr:.2f} dB.")
 
 
+@fit.command()
+@_shared_parameters
+@click.option("--seconds", metavar="S", type=float, help="Train for so long in all, without loading and compiling.")
+@click.option("--downscale", metavar="F", type=float, help="Divide the pictures' sides by this.")
+def nerf(**options: Any) -> None:
+    """Fit a radiance field to photographs.
+
+    INPUT is a Blender, instant-ngp or nerfstudio transforms file, a COLMAP model, or a folder with one of them. Without
+    it, a built-in scene is fitted. `cupynn render DIR` then draws new views.
+
+    DIR gets radiance.safetensors, field.safetensors, preview.png, report.json and checkpoint.safetensors, also on
+    Ctrl-C.
+    """
+    from cupynn.apps import fit_nerf
+
+    report = _run(fit_nerf, **options)
+    if report["psnr"] is None:
+        click.echo("PSNR: unknown, since no view was held out.")
+    else:
+        click.echo(f"PSNR: {report['psnr']:.2f} dB over {len(report['psnr_by_view'])} held-out view(s), on black.")
+
+
 def _run(function: Callable[..., Any], quiet: bool, **options: Any) -> dict[str, Any]:
     from cupynn.apps import FitError
 
     try:
-        report = function(progress=not quiet, **options).report
+        with plain_warnings():
+            report = function(progress=not quiet, **options).report
     except (FitError, OSError) as error:
         raise click.ClickException(str(error)) from error
     except MemoryError as error:

@@ -166,6 +166,10 @@ class Cuda(Gpu):
             cupy.cuda.get_current_stream().synchronize()
         self._keeper.collect()
 
+    def mark(self) -> Callable[[], None]:
+        with self.current():
+            return cupy.cuda.get_current_stream().record().synchronize
+
     def address(self, memory: Memory) -> int:
         capture, pointer = self._thread.capture, memory.data
         if capture is not None:

@@ -163,6 +163,10 @@ class Device(ABC):
     def synchronize(self) -> None:  # noqa: B027 (the CPU has nothing to wait for)
         """Waits for the work on the current stream."""
 
+    def mark(self) -> Callable[[], None]:
+        """Returns what waits for the work that is on the current stream now, and for no later work."""
+        return lambda: None
+
 
 class Cpu(Device):
     name = "cpu"

@@ -68,7 +68,9 @@ class History:
 
 
 @contextmanager
-def progress_bar(total: int, shown: bool, describe: Callable[[], str]) -> Iterator[Callable[[], None]]:
+def progress_bar(
+    total: int, shown: bool, describe: Callable[[], str], unit: str = "step"
+) -> Iterator[Callable[[], None]]:
     """Yields a function to call after each step. `describe` waits for the device, so it is called rarely."""
     if not shown:
         yield lambda: None
@@ -90,7 +92,7 @@ def progress_bar(total: int, shown: bool, describe: Callable[[], str]) -> Iterat
             refresh()
             due = time.monotonic() + _REFRESH_SECONDS
 
-    with tqdm(total=total, unit="step", mininterval=0, miniters=0) as bar:
+    with tqdm(total=total, unit=unit, mininterval=0, miniters=0) as bar:
         yield advance
         if done:
             refresh()

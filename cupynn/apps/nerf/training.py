@@ -1,0 +1,159 @@
+"""The model, the loss and the schedule of a radiance field's fit."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import cupynn as cn
+from cupynn import render
+from cupynn.apps.nerf.model import Fields, RadianceField, Space
+from cupynn.apps.scene.framing import Framing
+
+FEATURES = 16  # That the density field hands to the colour field.
+FEWEST_RAYS = 16
+
+
+@dataclass(frozen=True)
+class Recipe:
+    steps: int
+    batch_size: int  # Samples that a step trains on.
+    most_pixels: int  # Of all the photographs. More are scaled down, unless the user chooses the factor.
+    levels: int
+    level_features: int
+    log2_table_size: int
+    finest: int  # The hash grid's resolution across the first cascade.
+    neurons: int
+    colour_layers: int
+    harmonics: int
+    cells: int  # Along each side of the occupancy grid.
+    steps_across: int  # The diagonal of the first cascade.
+    rate: float = 2e-2
+    last_rate: float = 1e-4
+    hold: float = 0.3  # The share of the fit before the rate falls.
+    marched: float = 6.0  # The capacity of the first buffer, in batches.
+    rays: float = 0.5  # The most in a step, in batches.
+    coarse_steps: int = 500  # While space is still full, longer steps let a batch hold more rays.
+    coarseness: float = 4.0
+    huber: float = 0.1
+    distortion: float = 2e-3
+    stop: float = 1e-4
+    threshold: float = 0.01
+    decay: float = 0.8
+    update_interval: int = 16
+    l2_reg: float = 1e-6
+    beta2: float = 0.99
+
+
+GPU_RECIPE = Recipe(
+    steps=10_000,
+    batch_size=2**18,
+    most_pixels=2**29,
+    levels=8,
+    level_features=4,
+    log2_table_size=19,
+    finest=2048,
+    neurons=64,
+    colour_layers=2,
+    harmonics=4,
+    cells=128,
+    steps_across=1024,
+)
+CPU_RECIPE = Recipe(
+    steps=1000,
+    batch_size=2**13,
+    most_pixels=2**22,
+    levels=4,
+    level_features=4,
+    log2_table_size=16,
+    finest=128,
+    neurons=32,
+    colour_layers=1,
+    harmonics=2,
+    cells=32,
+    steps_across=128,
+    marched=3.0,
+    rays=0.25,
+    coarse_steps=200,
+    coarseness=2.0,
+    threshold=0.05,
+    stop=1e-2,
+)
+
+
+def space_of(framing: Framing, recipe: Recipe) -> Space:
+    growth = 0.0 if framing.transparent else 4 / recipe.steps_across
+    side = float(framing.half_side) * 2**framing.levels
+    return Space(tuple(framing.centre.tolist()), side, framing.levels, recipe.steps_across, growth)
+
+
+def new_model(space: Space, recipe: Recipe, cameras: render.Cameras) -> RadianceField:
+    device = cameras.poses.device
+    grid = cn.HashGrid(
+        n_levels=recipe.levels,
+        n_features_per_level=recipe.level_features,
+        log2_hashmap_size=recipe.log2_table_size,
+        max_resolution=round(recipe.finest / space.inner_side),
+    )
+    inputs = cn.Composite([cn.Identity(n_dims_to_encode=FEATURES), cn.SphericalHarmonics(recipe.harmonics)])
+    shader = cn.MLP(recipe.neurons, recipe.colour_layers, output_activation="Sigmoid")
+    fields = {
+        "density": cn.Field(3, FEATURES, grid, cn.MLP(recipe.neurons, 1), device=device),
+        "colour": cn.Field(FEATURES + 3, 3, inputs, shader, device=device),
+    }
+    return RadianceField(fields, space, space.grid(recipe.cells, device, cameras))
+
+
+class Training:
+    def __init__(self, model: RadianceField, photos: render.Photos, recipe: Recipe) -> None:
+        self.model, self.photos, self.recipe = model, photos, recipe
+        self.most_rays = max(round(recipe.rays * recipe.batch_size), FEWEST_RAYS)
+        # It stays on the device, where each step scales it so that the next one's samples fill the batch.
+        self.n_rays = cn.full((1,), float(FEWEST_RAYS), device=model.device)
+        optimizer = cn.Adam(recipe.rate, beta2=recipe.beta2, epsilon=1e-15, l2_reg=recipe.l2_reg)
+        # The model does not need float32, and compiling for the comparison would take longer than a short fit.
+        self.trainer = cn.Trainer(model.fields, self._loss, optimizer, widen=False)
+        self.has_grid, self._next_update, self._step_size = False, 0, model.space.step_size
+
+    def _loss(self, fields: Fields, step_size: cn.Array) -> cn.Array:
+        model, recipe = self.model, self.recipe
+        # A field can match a changing background only by being empty where the photographs are, and opaque elsewhere.
+        background = cn.random.uniform(size=(self.most_rays, 3), device=model.device)
+        rays, target = self.photos.sample(self.most_rays, count=self.n_rays, background=background)
+        marched = model.march(rays, step_size, round(recipe.marched * recipe.batch_size))
+        density = model.density(marched.positions, marched.count)
+        samples = render.visible(marched, recipe.batch_size, density=density, stop=recipe.stop)
+        self.n_rays[...] = cn.clip(self.n_rays / samples.load, FEWEST_RAYS, self.most_rays)
+        picture = model.shade(samples, fields)
+        error = abs(picture.values + (1 - picture.opacity) * background - target)
+        losses = cn.where(error < recipe.huber, error**2, recipe.huber * (2 * error - recipe.huber))
+        if model.space.growth and recipe.distortion:
+            losses = losses + recipe.distortion * render.distortion(self._contracted(samples), picture.weights)
+        return cn.sum(picture.complete * losses) / (3 * cn.maximum(cn.sum(picture.complete.astype("float32")), 1))
+
+    def _contracted(self, samples: render.Samples) -> render.Samples:
+        """With distances from 0 to 1, so that the far background counts no more than what is near."""
+        reach = samples.t + self.model.space.inner_side
+        return samples._replace(t=samples.t / reach, step=samples.step * self.model.space.inner_side / reach**2)
+
+    def schedule(self, share: float) -> tuple[float]:
+        """Prepares a step, and returns its arguments."""
+        recipe, steps = self.recipe, self.trainer.steps
+        if steps >= self._next_update:
+            coarseness = recipe.coarseness ** max(0.0, 1 - steps / recipe.coarse_steps)
+            self._step_size = self.model.space.step_size * coarseness
+            fall = max(0.0, share - recipe.hold) / (1 - recipe.hold)
+            self.trainer.learning_rate = (
+                recipe.last_rate + (recipe.rate - recipe.last_rate) * (1 + math.cos(math.pi * fall)) / 2
+            )
+            self.update_grid()
+            most = recipe.update_interval * min(self.model.space.levels, 3)
+            self._next_update = steps + min(max(steps // 8, 4), most)
+        return (self._step_size,)
+
+    def update_grid(self) -> None:
+        """A checkpoint has no grid, and one point often misses a cell's thin surface, so a resumed fit takes more."""
+        threshold = self.recipe.threshold / self.model.space.step_size
+        for _ in range(8 if self.trainer.steps and not self.has_grid else 1):
+            self.model.grid.update(self.model.density, threshold, decay=self.recipe.decay)
+        self.has_grid = True
