@@ -17,6 +17,7 @@ from cupynn.common import checks
 from cupynn.common.files import PathLike
 from cupynn.fields import explanation, files, queries, widening
 from cupynn.fields.arrays import ARRAYS, MaxLevel
+from cupynn.fields.cuda.device_function import device_function
 from cupynn.fields.request import Request
 from cupynn.fields.spec import initial
 from cupynn.fields.spec.config import EncodingLike, NetworkLike
@@ -203,6 +204,27 @@ class Field(DeviceState):
             ['Pass', 'Precision', 'Path', 'Why']
         """
         return explanation.table(self._model, self._device.limits if isinstance(self._device, Gpu) else None)
+
+    def device_function(self, name: str) -> str:
+        """Writes CUDA source with which any single thread of your own kernel can evaluate the field.
+
+        Put it before your kernel in a `cupy.RawModule`. It defines `name(params, max_level, x, y)` and
+        `name_and_grad(params, max_level, x, y, grad, output = 0)`, where only a field with levels has `max_level`. Pass
+        `cupy.from_dlpack(field.params)` and `field.max_level` at each launch, so the source never goes out of date.
+        It computes in float32, or in float64 if that is the precision. Its first lines say all this for your field.
+
+        Args:
+            name: A C identifier for the function. Each field in one kernel needs a name of its own.
+
+        Returns:
+            The source. Making it needs no GPU.
+
+        Example:
+            >>> source = cn.Field(3, 1, network=cn.MLP(16, 1)).device_function("sdf")
+            >>> print(source.splitlines()[2])
+            //   void sdf(const float* params, const float* x, float* y);
+        """
+        return device_function(self._model, name)
 
     def _inputs(self, x: ArrayLike, params: ArrayLike | None) -> tuple[Array, ...]:
         """Those of `_request`. This is the only place where a caller's values are converted."""

@@ -59,7 +59,7 @@ class Kernel:
         because CuPy writes the source to a file in the locale's encoding.
         """
         launch = f"constexpr int THREADS = {self.threads}, SHARED_BYTES = {self.shared_bytes};"
-        shared = _inline(_SHARED_HEADERS[0], {} if hardware is None else {HARDWARE_HEADER: hardware}, set())
+        shared = inline(_SHARED_HEADERS[0], {} if hardware is None else {HARDWARE_HEADER: hardware}, set())
         checks = "" if self.layout is None else f'#line 1 "arguments"\n{assertions(self.layout, self.entry)}'
         own = in_namespace(self.namespace, self.file, self.generated, checks)
         return f"{launch}\n{shared}\n{own}".encode("ascii", "replace").decode()
@@ -70,7 +70,7 @@ def in_namespace(name: str, file: str, generated: str, appended: str = "") -> st
 
     One kernel can hold several of these, each with constants and types of its own.
     """
-    text = f"{_inline(file, {GENERATED_HEADER: generated}, set(_SHARED_HEADERS))}\n{appended}\n"
+    text = f"{inline(file, {GENERATED_HEADER: generated}, set(_SHARED_HEADERS))}\n{appended}\n"
     return f"namespace {name} {{\n{text}}}\n" if name else text
 
 
@@ -80,7 +80,7 @@ def with_arguments(kernel: Kernel, layout: Layout) -> tuple[Kernel, struct.Struc
     return replace(kernel, layout=layout), packer(layout)
 
 
-def _inline(name: str, texts: dict[str, str], seen: set[str]) -> str:
+def inline(name: str, texts: dict[str, str], seen: set[str]) -> str:
     if name in seen:
         return ""
     seen.add(name)
@@ -88,7 +88,7 @@ def _inline(name: str, texts: dict[str, str], seen: set[str]) -> str:
     lines = [f'#line 1 "{name}"']
     for number, line in enumerate(text.splitlines(), 1):
         if include := _INCLUDE.match(line):
-            lines += [_inline(include[1], texts, seen), f'#line {number + 1} "{name}"']
+            lines += [inline(include[1], texts, seen), f'#line {number + 1} "{name}"']
         else:
             lines.append("" if line == "#pragma once" else line)
     return "\n".join(lines)

@@ -11,6 +11,7 @@ from torch import Tensor
 from cupynn.common import checks
 from cupynn.common.files import PathLike
 from cupynn.fields import field as array_field
+from cupynn.fields.cuda.device_function import device_function
 from cupynn.fields.spec import views
 from cupynn.fields.spec.config import EncodingLike, NetworkLike
 from cupynn.fields.spec.dicts import parse_encoding, parse_network
@@ -174,6 +175,28 @@ class Field(torch.nn.Module):
             ['Pass', 'Precision', 'Path', 'Why']
         """
         return explain(self._spec, self.params)
+
+    def device_function(self, name: str) -> str:
+        """Writes CUDA source with which any single thread of your own kernel can evaluate the field.
+
+        It is the source of `cupynn.Field.device_function`, and its first lines say how to call it. Pass
+        `cupy.from_dlpack(field.params.detach())` to the kernel, and launch that on PyTorch's stream.
+
+        Args:
+            name: A C identifier for the function. Each field in one kernel needs a name of its own.
+
+        Returns:
+            The source. Making it needs no GPU.
+
+        Example:
+            >>> from cupynn.torch import Field
+            >>> print(Field(3, 1, network=cn.MLP(16, 1)).device_function("sdf").splitlines()[2])
+            //   void sdf(const float* params, const float* x, float* y);
+        """
+        model = read(self._spec).model
+        if self.params.dtype != DTYPES[model.dtype]:
+            raise TypeError(f"this field's device function reads {model.dtype} parameters, got {self.params.dtype}")
+        return device_function(model, name)
 
     def views(self, params: Tensor | None = None) -> dict[str, Tensor]:
         """Splits the parameters into each matrix, bias and grid level, by name. Write to one under `torch.no_grad()`.

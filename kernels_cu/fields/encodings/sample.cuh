@@ -37,8 +37,13 @@ struct Sample {
         active_levels = arguments.active_levels();
     }
 
+    // One slice of a batch of one row, for a thread that works alone, whatever its launch looks like.
+    DEVICE Sample(const EncodingArguments& arguments, int slice, int slices, int active_levels)
+        : arguments(arguments), row(0), in_batch(true), first_level(slice), level_step(slices),
+          active_levels(active_levels) {}
+
     DEVICE Number input(int index) const { return arguments.x.get(row, index); }
-    DEVICE bool in_first_slice() const { return blockIdx.y == 0; }
+    DEVICE bool in_first_slice() const { return first_level == int(arguments.first_level); }
     DEVICE bool writes() const { return in_batch && threadIdx.x % LANES == 0; }
 
     DEVICE Sample with_all_levels() const {
