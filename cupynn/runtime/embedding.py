@@ -12,13 +12,13 @@ _NOT_CODE = re.compile(r" *//.*|^#line .*", re.MULTILINE)
 _STRING_OR_CAPITALISED = re.compile(r'("[^"\n]*")|\b([A-Z]\w*)')
 _DEFINITION = re.compile(r"^#define (\w+)", re.MULTILINE)
 
-# Unused constants would fill the user's log with warnings 177 and 550.
+# Deliberate wrapping (68) and unused names (177, 550) would fill the user's log with warnings.
 _OPENING = """\
 #if __cplusplus < 201703L
 #error "cupynn's source needs C++17, which is the default from CuPy 14 on. Give RawModule options=('--std=c++17',)"
 #endif
 #pragma nv_diagnostic push
-#pragma nv_diag_suppress 177, 550"""
+#pragma nv_diag_suppress 68, 177, 550"""
 _CLOSING = "#pragma nv_diagnostic pop"
 
 # What `Kernel` gets from its launch and its options. Embedded code never asks for the size of a block.

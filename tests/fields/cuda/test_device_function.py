@@ -156,7 +156,7 @@ def test_the_usual_model_compiles_without_spills():
     text = field.device_function("f")
     log = compiler_log(text + example_in(text) + kernel_text(CUDA_KERNEL, field), 90)
     assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"} and "warning" not in log
-    assert re.search(r"properties for evaluate\s+0 bytes stack frame", log)
+    assert re.search(r"properties for evaluate\n\D*0 bytes stack frame", log)
 
 
 def two_fields(device="cpu"):
