@@ -28,7 +28,7 @@ def _gpu() -> Cuda:
     return gpu
 
 
-def _reserved_bytes() -> int:
+def reserved_bytes() -> int:
     return _gpu().reserved_bytes() + (sys.modules["torch"].cuda.memory_reserved() if "torch" in sys.modules else 0)
 
 
@@ -45,19 +45,22 @@ def wall_ms(step: Step) -> float:
 
 def peak_mib(row: str) -> float:
     """The most memory that the allocators hold. It needs a process of its own, whose pools start empty."""
-    step, peak = ROWS[row].set_up(), _reserved_bytes()
+    step, peak = ROWS[row].set_up(), reserved_bytes()
     for _ in range(STEPS):
         step()
-        peak = max(peak, _reserved_bytes())
+        peak = max(peak, reserved_bytes())
     return peak / 2**20
 
 
 def kernel_times(row: str) -> dict[str, list[float]]:
     """The microseconds of each launch of a step, by kernel. It needs a `Worker`: the profiler slows later launches."""
+    release_memory()
+    return launch_times(ROWS[row].set_up())
+
+
+def launch_times(step: Step) -> dict[str, list[float]]:
     from torch.profiler import DeviceType, ProfilerActivity, profile
 
-    release_memory()
-    step = ROWS[row].set_up()
     milliseconds_per_step(on_gpu(step))
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         milliseconds_per_step(on_gpu(step))

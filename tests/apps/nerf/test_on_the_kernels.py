@@ -1,0 +1,46 @@
+"""A small radiance field trains in captured steps, and is drawn in rounds as it would be in one."""
+
+import warnings
+from dataclasses import replace
+
+import numpy as np
+
+import cupynn as cn
+from cupynn.apps.nerf import drawing
+from cupynn.apps.nerf.fit import prepare
+from cupynn.apps.nerf.training import CPU_RECIPE
+from cupynn.apps.scene.built_in import built_in_scene
+from cupynn.apps.scene.framing import Framing
+
+TINY = replace(CPU_RECIPE, batch_size=512, levels=2, log2_table_size=8, finest=32, neurons=16, cells=8, steps_across=32)
+
+
+def tiny_training(device, transparent):
+    framing = Framing(np.zeros(3), 1.3, 1 if transparent else 2, np.eye(3)[2], transparent)
+    return prepare(built_in_scene(12, 6), framing, TINY, 1, device)
+
+
+def test_a_captured_step_follows_the_grid_and_fills_its_batch(gpu):
+    training = tiny_training(gpu, transparent=False)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")  # Such as that a step is not captured.
+        losses = training.trainer.fit(12, lambda step: training.schedule(0), progress=False)
+    assert np.isfinite(losses).all() and 16 < float(training.n_rays[0]) < training.most_rays
+    training.model.grid.occupied[...] = False
+    training.trainer.step(0.1)
+    assert float(training.n_rays[0]) == training.most_rays
+
+
+def test_rounds_draw_what_one_march_does(device, monkeypatch):
+    monkeypatch.setattr(drawing, "LEAST_CAPACITY", 256)
+    monkeypatch.setattr(drawing, "ROUNDS", drawing.ROUNDS[:2])
+    training = tiny_training(device, transparent=False)
+    model, cameras = training.model, training.photos.cameras
+    field = model.fields["density"]
+    field.params = np.random.default_rng(0).normal(0, 0.5, field.n_params)
+    painter = drawing.Painter(model)
+    for index in range(3):
+        picture = model.shade(model.march(cameras.rays(index), model.space.step_size, 6000, jitter=False))
+        assert bool(cn.all(picture.complete)) and float(picture.values.std()) > 0.02
+        for actual, expected in zip(painter.draw(cameras, index), picture, strict=False):
+            np.testing.assert_allclose(actual.numpy().reshape(144, -1), expected.numpy(), atol=2 * drawing.STOP)
