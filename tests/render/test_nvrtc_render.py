@@ -16,6 +16,7 @@ class Noting(HostGpu):
 
     def launch_all(self, launches, stream=None):
         self.kernels |= {launch.kernel for launch in launches if launch.kernel.file.startswith("render/")}
+        super().launch_all(launches, stream)
 
 
 @pytest.mark.parametrize("capability", [75, 90])
