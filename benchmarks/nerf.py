@@ -15,6 +15,7 @@ from benchmarks.rows import Step
 from benchmarks.timing import milliseconds_per_step
 from cupynn.apps.nerf.drawing import Painter
 from cupynn.apps.nerf.fit import prepare
+from cupynn.apps.nerf.model import RadianceField
 from cupynn.apps.nerf.scores import score
 from cupynn.apps.nerf.training import GPU_RECIPE, Training
 from cupynn.apps.scene.frames import Frame
@@ -39,21 +40,20 @@ def main() -> None:
         parser.error("the scene has no held-out views")
     print("seconds    PSNR   steps  ms a step  ms a picture    MiB")
     for seconds in options.seconds:
-        training = painter = None
+        training = None
         measure.release_memory()
         training = prepare(scene, framing, GPU_RECIPE, 1, gpu)
         spent, mib, steps = train(training, seconds), measure.reserved_bytes() / 2**20, training.trainer.steps
-        painter = Painter(training.model)
-        psnr, draw = score(painter, views, 1).mean, drawing(painter, views)
+        psnr, draw = score(training.model, views, 1).mean, drawing(training.model, views)
         picture_ms = milliseconds_per_step(measure.on_gpu(draw), 3) / len(views)
         print(
             f"{spent:7.2f} {psnr:7.2f} {steps:7,} {1e3 * spent / steps:10.3f} {picture_ms:13.2f} {mib:6.0f}", flush=True
         )
-    if training and painter and find_spec("torch"):
+    if training and find_spec("torch"):
         print(f"The GPU is busy for {busy_share(training):.0%} of a step.")
         if options.kernels:
             list_launches("step", lambda: training.trainer.step(training.model.space.step_size))
-            list_launches("picture", drawing(painter, views[:1]))
+            list_launches("picture", drawing(training.model, views[:1]))
 
 
 def train(training: Training, seconds: float) -> float:
@@ -65,13 +65,14 @@ def train(training: Training, seconds: float) -> float:
     return stopwatch.seconds
 
 
-def drawing(painter: Painter, views: list[Frame]) -> Step:
-    cameras = painter.model.space.cameras(views, painter.model.device)
+def drawing(model: RadianceField, views: list[Frame]) -> Step:
+    painter = Painter(model, model.space.cameras(views, model.device))
 
     def draw() -> None:
-        for index in range(len(cameras)):
-            painter.draw(cameras, index)
+        for index in range(len(views)):
+            painter.draw(index)
 
+    draw()
     return draw
 
 

@@ -1,14 +1,15 @@
-// Steps along rays, and keeps the steps that fall in occupied cells. A warp tests 32 steps of a ray at a time, since a
-// step's distance follows from its number. The first launch counts each ray's samples, and the second writes them.
-// Both are one kernel, so that they round alike and find the same samples.
-#include "render/samples.cuh"
+// Steps along rays, and keeps the steps that fall in occupied cells. The first launch counts each ray's samples, and
+// the second writes them. Both are one kernel, so that they round alike and find the same samples.
+//
+// Each lane sets up one ray, and skips the empty space at its ends. Teams of lanes then take the rays that are left,
+// and test TEAM steps at a time, since a step's distance follows from its number. A team is a whole warp, unless a ray
+// needs only a few samples.
+//
+// Generated: TEAM.
+#include "generated.cuh"
+#include "render/steps.cuh"
 
-// Lanes set up one ray each, so a warp is done quickly with rays that miss. More would leave too few warps.
-constexpr int WARP_RAYS = 8;
 constexpr float MOST_STEPS = 0x1p22f;  // From the origin. Beyond that, float32 cannot tell steps apart.
-constexpr float LOG2_E = 1.4426950409f;
-
-DEVICE float infinity() { return bit_cast<float>(0x7f800000); }
 
 // An array with a value for each ray, or with one for all; or else a number.
 struct PerRay {
@@ -17,44 +18,6 @@ struct PerRay {
     double number;
 
     DEVICE float get(int64 ray) const { return values ? values[ray * stride] : float(number); }
-};
-
-// Nested grids. Each covers twice the side of the one before, and a point belongs to the smallest that holds it.
-struct Cascades {
-    const bool* occupied;
-    int64 levels, resolution[3];
-    double centre[3], inverse_half_side[3];
-
-    // `point` is from -1 to 1 in the first cascade.
-    DEVICE bool is_occupied(const Vector3& point) const {
-        const float reach = fmaxf(fmaxf(fabs(point[0]), fabs(point[1])), fabs(point[2]));
-        const int level = smaller(larger((bit_cast<int>(reach) >> 23) - 126, 0), int(levels) - 1);
-        const float half_scale = bit_cast<float>((126 - level) << 23);
-        int cell = level;
-        #pragma unroll
-        for (int axis = 0; axis < 3; ++axis) {
-            const int side = resolution[axis], index = floor_to_int(fma(point[axis], half_scale, 0.5f) * side);
-            cell = cell * side + smaller(larger(index, 0), side - 1);
-        }
-        return occupied[cell];
-    }
-};
-
-// A step at distance t is max(least, growth * t) long.
-struct Steps {
-    float least, growth, jitter;
-
-    DEVICE float distance(float number) const {
-        const float place = number + jitter, bend = place * growth - 1;
-        return bend <= 0 ? place * least : least / growth * approximate_exp2(bend * LOG2_E);
-    }
-
-    DEVICE float length(float t) const { return fmaxf(least, growth * t); }
-
-    DEVICE float first_number_from(float t) const {
-        const float ratio = growth * t / least;
-        return ceil((ratio <= 1 ? t / least : (1 + approximate_log2(ratio) / LOG2_E) / growth) - jitter);
-    }
 };
 
 struct Arguments {
@@ -70,47 +33,6 @@ struct Arguments {
     Vector3* unit_directions;
     float* rest;
     int64 writes;
-};
-
-struct Ray {
-    Vector3 origin, direction;
-    Steps steps;
-    int first, end;  // The numbers of its steps inside the grid.
-    int most;        // Of its samples, or LEFT_OUT.
-
-    DEVICE Ray of_lane(int lane) const {
-        return {{shuffle(origin[0], lane), shuffle(origin[1], lane), shuffle(origin[2], lane)},
-                {shuffle(direction[0], lane), shuffle(direction[1], lane), shuffle(direction[2], lane)},
-                {shuffle(steps.least, lane), steps.growth, shuffle(steps.jitter, lane)},
-                shuffle(first, lane), shuffle(end, lane), shuffle(most, lane)};
-    }
-};
-
-// A ray in the coordinates of the first cascade.
-struct GridLine {
-    Vector3 origin, direction;
-
-    DEVICE GridLine(const Cascades& grid, const Ray& ray) {
-        #pragma unroll
-        for (int axis = 0; axis < 3; ++axis) {
-            origin[axis] = (ray.origin[axis] - float(grid.centre[axis])) * float(grid.inverse_half_side[axis]);
-            direction[axis] = ray.direction[axis] * float(grid.inverse_half_side[axis]);
-        }
-    }
-
-    // Narrows a range of distances to where the line is within `reach` of the centre on every axis.
-    DEVICE void clip(float reach, float& near, float& far) const {
-        #pragma unroll
-        for (int axis = 0; axis < 3; ++axis) {
-            if (direction[axis] == 0) {
-                if (fabs(origin[axis]) > reach) far = 0;
-                continue;
-            }
-            const float a = (-reach - origin[axis]) / direction[axis], b = (reach - origin[axis]) / direction[axis];
-            near = fmaxf(near, fminf(a, b));
-            far = fminf(far, fmaxf(a, b));
-        }
-    }
 };
 
 DEVICE bool is_finite(float value) { return fabs(value) < infinity(); }
@@ -136,23 +58,13 @@ DEVICE Ray set_up(const Arguments& args, int64 index) {
     return ray;
 }
 
-// The whole warp calls it. It calls visit(rank, step number, t) in the lane of each sample, and returns their number.
-template <class Visit>
-DEVICE int walk(const Cascades& grid, const Ray& ray, const Visit& visit) {
-    const GridLine line(grid, ray);
-    int found = 0;
-    for (int number = ray.first + lane_id(); number - lane_id() < ray.end && found < ray.most; number += WARP_SIZE) {
-        const float t = ray.steps.distance(number);
-        Vector3 point;
-        #pragma unroll
-        for (int axis = 0; axis < 3; ++axis) point[axis] = fma(t, line.direction[axis], line.origin[axis]);
-        const bool is_hit = number < ray.end && grid.is_occupied(point);
-        const uint32 hits = ballot(is_hit);
-        const int rank = found + count_ones(hits & (1u << lane_id()) - 1);
-        if (is_hit && rank < ray.most) visit(rank, number, t);
-        found += count_ones(hits);
+DEVICE void begin_counting(const Arguments& args, int64 index, Ray& ray) {
+    const GridLine line(args.grid, ray);
+    ray.first = skip_empty_bricks<1>(args.grid, line, ray.steps, ray.first, ray.end);
+    if (TEAM == WARP_SIZE && ray.has_steps()) {  // A ray with few samples seldom gets to its end.
+        ray.end = skip_empty_bricks<-1>(args.grid, line, ray.steps, ray.end - 1, ray.first) + 1;
     }
-    return smaller(found, ray.most);
+    if (!ray.has_steps()) args.wanted[index] = smaller(ray.most, 0);
 }
 
 // The second launch walks only from a ray's first sample to its last.
@@ -160,9 +72,9 @@ DEVICE void begin_writing(const Arguments& args, int64 index, Ray& ray) {
     const int wanted = args.wanted[index], count = args.packing.counts[index];
     #pragma unroll
     for (int axis = 0; axis < 3; ++axis) args.unit_directions[index][axis] = ray.direction[axis];
-    if (count < args.most_samples) args.rest[index] = wanted > count ? args.near.get(index) : infinity();
+    if (wanted > 0) ray.first = args.first_hits[index];
+    if (count < args.most_samples) args.rest[index] = wanted > count ? ray.steps.distance(ray.first - 0.5f) : infinity();
     ray.most = count;
-    if (count) ray.first = args.first_hits[index];
 }
 
 DEVICE void write_sample(const Arguments& args, int64 index, const Ray& ray, int rank, int number, float t) {
@@ -173,24 +85,55 @@ DEVICE void write_sample(const Arguments& args, int64 index, const Ray& ray, int
     if (rank + 1 == args.most_samples) args.rest[index] = ray.steps.distance(number + 0.5f);
 }
 
-KERNEL(march, Arguments, 1) {
-    // A warp's rays are far apart, so that the work is spread out even if only the first rays are active.
-    const auto index_of = [](int lane) { return (global_thread_id() + lane * global_thread_count()) / WARP_SIZE; };
+DEVICE int team_lane() { return lane_id() % TEAM; }
+
+// A bit for each lane of this team. The whole warp calls it.
+DEVICE uint32 team_votes(bool vote) { return ballot(vote) >> (lane_id() - team_lane()) & ~0u >> (WARP_SIZE - TEAM); }
+
+// The whole warp calls it. It calls visit(rank, step number, t) in the lane of each sample, and returns their number.
+template <class Visit>
+DEVICE int walk(const Cascades& grid, const Ray& ray, const Visit& visit) {
+    const GridLine line(grid, ray);
+    int found = 0, number = ray.first + team_lane();
+    const auto goes_on = [&] { return number < ray.end && found < ray.most; };
+    for (; ballot(goes_on()); number += TEAM) {
+        const float t = ray.steps.distance(number);
+        Vector3 point;
+        line.point_at(t, point);
+        const bool is_hit = goes_on() && grid.is_occupied(point);
+        const uint32 hits = team_votes(is_hit);
+        if (!hits) continue;
+        const int rank = found + count_ones(hits & (1u << team_lane()) - 1);
+        if (is_hit && rank < ray.most) visit(rank, number, t);
+        found += count_ones(hits);
+    }
+    return smaller(found, ray.most);
+}
+
+// Long rays are dealt out among the warps, since only the first few may be active. Short ones stay with their
+// neighbours, which skip the same bricks and write next to them.
+DEVICE int64 ray_of_lane(int lane) {
+    const int64 warp = global_thread_id() / WARP_SIZE;
+    return TEAM == WARP_SIZE ? warp + lane * (global_thread_count() / WARP_SIZE) : warp * WARP_SIZE + lane;
+}
+
+KERNEL(march, Arguments, 4) {
     Ray own{{}, {}, {0, float(args.growth), 0}, 0, 0, 0};
-    if (const int64 index = index_of(lane_id()); lane_id() < WARP_RAYS && index < args.packing.rays) {
+    if (const int64 index = ray_of_lane(lane_id()); index < args.packing.rays) {
         own = set_up(args, index);
         if (args.writes) begin_writing(args, index, own);
-        else if (own.first >= own.end) args.wanted[index] = smaller(own.most, 0);
+        else begin_counting(args, index, own);
     }
-    for (uint32 lanes = ballot(own.most > 0 && own.first < own.end); lanes; lanes &= lanes - 1) {
-        const int lane = count_trailing_zeros(lanes);
-        const int64 index = index_of(lane);
-        const Ray ray = own.of_lane(lane);
+    for (uint32 waiting = team_votes(own.has_steps()); ballot(waiting); waiting &= waiting - 1) {
+        const int lane = lane_id() - team_lane() + count_trailing_zeros(waiting) % TEAM;
+        const int64 index = ray_of_lane(lane);
+        Ray ray = own.of_lane(lane);
+        if (!waiting) ray.most = 0;
         const int found = walk(args.grid, ray, [&](int rank, int number, float t) {
             if (args.writes) write_sample(args, index, ray, rank, number, t);
             else if (rank == 0) args.first_hits[index] = number;
         });
-        if (!args.writes && lane_id() == 0) args.wanted[index] = found;
+        if (waiting && !args.writes && team_lane() == 0) args.wanted[index] = found;
     }
     if (args.writes) args.samples.clear_unused(args.packing);
 }

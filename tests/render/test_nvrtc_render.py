@@ -34,6 +34,7 @@ def test_nvrtc_compiles_a_step(capability):
     cn.grad(loss)(cn.ones((9, 3), device=gpu))
     assert {kernel.entry for kernel in gpu.kernels} == {
         "unproject",
+        "bricks",
         "march",
         "pack",
         "visible",

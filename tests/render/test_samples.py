@@ -126,3 +126,16 @@ def test_positions_are_differentiable_in_the_rays():
 def test_a_bad_setting_is_named(name, value):
     with pytest.raises(ValueError, match=name):
         render.march(random_rays(4), random_grid("cpu")[0], **{"step_size": 0.1, "capacity": 9, name: value})
+
+
+@pytest.mark.parametrize(
+    ("resolution", "growth", "max_samples"), [(64, 0, None), ((45, 32, 70), 1 / 200, None), (64, 1 / 200, 8)]
+)
+def test_skipping_empty_space_loses_no_sample(gpu, resolution, growth, max_samples):
+    rays, options = random_rays(200), {"growth": growth, "max_samples": max_samples, "jitter": False}
+    grids = [random_grid(device, 3, resolution, share=0.004)[0] for device in (gpu, "cpu")]
+    ours, twin = (on_host(render.march(rays, grid, 0.006, 5000, **options)) for grid in grids)
+    assert (ours.counts != twin.counts).sum() <= 1 and 50 < (twin.counts > 0).sum() < 150
+    same = ours.counts == twin.counts
+    np.testing.assert_allclose(ours.t[ours.starts][same], twin.t[twin.starts][same], rtol=1e-5)
+    np.testing.assert_allclose(ours.rest[same], twin.rest[same], rtol=1e-5)

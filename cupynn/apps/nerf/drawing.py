@@ -1,25 +1,39 @@
-"""Draws whole pictures of a radiance field."""
+"""Draws whole pictures of a radiance field.
+
+Most rays end within a few samples, so they are marched in rounds, each of which goes on with those that are left.
+"""
 
 from __future__ import annotations
 
-from functools import partial
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import cupynn as cn
 from cupynn import render
+from cupynn.apps.nerf.merging import merged
 from cupynn.apps.nerf.model import RadianceField
+from cupynn.autodiff.capture.arguments import Arguments, Static
+from cupynn.autodiff.capture.replay import Replayer, Wording
+from cupynn.autodiff.lazy import fusion
+from cupynn.common.notices import Notices
+from cupynn.render.cameras import pixel_centres
 from cupynn.runtime.device import Gpu
+from cupynn.runtime.kernel import ceil_div, round_up
 
-STOP = 3e-3  # Of a ray's light. The rest would change a pixel by less than one level in 255.
-GPU_RAYS, CPU_RAYS = 2**20, 2**13  # At a time.
+
+class Round(NamedTuple):
+    most_samples: int  # Of a ray.
+    rows: float  # Of its buffer, for each ray of the tile. A ray that does not fit waits for the next round.
+
+
+STOP = 5e-3  # Of a ray's light. The rest would change a pixel by about one level in 255.
+GPU_TILE, CPU_TILE = 2**20, 2**13  # The most rays at a time.
 LEAST_CAPACITY = 1024
-# Most rays end within a few samples, so they are marched in rounds, each of which goes on with those that are left.
-# A round has the most samples of a ray, and the rows of its buffer for each ray of the picture. A ray that does not fit
-# waits for the next round.
-ROUNDS = (8, 3.0), (8, 2.0), (16, 1.5), (32, 1.0), (256, 1.0)
-LATER_ROUND = 32, 4.0
+FIRST_ROUNDS = Round(8, 3.0), Round(8, 2.0), Round(16, 1.5), Round(32, 1.0), Round(1024, 0.5)
+FOR_MANY_RAYS, FOR_FEW_RAYS = Round(16, 4.0), Round(1024, 0.5)
+FEW_RAYS = 1 / 128  # Of a tile's.
 
 
 class View(NamedTuple):
@@ -31,47 +45,77 @@ class View(NamedTuple):
 
 
 class Painter:
-    def __init__(self, model: RadianceField) -> None:
-        self.model = model
-        self._begin, self._go_on = cn.jit(self._first_rounds), cn.jit(partial(self._round, *LATER_ROUND))
+    """Draws the model as it is now, from some cameras."""
 
-    def draw(self, cameras: render.Cameras, index: int) -> View:
+    def __init__(self, model: RadianceField, cameras: render.Cameras) -> None:
+        self.model, self.cameras, self._field = model, cameras, merged(model)
+        device, pixels = model.device, int(cameras.sizes.prod(1).max())
+        most = GPU_TILE if isinstance(device, Gpu) else CPU_TILE
+        self._tile = tile = round_up(ceil_div(pixels, ceil_div(pixels, most)), 32)
+        # Rounds change these in place, so that their graphs need no arguments.
+        self._view = View(*[cn.zeros((tile, width), device=device) for width in (3, 1, 1)])
+        self._rays = render.Rays(*[cn.zeros((tile, 3), device=device) for _ in range(2)])
+        self._near, self._unfinished = cn.zeros((tile,), device=device), cn.zeros((), "int64", device=device)
+        wording = Wording("round", "round", "", "")
+        self._replayer = (
+            Replayer(device, np.dtype("float32"), None, Notices(), wording) if isinstance(device, Gpu) else None
+        )
+
+    def draw(self, index: int) -> View:
         """Of shape (height, width, ...), on the device."""
-        origins, directions, _ = cameras.rays(index)
-        size = GPU_RAYS if isinstance(self.model.device, Gpu) else CPU_RAYS
-        parts = [
-            self._trace(origins[at : at + size], directions[at : at + size]) for at in range(0, len(origins), size)
-        ]
-        width, height = cameras.sizes[index].tolist()
-        whole = parts[0] if len(parts) == 1 else map(cn.concat, zip(*parts, strict=True))
+        (width, height), tiles = self.cameras.sizes[index].tolist(), []
+        for first in range(0, width * height, self._tile):
+            self._run(Painter._begin, index, first, width, height)
+            while unfinished := int(self._unfinished):
+                self._run(Painter._go_on, Static(unfinished > FEW_RAYS * self._tile, bool))
+            tiles.append([cn.asarray(each[: width * height - first], copy=True) for each in self._view])
+        whole = tiles[0] if len(tiles) == 1 else map(cn.concat, zip(*tiles, strict=True))
         return View(*[each.reshape(height, width, -1) for each in whole])
 
-    def _trace(self, origins: cn.Array, directions: cn.Array) -> View:
-        rays = render.Rays(origins, directions)
-        view, near, goes_on = self._begin(rays)
-        while goes_on:
-            view, near, goes_on = self._go_on(rays, view, near)
-        return view
+    def _run(self, method: Callable[..., None], *args: Any) -> None:
+        """Unlike `jit`, this trusts a graph for ever: recording it again would leave the device idle."""
 
-    def _first_rounds(self, rays: render.Rays) -> tuple[View, cn.Array, cn.Array]:
-        count, device = len(rays.origins), self.model.device
-        view = View(*[cn.zeros((count, width), device=device) for width in (3, 1, 1)])
-        near = cn.full((count,), self.model.space.near, device=device)
-        for most_samples, rows in ROUNDS:
-            view, near, goes_on = self._round(most_samples, rows, rays, view, near)
-        return view, near, goes_on
+        def work(args: list[Any], _: dict[str, Any]) -> None:
+            with fusion.deferred():
+                method(self, *args)
 
-    def _round(
-        self, most_samples: int, rows: float, rays: render.Rays, view: View, near: cn.Array
-    ) -> tuple[View, cn.Array, cn.Array]:
-        capacity = max(round(rows * len(near)), LEAST_CAPACITY)
-        samples = self.model.march(
-            rays, self.model.space.step_size, capacity, near=near, jitter=False, max_samples=most_samples
-        )
-        light, picture = 1 - view.opacity, self.model.shade(samples)
-        view = View(*[so_far + light * more for so_far, more in zip(view, picture[:3], strict=True)])
-        near = cn.where(1 - view.opacity[:, 0] > STOP, samples.rest, np.inf)
-        return view, near, cn.any(near < np.inf)
+        arguments = Arguments(args, {})
+        if self._replayer:
+            self._replayer.run(work, arguments)
+        else:
+            work(*arguments.rebuilt([], arguments.numbers))
+
+    def _begin(self, index: Any, first: Any, width: Any, height: Any) -> None:
+        library = self.cameras._library
+        places = library.arange(self._tile) + first
+        rays = self.cameras.rays(library.zeros((self._tile,), "int64") + index, pixel_centres(library, places, width))
+        self._rays.origins[...], self._rays.directions[...] = rays[:2]
+        self._near[...] = cn.where(places < width * height, self.model.space.near, np.inf)
+        for each in self._view:
+            each[...] = 0
+        self._march(*FIRST_ROUNDS)
+
+    def _go_on(self, are_many: bool) -> None:
+        self._march(FOR_MANY_RAYS if are_many else FOR_FEW_RAYS)
+
+    def _march(self, *rounds: Round) -> None:
+        view, near = self._view, self._near
+        for most_samples, rows in rounds:
+            capacity, step_size = max(round(rows * self._tile), LEAST_CAPACITY), self.model.space.step_size
+            samples = self.model.march(
+                self._rays, step_size, capacity, near=near, jitter=False, max_samples=most_samples
+            )
+            light, picture = 1 - view.opacity, self._shade(samples)
+            view = View(*[so_far + light * more for so_far, more in zip(view, picture[:3], strict=True)])
+            near = cn.where(1 - view.opacity[:, 0] > STOP, samples.rest, np.inf)
+        for kept, new in zip((*self._view, self._near), (*view, near), strict=True):
+            kept[...] = new
+        self._unfinished[...] = cn.sum(self._near < np.inf)
+
+    def _shade(self, samples: render.Samples) -> render.Picture:
+        directions = ((samples.rays.directions + 1) / 2)[samples.ray_indices]
+        outputs = self._field(cn.concat([samples.positions, directions], axis=1), count=samples.count)
+        return render.composite(samples, cn.sigmoid(outputs[:, :3]), density=self.model.activated(outputs[:, 3]))
 
 
 def in_bytes(values: cn.Array) -> np.ndarray:

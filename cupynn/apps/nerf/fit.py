@@ -12,7 +12,6 @@ import numpy as np
 
 from cupynn import render
 from cupynn.apps.files import refusing
-from cupynn.apps.nerf.drawing import Painter
 from cupynn.apps.nerf.scores import SHOWN, resized, score, write_preview
 from cupynn.apps.nerf.training import CPU_RECIPE, GPU_RECIPE, Recipe, Training, new_model, space_of
 from cupynn.apps.nerf.views import RADIANCE, viewing_metadata
@@ -96,9 +95,7 @@ def fit_nerf(
             training.update_grid()
         model.save(run.folder / RADIANCE, viewing_metadata(scene.train, framing, downscale))
         frames = scene.test or scene.train[:SHOWN]
-        scores = score(
-            Painter(model), frames if run.large else frames[:: math.ceil(len(frames) / CPU_SCORED)], downscale
-        )
+        scores = score(model, frames if run.large else frames[:: math.ceil(len(frames) / CPU_SCORED)], downscale)
         write_preview(run.folder / PREVIEW, scores, bool(scene.test), run.losses)
         figures = (
             {"psnr": scores.mean, "psnr_by_view": scores.psnrs} if scene.test else {"psnr": None, "psnr_by_view": {}}

@@ -59,28 +59,30 @@ class Space:
 
 
 class RadianceField:
-    """The first output of one field is the density's logarithm. The other reads all its outputs and a direction."""
+    """One field's first output is the density's logarithm. The other reads its outputs and a direction's harmonics."""
 
     def __init__(self, fields: Fields, space: Space, grid: render.OccupancyGrid) -> None:
         self.fields, self.space, self.grid = fields, space, grid
         field = fields["density"]
         self.device = field.device
+        self.harmonics = cn.SphericalHarmonics(math.isqrt(fields["colour"].n_input_dims - field.n_output_dims))
+        self._encode = cn.Field(3, None, self.harmonics, device=field.device)
         # A network's outputs are padded to 16, so one with a single output has the same parameters, and writes less.
         self._probe = cn.Field._from_config(field._config() | {"n_output_dims": 1}, field.device, field.params)
 
     def density(self, positions: cn.Array, count: cn.Array | None = None) -> cn.Array:
         """No gradient reaches the fields from this."""
-        return self._activated(self._probe(positions, self.fields["density"].params, count=count)[:, 0])
+        return self.activated(self._probe(positions, self.fields["density"].params, count=count)[:, 0])
 
-    def _activated(self, logarithm: cn.Array) -> cn.Array:
+    def activated(self, logarithm: cn.Array) -> cn.Array:
         return cn.exp(cn.minimum(logarithm, _LARGEST_EXPONENT)) / self.space.inner_side
 
-    def shade(self, samples: render.Samples, fields: Fields | None = None) -> render.Picture:
-        fields = fields or self.fields
+    def shade(self, samples: render.Samples, fields: Fields) -> tuple[cn.Array, cn.Array]:
+        """Each sample's density and colour."""
         features = fields["density"](samples.positions, count=samples.count)
-        inputs = cn.concat([features, (samples.directions + 1) / 2], axis=1)
-        colours = fields["colour"](inputs, count=samples.count)
-        return render.composite(samples, colours, density=self._activated(features[:, 0]))
+        harmonics = self._encode((samples.rays.directions + 1) / 2)[samples.ray_indices]  # Once for each ray.
+        colours = fields["colour"](cn.concat([features, harmonics], axis=1), count=samples.count)
+        return self.activated(features[:, 0]), colours
 
     def march(self, rays: render.Rays, step_size: Any, capacity: int, **options: Any) -> render.Samples:
         options = {"near": self.space.near} | options

@@ -12,6 +12,7 @@ import numpy as np
 import cupynn as cn
 from cupynn.apps.figure import PANEL, preview
 from cupynn.apps.nerf.drawing import Painter, in_bytes
+from cupynn.apps.nerf.model import RadianceField
 from cupynn.apps.scene.frames import Frame
 from cupynn.apps.scene.pictures import load_all, scaled_size
 from cupynn.runtime.kernel import ceil_div
@@ -34,12 +35,12 @@ def resized(frames: Sequence[Frame], downscale: float) -> list[Frame]:
     return [frame.with_size(scaled_size(frame.size, downscale)) for frame in frames if frame.size]
 
 
-def score(painter: Painter, frames: Sequence[Frame], downscale: float) -> Scores:
+def score(model: RadianceField, frames: Sequence[Frame], downscale: float) -> Scores:
     """On black, through the pixels' middles, and without masked pixels."""
-    scores, device = Scores(), painter.model.device
-    cameras = painter.model.space.cameras(resized(frames, downscale), device)
+    scores, device = Scores(), model.device
+    painter = Painter(model, model.space.cameras(resized(frames, downscale), device))
     for index, (frame, (picture, mask)) in enumerate(zip(frames, load_all(frames, downscale), strict=True)):
-        stored, colour = cn.asarray(picture, device=device).astype("float32") / 255, painter.draw(cameras, index).colour
+        stored, colour = cn.asarray(picture, device=device).astype("float32") / 255, painter.draw(index).colour
         target = stored[..., :3] * stored[..., 3:]
         squares = cn.mean((cn.clip(cn.nan_to_num(colour), 0, 1) - target) ** 2, axis=2).numpy()
         if mask is None or mask.any():

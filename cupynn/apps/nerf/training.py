@@ -28,20 +28,21 @@ class Recipe:
     harmonics: int
     cells: int  # Along each side of the occupancy grid.
     steps_across: int  # The diagonal of the first cascade.
-    rate: float = 2e-2
+    rate: float = 1.5e-2
     last_rate: float = 1e-4
-    hold: float = 0.3  # The share of the fit before the rate falls.
+    hold: float = 0.5  # The share of the fit before the rate falls.
     marched: float = 6.0  # The capacity of the first buffer, in batches.
     rays: float = 0.5  # The most in a step, in batches.
     coarse_steps: int = 500  # While space is still full, longer steps let a batch hold more rays.
     coarseness: float = 4.0
     huber: float = 0.1
-    distortion: float = 2e-3
+    distortion: float = 5e-3
     stop: float = 1e-4
     threshold: float = 0.01
-    decay: float = 0.8
+    forgetting: float = 4.0
+    damping: float = 1.0
     update_interval: int = 16
-    l2_reg: float = 1e-6
+    l2_reg: float = 0.0
     beta2: float = 0.99
 
 
@@ -52,7 +53,7 @@ GPU_RECIPE = Recipe(
     levels=8,
     level_features=4,
     log2_table_size=19,
-    finest=2048,
+    finest=1024,
     neurons=64,
     colour_layers=2,
     harmonics=4,
@@ -95,11 +96,10 @@ def new_model(space: Space, recipe: Recipe, cameras: render.Cameras) -> Radiance
         log2_hashmap_size=recipe.log2_table_size,
         max_resolution=round(recipe.finest / space.inner_side),
     )
-    inputs = cn.Composite([cn.Identity(n_dims_to_encode=FEATURES), cn.SphericalHarmonics(recipe.harmonics)])
     shader = cn.MLP(recipe.neurons, recipe.colour_layers, output_activation="Sigmoid")
     fields = {
         "density": cn.Field(3, FEATURES, grid, cn.MLP(recipe.neurons, 1), device=device),
-        "colour": cn.Field(FEATURES + 3, 3, inputs, shader, device=device),
+        "colour": cn.Field(FEATURES + recipe.harmonics**2, 3, None, shader, device=device),
     }
     return RadianceField(fields, space, space.grid(recipe.cells, device, cameras))
 
@@ -124,12 +124,20 @@ class Training:
         density = model.density(marched.positions, marched.count)
         samples = render.visible(marched, recipe.batch_size, density=density, stop=recipe.stop)
         self.n_rays[...] = cn.clip(self.n_rays / samples.load, FEWEST_RAYS, self.most_rays)
-        picture = model.shade(samples, fields)
+        density, colours = model.shade(samples, fields)
+        if model.space.growth and recipe.damping:
+            density, colours = self._damped(samples, density[:, None]), self._damped(samples, colours)
+        picture = render.composite(samples, colours, density=density)
         error = abs(picture.values + (1 - picture.opacity) * background - target)
         losses = cn.where(error < recipe.huber, error**2, recipe.huber * (2 * error - recipe.huber))
         if model.space.growth and recipe.distortion:
             losses = losses + recipe.distortion * render.distortion(self._contracted(samples), picture.weights)
         return cn.sum(picture.complete * losses) / (3 * cn.maximum(cn.sum(picture.complete.astype("float32")), 1))
+
+    def _damped(self, samples: render.Samples, values: cn.Array) -> cn.Array:
+        """The same values, with less gradient near the cameras. Rays crowd there, and would grow clouds first."""
+        share = cn.minimum(samples.t[:, None] / (self.recipe.damping * self.model.space.inner_side), 1) ** 2
+        return share * values + (1 - share) * cn.stop_gradient(values)
 
     def _contracted(self, samples: render.Samples) -> render.Samples:
         """With distances from 0 to 1, so that the far background counts no more than what is near."""
@@ -154,6 +162,9 @@ class Training:
     def update_grid(self) -> None:
         """A checkpoint has no grid, and one point often misses a cell's thin surface, so a resumed fit takes more."""
         threshold = self.recipe.threshold / self.model.space.step_size
-        for _ in range(8 if self.trainer.steps and not self.has_grid else 1):
-            self.model.grid.update(self.model.density, threshold, decay=self.recipe.decay)
+        steps = self.trainer.steps
+        # The grid's memory grows: space must clear quickly at first, and thin things must not drop out later.
+        decay = max(0.8, 1 - self.recipe.forgetting * self.recipe.update_interval / max(steps, 1))
+        for _ in range(32 if steps and not self.has_grid else 1):
+            self.model.grid.update(self.model.density, threshold, decay=decay)
         self.has_grid = True

@@ -123,12 +123,12 @@ def _check_no_photograph_is_lost(paths: Sequence[Path]) -> None:
 
 
 def _views(model: models.RadianceField, frames: Sequence[Frame], progress: bool) -> Iterator[View]:
-    cameras, painter = model.space.cameras(frames, model.device), Painter(model)
+    painter = Painter(model, model.space.cameras(frames, model.device))
 
     def views() -> Iterator[View]:
         with progress_bar(len(frames), progress, str, "view") as advance:
             for index in range(len(frames)):
-                yield painter.draw(cameras, index)
+                yield painter.draw(index)
                 advance()
 
     return views()

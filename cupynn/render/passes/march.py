@@ -11,13 +11,16 @@ from cupynn.render.passes import packing
 from cupynn.render.passes.primitive import RAYS, THREADS, Named, Pass, Sizes, Types, contiguous
 from cupynn.runtime.arguments import Struct
 from cupynn.runtime.device import Queue
-from cupynn.runtime.kernel import Kernel, ceil_div
+from cupynn.runtime.kernel import Kernel, constants
 
-WARP_RAYS, MOST_STEPS = 8, 2**22  # As in march.cu.
+BRICKS, MOST_STEPS = 32, 2**22  # As in the kernels.
+FEW_SAMPLES, SMALL_TEAM = 32, 8
+WARPS_TO_FILL = 32  # On each multiprocessor.
 TESTED_AT_ONCE = 2**17  # Steps, by the twin.
 PER_RAY = "step_size", "near", "far", "jitter"
 
-_KERNEL = Kernel("render/march.cu", "march", threads=THREADS)
+_BRICKS = Kernel("render/bricks.cu", "bricks", threads=THREADS)
+_MARCHES = {team: Kernel("render/march.cu", "march", constants(TEAM=team), THREADS) for team in (SMALL_TEAM, 32)}
 _GRID_AXES = "levels", "x", "y", "z"
 
 
@@ -66,23 +69,27 @@ class March(Pass):
         return packing.buffer_types(self.capacity) | by_ray
 
     def scratch_bytes(self, sizes: Sizes) -> int:
-        return packing.block_sum_bytes(sizes) + 8 * sizes[RAYS]
+        return packing.block_sum_bytes(sizes) + 8 * sizes[RAYS] + sizes["levels"] * BRICKS**3
 
     def launch(self, queue: Queue, sizes: Sizes, arrays: Named, scratch: int) -> None:
         rays, wanted = sizes[RAYS], scratch + packing.block_sum_bytes(sizes)
         grid = Struct(
             occupied=arrays["occupied"],
+            occupied_bricks=wanted + 8 * rays,
             levels=sizes["levels"],
             resolution=[sizes[axis] for axis in _GRID_AXES[1:]],
             centre=list(self.centre),
             inverse_half_side=[1 / side for side in self.half_side],
         )
+        queue.launch(_BRICKS, sizes["levels"] * BRICKS**3 // THREADS, grid=grid)
+        team = SMALL_TEAM if self.most_samples <= FEW_SAMPLES else 32
+        threads = max(rays, 32 * min(rays, WARPS_TO_FILL * queue.limits.multiprocessors)) if team == 32 else rays
         for writes in 0, 1:
             if writes:
                 packing.launch_pack(queue, sizes, arrays, self.capacity, scratch, wanted)
             queue.launch(
-                _KERNEL,
-                packing.blocks(32 * ceil_div(rays, WARP_RAYS), self.capacity * writes),
+                _MARCHES[team],
+                packing.blocks(threads, self.capacity * writes),
                 origins=arrays["origins"],
                 directions=arrays["directions"],
                 active=arrays.get("active", 0),
@@ -125,15 +132,16 @@ class March(Pass):
 
         found = np.bincount(rays, minlength=len(origins))
         ranks = packing.rays_and_ranks(found)[1]
-        rest, is_last = np.full(len(origins), np.inf), ranks == self.most_samples - 1
-        rest[rays[is_last]] = steps.distance(numbers[is_last] + 0.5, rays[is_last])
+        before, after = np.full((2, len(origins)), np.inf)
+        for bound, chosen, shift in (before, ranks == 0, -0.5), (after, ranks == self.most_samples - 1, 0.5):
+            bound[rays[chosen]] = steps.distance(numbers[chosen] + shift, rays[chosen])
         rays, numbers = (each[ranks < self.most_samples][: self.capacity] for each in (rays, numbers))
         t = steps.distance(numbers, rays)
         positions = origins[rays] + t[:, None] * directions[rays]
         rows = {"positions": positions, "t": t, "step": np.maximum(least[rays], self.growth * t)}
         wanted = np.where(is_marched, np.minimum(found, self.most_samples), packing.LEFT_OUT)
         buffer = packing.pack(wanted, self.capacity, rows)
-        return buffer | {"unit_directions": directions, "rest": np.where(wanted > buffer["counts"], near, rest)}
+        return buffer | {"unit_directions": directions, "rest": np.where(wanted > buffer["counts"], before, after)}
 
 
 def _clipped(

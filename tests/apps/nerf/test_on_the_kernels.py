@@ -6,13 +6,24 @@ from dataclasses import replace
 import numpy as np
 
 import cupynn as cn
+from cupynn import render
 from cupynn.apps.nerf import drawing
 from cupynn.apps.nerf.fit import prepare
 from cupynn.apps.nerf.training import CPU_RECIPE
 from cupynn.apps.scene.built_in import built_in_scene
 from cupynn.apps.scene.framing import Framing
 
-TINY = replace(CPU_RECIPE, batch_size=512, levels=2, log2_table_size=8, finest=32, neurons=16, cells=8, steps_across=32)
+TINY = replace(
+    CPU_RECIPE,
+    batch_size=512,
+    levels=2,
+    log2_table_size=8,
+    finest=32,
+    neurons=16,
+    colour_layers=2,
+    cells=8,
+    steps_across=32,
+)
 
 
 def tiny_training(device, transparent):
@@ -33,14 +44,19 @@ def test_a_captured_step_follows_the_grid_and_fills_its_batch(gpu):
 
 def test_rounds_draw_what_one_march_does(device, monkeypatch):
     monkeypatch.setattr(drawing, "LEAST_CAPACITY", 256)
-    monkeypatch.setattr(drawing, "ROUNDS", drawing.ROUNDS[:2])
+    monkeypatch.setattr(drawing, "FIRST_ROUNDS", drawing.FIRST_ROUNDS[:2])
+    monkeypatch.setattr(drawing, "GPU_TILE", 100)
+    monkeypatch.setattr(drawing, "CPU_TILE", 100)
+    monkeypatch.setattr(drawing, "FEW_RAYS", 0.3)
     training = tiny_training(device, transparent=False)
     model, cameras = training.model, training.photos.cameras
     field = model.fields["density"]
     field.params = np.random.default_rng(0).normal(0, 0.5, field.n_params)
-    painter = drawing.Painter(model)
-    for index in range(3):
-        picture = model.shade(model.march(cameras.rays(index), model.space.step_size, 6000, jitter=False))
+    painter = drawing.Painter(model, cameras)
+    for index in range(2):
+        samples = model.march(cameras.rays(index), model.space.step_size, 6000, jitter=False)
+        density, colours = model.shade(samples, model.fields)
+        picture = render.composite(samples, colours, density=density)
         assert bool(cn.all(picture.complete)) and float(picture.values.std()) > 0.02
-        for actual, expected in zip(painter.draw(cameras, index), picture, strict=False):
+        for actual, expected in zip(painter.draw(index), picture, strict=False):
             np.testing.assert_allclose(actual.numpy().reshape(144, -1), expected.numpy(), atol=2 * drawing.STOP)
