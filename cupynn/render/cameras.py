@@ -85,7 +85,7 @@ class Cameras:
         self.sizes = sizes.astype(np.int64)
         self._host_lenses = np.concatenate([focal, centre, distortion, fisheye], axis=1).astype(np.float32)
         self._lenses = self._library.convert(self._host_lenses)
-        matrices = self._host_poses()
+        matrices = on_host(self._library.detach(poses) if self._library.is_traced(self.poses) else poses)[:, :3]
         _require("pose", "finite", np.isfinite(matrices))
         _require("pose", "invertible", np.linalg.matrix_rank(matrices[:, :, :3].astype(np.float32)) == 3)
 

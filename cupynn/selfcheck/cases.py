@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 import cupynn as cn
+from cupynn import render
 from cupynn.autodiff.lazy.fusion import deferred
 from cupynn.fields.calculus.numbers import REAL, Algebra
 from cupynn.fields.cuda.mlp.paths import Path
@@ -90,6 +91,33 @@ def _sorts_and_factors(device: Device) -> Named:
     return {name: array.numpy() for name, array in found.items()}
 
 
+def _rendering(device: Device) -> Named:
+    """The density is zero near the empty cells, so it does not matter where rounding puts a step on their walls."""
+    rng, grid = np.random.default_rng(0), render.OccupancyGrid((-0.5, 0.5), 20, 2, device=device)
+    distances = np.linalg.norm(np.indices((20, 20, 20)) - 9.5, axis=0) / 20
+    grid.occupied[...] = cn.asarray(np.stack([distances < 0.6, distances < 0.35]), device=device)
+    pose = np.eye(4)[:3] + np.outer([0.1, 0, 2], [0, 0, 0, 1])
+    rays = render.Cameras([pose], (9, 7), 12.0, distortion=(-0.1, 0, 0, 0, 0.01, 0), device=device).rays(0)
+    field = cn.Field(3, 3, None, _mlp(16, 1), "float32", device=device)
+    field.params = passes.random_params(field._model, rng)
+
+    def density(samples: render.Samples) -> cn.Array:
+        return 150 * cn.maximum(0.5 - cn.linalg.norm(samples.positions, axis=1), 0)
+
+    marched = render.march(rays, grid, 0.01, 5001, growth=1 / 150, jitter=False)
+    samples = render.visible(marched, 4001, density=density(marched), stop=1e-7)
+
+    def loss(params: cn.Array) -> cn.Array:
+        values = field(samples.positions, params, count=samples.count)
+        picture = render.composite(samples, values, density=density(samples) * cn.exp(values[:, 0] ** 2), stop=0)
+        return cn.sum(picture.values**2 + picture.depth + render.distortion(samples, picture.weights))
+
+    few = render.march(
+        rays, render.OccupancyGrid((-1, 1), 1, device=device), 0.1, 501, near=1.5, jitter=False, max_samples=5
+    )
+    return {"gradient": cn.grad(loss)(field.params).numpy(), "first samples": few.positions.numpy()}
+
+
 def _training(name: str, optimizer: optimizers.Optimizer, encoding: EncodingLike = None) -> Case:
     """An encoding is trained alone, and otherwise a network. Most of the steps are replays of a graph."""
 
@@ -137,6 +165,7 @@ CASES = (
     _field("eikonal, planes + GELU", 3, cn.Planes((5, 9), 4), _mlp(32, 1, "GELU"), algebra=EIKONAL),
     Case("arrays and random numbers", _arrays, TOLERANCES["float32"]),
     Case("sorting and linear algebra", _sorts_and_factors, TOLERANCES["float32"]),
+    Case("volume rendering", _rendering, TOLERANCES["float32"]),
     _training("Adam on a grid", optimizers.EMA(optimizers.Adam(1e-2)), GRID),
     _training("Shampoo", optimizers.Lookahead(optimizers.Shampoo(1e-2), n_steps=4)),
     _training("Novograd and SGD", optimizers.Average(optimizers.Batched(_SPLIT, 2), 3)),

@@ -61,7 +61,7 @@ GPU_RECIPE = Recipe(
     steps_across=1024,
 )
 CPU_RECIPE = Recipe(
-    steps=1000,
+    steps=800,
     batch_size=2**13,
     most_pixels=2**22,
     levels=4,
