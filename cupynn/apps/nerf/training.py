@@ -12,12 +12,18 @@ from cupynn.apps.scene.framing import Framing
 
 FEATURES = 16  # That the density field hands to the colour field.
 FEWEST_RAYS = 16
+RATE, LAST_RATE, HELD_SHARE, L2_REG = 1.5e-2, 1e-4, 0.5, 2e-8  # The rate falls after that share of the fit.
+DISTORTION = 5e-3  # The weight of that loss, in a scene with a background.
+UPDATE_INTERVAL = 16  # Steps, for each of the occupancy grid's first three cascades.
+FORGETTING = 4  # With one cascade, a cell's old value falls as the number of steps to the power of minus this.
 
 
 @dataclass(frozen=True)
 class Recipe:
     steps: int
     batch_size: int  # Samples that a step trains on.
+    marched: float  # Samples that it may look at first, in batches.
+    rays: float  # The most in a step, in batches.
     most_pixels: int  # Of all the photographs. More are scaled down, unless the user chooses the factor.
     levels: int
     level_features: int
@@ -27,28 +33,18 @@ class Recipe:
     colour_layers: int
     harmonics: int
     cells: int  # Along each side of the occupancy grid.
+    threshold: float  # The alpha of a step, above which its cell is occupied.
+    stop: float
     steps_across: int  # The diagonal of the first cascade.
-    rate: float = 1.5e-2
-    last_rate: float = 1e-4
-    hold: float = 0.5  # The share of the fit before the rate falls.
-    marched: float = 6.0  # The capacity of the first buffer, in batches.
-    rays: float = 0.5  # The most in a step, in batches.
-    coarse_steps: int = 500  # While space is still full, longer steps let a batch hold more rays.
-    coarseness: float = 4.0
-    huber: float = 0.1
-    distortion: float = 5e-3
-    stop: float = 1e-4
-    threshold: float = 0.01
-    forgetting: float = 4.0
-    damping: float = 1.0
-    update_interval: int = 16
-    l2_reg: float = 0.0
-    beta2: float = 0.99
+    coarseness: float  # While space is still full, steps that are so many times longer let a batch hold more rays.
+    coarse_steps: int  # Of the training, over which they shrink.
 
 
 GPU_RECIPE = Recipe(
     steps=10_000,
     batch_size=2**18,
+    marched=6,
+    rays=0.5,
     most_pixels=2**29,
     levels=8,
     level_features=4,
@@ -58,11 +54,17 @@ GPU_RECIPE = Recipe(
     colour_layers=2,
     harmonics=4,
     cells=128,
+    threshold=0.01,
+    stop=1e-4,
     steps_across=1024,
+    coarseness=4,
+    coarse_steps=500,
 )
 CPU_RECIPE = Recipe(
     steps=800,
     batch_size=2**13,
+    marched=3,
+    rays=0.25,
     most_pixels=2**22,
     levels=4,
     level_features=4,
@@ -72,13 +74,11 @@ CPU_RECIPE = Recipe(
     colour_layers=1,
     harmonics=2,
     cells=32,
-    steps_across=128,
-    marched=3.0,
-    rays=0.25,
-    coarse_steps=200,
-    coarseness=2.0,
     threshold=0.05,
     stop=1e-2,
+    steps_across=128,
+    coarseness=2,
+    coarse_steps=200,
 )
 
 
@@ -110,7 +110,7 @@ class Training:
         self.most_rays = max(round(recipe.rays * recipe.batch_size), FEWEST_RAYS)
         # It stays on the device, where each step scales it so that the next one's samples fill the batch.
         self.n_rays = cn.full((1,), float(FEWEST_RAYS), device=model.device)
-        optimizer = cn.Adam(recipe.rate, beta2=recipe.beta2, epsilon=1e-15, l2_reg=recipe.l2_reg)
+        optimizer = cn.Adam(RATE, beta2=0.99, epsilon=1e-15, l2_reg=L2_REG)
         # The model does not need float32, and compiling for the comparison would take longer than a short fit.
         self.trainer = cn.Trainer(model.fields, self._loss, optimizer, widen=False)
         self.has_grid, self._next_update, self._step_size = False, 0, model.space.step_size
@@ -125,18 +125,17 @@ class Training:
         samples = render.visible(marched, recipe.batch_size, density=density, stop=recipe.stop)
         self.n_rays[...] = cn.clip(self.n_rays / samples.load, FEWEST_RAYS, self.most_rays)
         density, colours = model.shade(samples, fields)
-        if model.space.growth and recipe.damping:
+        if model.space.growth:
             density, colours = self._damped(samples, density[:, None]), self._damped(samples, colours)
         picture = render.composite(samples, colours, density=density)
-        error = abs(picture.values + (1 - picture.opacity) * background - target)
-        losses = cn.where(error < recipe.huber, error**2, recipe.huber * (2 * error - recipe.huber))
-        if model.space.growth and recipe.distortion:
-            losses = losses + recipe.distortion * render.distortion(self._contracted(samples), picture.weights)
+        losses = (picture.values + (1 - picture.opacity) * background - target) ** 2
+        if model.space.growth:
+            losses = losses + DISTORTION * render.distortion(self._contracted(samples), picture.weights)
         return cn.sum(picture.complete * losses) / (3 * cn.maximum(cn.sum(picture.complete.astype("float32")), 1))
 
     def _damped(self, samples: render.Samples, values: cn.Array) -> cn.Array:
         """The same values, with less gradient near the cameras. Rays crowd there, and would grow clouds first."""
-        share = cn.minimum(samples.t[:, None] / (self.recipe.damping * self.model.space.inner_side), 1) ** 2
+        share = cn.minimum(samples.t[:, None] / self.model.space.inner_side, 1) ** 2
         return share * values + (1 - share) * cn.stop_gradient(values)
 
     def _contracted(self, samples: render.Samples) -> render.Samples:
@@ -150,12 +149,10 @@ class Training:
         if steps >= self._next_update:
             coarseness = recipe.coarseness ** max(0.0, 1 - steps / recipe.coarse_steps)
             self._step_size = self.model.space.step_size * coarseness
-            fall = max(0.0, share - recipe.hold) / (1 - recipe.hold)
-            self.trainer.learning_rate = (
-                recipe.last_rate + (recipe.rate - recipe.last_rate) * (1 + math.cos(math.pi * fall)) / 2
-            )
+            fall = max(0.0, share - HELD_SHARE) / (1 - HELD_SHARE)
+            self.trainer.learning_rate = LAST_RATE + (RATE - LAST_RATE) * (1 + math.cos(math.pi * fall)) / 2
             self.update_grid()
-            most = recipe.update_interval * min(self.model.space.levels, 3)
+            most = UPDATE_INTERVAL * min(self.model.space.levels, 3)
             self._next_update = steps + min(max(steps // 8, 4), most)
         return (self._step_size,)
 
@@ -164,7 +161,7 @@ class Training:
         threshold = self.recipe.threshold / self.model.space.step_size
         steps = self.trainer.steps
         # The grid's memory grows: space must clear quickly at first, and thin things must not drop out later.
-        decay = max(0.8, 1 - self.recipe.forgetting * self.recipe.update_interval / max(steps, 1))
+        decay = max(0.8, 1 - FORGETTING * UPDATE_INTERVAL / max(steps, 1))
         for _ in range(32 if steps and not self.has_grid else 1):
             self.model.grid.update(self.model.density, threshold, decay=decay)
         self.has_grid = True
