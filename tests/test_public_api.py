@@ -14,6 +14,7 @@ import torch
 
 import cupynn as cn
 import cupynn.apps
+import cupynn.render
 import cupynn.tinycudann
 import cupynn.torch
 from cupynn.cli import main
@@ -21,7 +22,7 @@ from cupynn.cli import main
 MODULES = {
     "cupynn": cn,
     **{f"cupynn.{name}": getattr(cn, name) for name in ("linalg", "random", "losses", "optimizers")},
-    **{module.__name__: module for module in (cupynn.torch, cupynn.tinycudann, cupynn.apps)},
+    **{module.__name__: module for module in (cupynn.torch, cupynn.tinycudann, cupynn.apps, cupynn.render)},
 }
 # Listed without a signature: types that users do not call, and second names.
 BARE = {"cupynn.Array", "cupynn.optimizers.Optimizer", "cupynn.Adam"}
@@ -87,7 +88,11 @@ def commands(path, command):
 def test_the_page_lists_exactly_the_public_surface():
     network = cn.MLP(16, 1)
     field = cn.Field(2, 1, network=network, device="cpu")
+    cameras = cupynn.render.Cameras(torch.eye(4)[None], (1, 1), 1.0)
     instances = {
+        "cupynn.render.Cameras": cameras,
+        "cupynn.render.Photos": cupynn.render.Photos(cameras, torch.ones(1, 1, 1, 3)),
+        "cupynn.render.OccupancyGrid": cupynn.render.OccupancyGrid((0, 1), 1, device="cpu"),
         "cupynn.Field": field,
         "cupynn.Array": field.params,
         "cupynn.Trainer": cn.Trainer(field, "L2"),

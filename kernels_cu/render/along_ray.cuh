@@ -54,7 +54,7 @@ struct RaySpan {
     }
 };
 
-// A value that each sample in turn replaces with term + factor * value. It never divides by a factor, which may be zero.
+// A value that each sample in turn replaces with term + factor * value. Nothing is divided by a factor.
 struct Recurrence {
     Number value;
 

@@ -16,7 +16,8 @@ KERNEL(bricks, Arguments, 1) {
     bool is_occupied = false;
     for (int x = first[0]; x < end[0]; ++x) {
         for (int y = first[1]; y < end[1]; ++y) {
-            const bool* row = grid.occupied + ((rest * grid.resolution[0] + x) * grid.resolution[1] + y) * grid.resolution[2];
+            const int64 line = (rest * grid.resolution[0] + x) * grid.resolution[1] + y;
+            const bool* row = grid.occupied + line * grid.resolution[2];
             #pragma unroll 4
             for (int z = first[2]; z < end[2]; ++z) is_occupied |= row[z];
         }

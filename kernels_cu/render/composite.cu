@@ -83,7 +83,8 @@ struct Compositor {
             if (!has_row) return;
             args.dx.put(row, FROM_DENSITY ? dalpha * sample.passed * Real(args.step[row]) : dalpha);
             for (int c = 0; DVALUES && c < CHANNELS; ++c) {
-                args.dvalues.put(row * CHANNELS + c, transmittance * sample.alpha * args.g_blend.get(span.ray * CHANNELS + c));
+                const Number g_blend = args.g_blend.get(span.ray * CHANNELS + c);
+                args.dvalues.put(row * CHANNELS + c, transmittance * sample.alpha * g_blend);
             }
         });
     }

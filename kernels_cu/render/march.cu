@@ -73,7 +73,8 @@ DEVICE void begin_writing(const Arguments& args, int64 index, Ray& ray) {
     #pragma unroll
     for (int axis = 0; axis < 3; ++axis) args.unit_directions[index][axis] = ray.direction[axis];
     if (wanted > 0) ray.first = args.first_hits[index];
-    if (count < args.most_samples) args.rest[index] = wanted > count ? ray.steps.distance(ray.first - 0.5f) : infinity();
+    const float rest = wanted > count ? ray.steps.distance(ray.first - 0.5f) : infinity();
+    if (count < args.most_samples) args.rest[index] = rest;  // Otherwise the lane of its last sample writes that.
     ray.most = count;
 }
 

@@ -22,7 +22,8 @@ DEVICE void count_visible(const Arguments& args) {
     for (int rank = ray_lane(); ballot(goes_on(rank)); rank += RAY_LANES) {
         const bool has_row = goes_on(rank);
         const int64 row = span.start + rank;
-        const Absorption sample = has_row ? Absorption::of(Number::constant(args.x[row]), args.given.step[row]) : Absorption{};
+        const Absorption sample =
+            has_row ? Absorption::of(Number::constant(args.x[row]), args.given.step[row]) : Absorption{};
         const Real transmittance = light.advance<false>(sample.passed)[0];
         visible += has_row && !(transmittance < Real(args.stop));
     }
