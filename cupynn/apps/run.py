@@ -107,10 +107,13 @@ class Run:
                 raise ValueError("a newer version of cupynn wrote this checkpoint; upgrade cupynn")
             if saved.get("input_sha256") != self._digest:
                 raise ValueError(f"this is the checkpoint of another input: {saved.get('input') or 'the built-in one'}")
-            if not (self.steps or self.seconds):
+            if not (is_limit_new := bool(self.steps or self.seconds)):
                 self.steps = _check_steps("its steps", saved.get("steps"))
                 self.seconds = checks.optional(checks.positive)("its seconds", saved.get("seconds"))
             self._spent = checks.real("its spent", saved.get("spent", 0))
+            if is_limit_new and self.seconds and self.seconds <= self._spent:
+                asked = f"the {self.seconds:g} s that were asked for are the total"
+                raise ValueError(f"it has already trained for {self._spent:.3g} s, and {asked}")
             self.batch_size = self.batch_size or _check_batch_size("its batch_size", saved.get("batch_size"))
             self.large = checks.boolean("its large", saved.get("large"))
             try:

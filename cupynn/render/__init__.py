@@ -1,4 +1,4 @@
-"""Volume rendering, for our arrays and for tensors. No call makes the host wait, so a whole step can be one graph."""
+"""Volume rendering, for our arrays and for tensors. Only constructors make the host wait, so a step is one graph."""
 
 from cupynn.render.cameras import Cameras, Rays
 from cupynn.render.compositing import Picture, composite, distortion

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 import cupynn.autodiff as ad
-from cupynn.autodiff import primitives
+from cupynn.autodiff import primitives, tape
 from cupynn.render.passes.primitive import RENDERING, Named, Pass
 from cupynn.runtime.device import Device, Shape
 
@@ -35,6 +35,18 @@ class Library(ABC):
     @abstractmethod
     def is_traced(self, array: Any) -> bool:
         """Whether a derivative in it may be asked for."""
+
+    @abstractmethod
+    def wants_gradient(self, value: Any) -> bool:
+        """Whether one surely is."""
+
+    def is_readable(self) -> bool:
+        """Whether the host may read arrays now."""
+        return True
+
+    def require_constant(self, name: str, value: Any) -> None:
+        if self.wants_gradient(value):
+            raise TypeError(f"rendering has no derivative in {name}; detach it, or pass it through stop_gradient")
 
     @abstractmethod
     def uniform(self, shape: Shape) -> Any: ...
@@ -69,6 +81,11 @@ class ArrayLibrary(Library):
 
     def is_traced(self, array: Any) -> bool:
         return array.traced
+
+    def wants_gradient(self, value: Any) -> bool:
+        while isinstance(value, tape.Tracer) and not isinstance(value.trace, tape.DerivativeTrace):
+            value = value.value
+        return isinstance(value, tape.Tracer)
 
     def uniform(self, shape: Shape) -> Any:
         return ad.random.uniform(size=shape, device=self.device)

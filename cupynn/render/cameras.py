@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cupynn.autodiff.array import Array
 from cupynn.common import checks
 from cupynn.render.array_library import Library
-from cupynn.render.library import library_of, on_host, require_shape
+from cupynn.render.library import is_tensor, library_of, on_host, require_shape
 from cupynn.render.passes.unproject import Unproject, local_directions
 
 MOST_SIDE = 2**16  # Pixels.
@@ -85,9 +86,10 @@ class Cameras:
         self.sizes = sizes.astype(np.int64)
         self._host_lenses = np.concatenate([focal, centre, distortion, fisheye], axis=1).astype(np.float32)
         self._lenses = self._library.convert(self._host_lenses)
-        matrices = on_host(self._library.detach(poses) if self._library.is_traced(self.poses) else poses)[:, :3]
-        _require("pose", "finite", np.isfinite(matrices))
-        _require("pose", "invertible", np.linalg.matrix_rank(matrices[:, :, :3].astype(np.float32)) == 3)
+        if self._library.is_readable():
+            matrices = on_host(self._library.detach(poses) if self._library.is_traced(self.poses) else poses)[:, :3]
+            _require("pose", "finite", np.isfinite(matrices))
+            _require("pose", "invertible", np.linalg.matrix_rank(matrices[:, :, :3].astype(np.float32)) == 3)
 
     def __len__(self) -> int:
         return len(self.sizes)
@@ -132,6 +134,7 @@ class Cameras:
             width, height = map(int, self.sizes[index])
             pixels = pixel_centres(library, library.arange(width * height), width)
         pixels = library.convert(pixels, "float32")
+        library.require_constant("pixels", pixels)
         require_shape("pixels", pixels, ("R", 2))
         indices = library.zeros((len(pixels),), "int64") + index if is_one else library.convert(index)
         require_shape("camera indices", indices, (len(pixels),))
@@ -172,6 +175,8 @@ def _checked_poses(library: Library, poses: Any, count: int | str) -> Any:
 
 
 def _for_each(name: str, values: Any, count: int, width: int, may_be_one: bool = False) -> np.ndarray:
+    if is_tensor(values) or isinstance(values, Array):
+        library_of(values).require_constant(f"a camera's {name}", values)
     array = on_host(values).astype(np.float64)
     shapes: list[tuple[int, ...]] = [(width,), (count, width), *[(), (count, 1)] * may_be_one]
     require_shape(name, array[0] if array.shape == (1, width) else array, *shapes)

@@ -74,7 +74,8 @@ def distortion(samples: Samples, weights: Any) -> Any:
     It is the distortion loss of Mip-NeRF 360: the sum of w_i w_j |t_i - t_j| over all pairs, and of w_i² step_i / 3.
 
     Args:
-        samples: `Samples` with N rows. For another measure of distance, pass `samples._replace(t=..., step=...)`.
+        samples: `Samples` with N rows. For another measure of distance, which must only rise or only fall along a ray,
+            pass `samples._replace(t=..., step=...)`.
         weights: Of shape (N,), from `composite`. The result is differentiable in them.
 
     Returns:
@@ -97,4 +98,6 @@ def _float_type(library: Library, *arrays: Any) -> str:
 
 
 def _constants(library: Library, samples: Samples) -> Named:
+    for name in "t", "step":
+        library.require_constant(f"the samples' {name}", getattr(samples, name))
     return {name: library.detach(library.convert(getattr(samples, name))) for name in CONSTANTS}

@@ -43,7 +43,12 @@ class Photos:
         starts = ends - cameras.sizes.prod(1)
         self._pixels = library.zeros((int(ends[-1]), 4), "uint8")
         self._starts, self._ends, self._widths = map(library.convert, (starts, ends, cameras.sizes[:, 0].copy()))
-        pictures, masks, missing = iter(pictures), repeat(None) if masks is None else iter(masks), object()
+        pictures, masks, missing = (
+            iter(pictures),
+            repeat(None, len(cameras)) if masks is None else iter(masks),
+            object(),
+        )
+        has_pixels = False
         for index, (width, height) in enumerate(cameras.sizes.tolist()):
             picture, mask = next(pictures, missing), next(masks, missing)
             if picture is missing or mask is missing:
@@ -51,8 +56,12 @@ class Photos:
                 raise ValueError(f"expected {len(cameras)} {kind}, one for each camera, got {index}")
             stored = _stored(index, on_host(picture), None if mask is None else on_host(mask), width, height)
             self._pixels[int(starts[index]) : int(ends[index])] = library.convert(stored.reshape(-1, 4))
-        if next(pictures, missing) is not missing:
-            raise ValueError(f"expected {len(cameras)} pictures, one for each camera, got more")
+            has_pixels = has_pixels or mask is None or bool(on_host(mask).any())
+        for kind, rest in ("pictures", pictures), ("masks", masks):
+            if next(rest, missing) is not missing:
+                raise ValueError(f"expected {len(cameras)} {kind}, one for each camera, got more")
+        if not has_pixels:
+            raise ValueError("the masks leave no pixel to train on; black, or false, marks those to ignore")
 
     def sample(self, n_rays: int, *, count: Any = None, background: Any = None, poses: Any = None) -> tuple[Rays, Any]:
         """Draws pixels at random from all the pictures, on the device and with the library's default generator.

@@ -25,7 +25,8 @@ _check_capacity = checks.integer(1, 2**30)
 class Samples(NamedTuple):
     """A buffer of N rows, of which the first `count` are samples on R rays. `march` and `visible` make one.
 
-    The samples of a ray are consecutive, from near to far. The rows past the count hold zeros.
+    The samples of a ray are consecutive, from near to far. The rows past the count hold zeros. `_replace` can
+    change `positions`, `t` and `step`.
 
     Attributes:
         positions: Of shape (N, 3), and differentiable in the rays.
@@ -39,6 +40,7 @@ class Samples(NamedTuple):
             it to fill the buffer in the next step. After `visible`, it is that of the fuller of the two buffers.
         rays: The `Rays`, with directions of length 1.
         rest: For each ray, the `near` from which another `march` would go on. It is infinite if the ray is finished.
+            After `visible` it is None.
 
     Example:
         >>> from cupynn import render
@@ -68,6 +70,18 @@ class Samples(NamedTuple):
     def directions(self) -> Any:
         """The unit direction of each sample's ray, of shape (N, 3)."""
         return _of_ray(library_of(self.t), self, self.rays.directions)
+
+
+def _replace(samples: Samples, /, **changes: Any) -> Samples:
+    """The other members say where the kernels read and write, and must agree with each other."""
+    for name, value in changes.items():
+        if name not in ("positions", "t", "step"):
+            raise ValueError(f"only the positions, t and step of Samples can be replaced, not {name}")
+        require_shape(name, value, tuple(getattr(samples, name).shape))
+    return Samples(**samples._asdict() | changes)
+
+
+Samples._replace = _replace  # type: ignore[method-assign, assignment]
 
 
 def march(
@@ -130,9 +144,15 @@ def march(
     outputs = library.run(request, arrays)
     unit = outputs.pop("unit_directions")
     if library.is_traced(rays.directions):
-        usable = library.xp.where((unit != 0).any(1)[:, None], rays.directions, 1)
+        wide = library.convert(rays.directions, "float64" if library.dtype(rays.directions) == "float64" else "float32")
+        usable = library.xp.where((unit != 0).any(1)[:, None], wide, 1)
         unit = usable / library.xp.sqrt((usable * usable).sum(1))[:, None]
-    return _following_rays(library, Samples(**outputs, rays=rays._replace(directions=unit)))
+    samples = Samples(**outputs, rays=rays._replace(directions=unit))
+    if not (library.is_traced(rays.origins) or library.is_traced(unit)):
+        return samples
+    # The kernels' positions are constants.
+    origins = _of_ray(library, samples, rays.origins)
+    return samples._replace(positions=origins + samples.t[:, None] * samples.directions)
 
 
 def visible(samples: Samples, capacity: int, *, density: Any = None, alpha: Any = None, stop: float = STOP) -> Samples:
@@ -157,7 +177,14 @@ def visible(samples: Samples, capacity: int, *, density: Any = None, alpha: Any 
     library, x = absorbing(samples, density, alpha)
     request = Visible(_check_capacity("capacity", capacity), alpha is None, checked_stop(stop))
     outputs = library.run(request, {"x": x} | {f"given_{name}": value for name, value in samples._asdict().items()})
-    return _following_rays(library, samples._replace(**outputs))
+    kept, traced = Samples(**outputs, rays=samples.rays, rest=None), {}
+    for name in "positions", "t", "step":
+        given = library.convert(getattr(samples, name))
+        if library.is_traced(given) and len(kept.starts):  # The kernels' copies are constants.
+            rows = library.arange(len(kept.t)) + (library.convert(samples.starts) - kept.starts)[kept.ray_indices]
+            used = kept.used if given.ndim == 1 else kept.used[:, None]
+            traced[name] = library.xp.where(used, given[library.xp.where(kept.used, rows, 0)], 0)
+    return kept._replace(**traced)
 
 
 def absorbing(samples: Samples, density: Any, alpha: Any, *others: Any) -> tuple[Library, Any]:
@@ -216,11 +243,3 @@ def _of_ray(library: Library, samples: Samples, values: Any) -> Any:
     if not len(values):
         return library.zeros((len(samples.t), 3), "float32")
     return library.xp.where(samples.used[:, None], values[samples.ray_indices], 0)
-
-
-def _following_rays(library: Library, samples: Samples) -> Samples:
-    """The kernels' positions are constants, so those of traced rays are computed again."""
-    origins, directions, _ = samples.rays
-    if not (library.is_traced(origins) or library.is_traced(directions)):
-        return samples
-    return samples._replace(positions=_of_ray(library, samples, origins) + samples.t[:, None] * samples.directions)

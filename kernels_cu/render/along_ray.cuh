@@ -39,8 +39,9 @@ struct RaySpan {
     int start, count;
 
     DEVICE explicit RaySpan(const Packing& packing) : exists(ray < packing.rays) {
-        start = exists ? packing.starts[ray] : 0;
-        count = exists ? packing.counts[ray] : 0;
+        const int rows = packing.capacity;  // Whatever a user has written in these arrays, a ray stays in the buffer.
+        start = exists ? smaller(larger(packing.starts[ray], 0), rows) : 0;
+        count = exists ? smaller(packing.counts[ray], rows - start) : 0;
     }
 
     DEVICE bool writes() const { return exists && ray_lane() == 0; }

@@ -16,8 +16,9 @@ struct Arguments {
 
 KERNEL(distortion, Arguments, 1) {
     const RaySpan span(args.packing);
-    // From the ray's first sample, so that the differences of the sums keep their digits.
-    const auto distance = [&](int64 row) { return Real(args.t[row]) - Real(args.t[span.start]); };
+    // From the ray's first sample, so that the differences of the sums keep their digits. A measure such as
+    // disparity falls along the ray.
+    const auto distance = [&](int64 row) { return fabs(Real(args.t[row]) - Real(args.t[span.start])); };
     Number mass = {}, moment = {}, loss = {};
     span.for_each_row([&](int64 row, bool has_row) {
         if (has_row) mass += args.weights.get(row), moment += args.weights.get(row) * distance(row);

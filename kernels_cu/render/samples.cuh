@@ -15,7 +15,8 @@ struct Packing {
     // The whole grid shares the rows past the count.
     template <class Visit>
     DEVICE void for_each_unused_row(const Visit& visit) const {
-        for (int64 row = *count + global_thread_id(); row < capacity; row += global_thread_count()) visit(row);
+        const int64 first = larger(*count, 0) + global_thread_id();
+        for (int64 row = first; row < capacity; row += global_thread_count()) visit(row);
     }
 };
 

@@ -17,17 +17,15 @@ struct Arguments {
 DEVICE void count_visible(const Arguments& args) {
     const RaySpan span(args.given_packing);
     Recurrence light{Number::constant(1)};
-    int visible = 0;
-    const auto goes_on = [&](int rank) { return rank < span.count && !(light.value[0] < Real(args.stop)); };
-    for (int rank = ray_lane(); ballot(goes_on(rank)); rank += RAY_LANES) {
-        const bool has_row = goes_on(rank);
+    int visible = span.count;  // The rank of the first sample in the dark.
+    for (int rank = ray_lane(); ballot(rank < visible); rank += RAY_LANES) {
         const int64 row = span.start + rank;
         const Absorption sample =
-            has_row ? Absorption::of(Number::constant(args.x[row]), args.given.step[row]) : Absorption{};
-        const Real transmittance = light.advance<false>(sample.passed)[0];
-        visible += has_row && !(transmittance < Real(args.stop));
+            rank < visible ? Absorption::of(Number::constant(args.x[row]), args.given.step[row]) : Absorption{};
+        const bool is_dark = light.advance<false>(sample.passed)[0] < Real(args.stop);
+        const uint32 dark = ballot(is_dark) >> (lane_id() - ray_lane()) & (1 << RAY_LANES) - 1;
+        if (dark) visible = smaller(visible, rank - ray_lane() + count_trailing_zeros(dark));
     }
-    visible = sum_across<RAY_LANES>(visible);
     if (span.writes()) args.wanted[span.ray] = args.given_complete[span.ray] ? visible : LEFT_OUT;
 }
 

@@ -26,7 +26,9 @@ def random_rays(count):
 
 
 def on_host(samples):
-    return render.Samples(*[each if isinstance(each, render.Rays) else cn.asarray(each).numpy() for each in samples])
+    return render.Samples(
+        *[each if isinstance(each, render.Rays | None) else cn.asarray(each).numpy() for each in samples]
+    )
 
 
 def by_ray(samples, values):

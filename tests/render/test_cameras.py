@@ -111,3 +111,22 @@ def test_a_bad_camera_is_named(change, message):
 def test_bad_pictures_are_named(shape, value, message):
     with pytest.raises(ValueError, match=message):
         render.Photos(render.Cameras(POSES, (4, 3), 2.0, device="cpu"), cn.full(shape, float(value), device="cpu"))
+
+
+def test_masks_that_leave_nothing_are_refused():
+    with pytest.raises(ValueError, match="no pixel"):
+        render.Photos(render.Cameras(POSES, (4, 3), 2.0, device="cpu"), np.ones((3, 3, 4, 3)), np.zeros((3, 3, 4)))
+
+
+def test_a_step_in_pytorch_never_waits(cuda):
+    photos = render.Photos(cameras_on(cuda), [np.ones((height, width, 3)) for width, height in SIZES])
+    grid, values = render.OccupancyGrid((0, 9), 8, device=cuda), torch.ones(999, 3, device=cuda, requires_grad=True)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        grid.update(lambda x: x[:, 0], 1)
+        samples = render.march(photos.sample(64, count=9, background=1.0)[0], grid, 0.1, 999)
+        samples = render.visible(samples, 999, density=values[:, 0])
+        render.composite(samples, values * samples.directions, density=values[:, 0]).values.sum().backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert values.grad.any()

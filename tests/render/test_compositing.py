@@ -120,3 +120,22 @@ def test_wrong_arguments_are_named():
         render.composite(samples, column[:, 0], alpha=column)
     with pytest.raises(ValueError, match="density of shape"):
         render.composite(samples, column, density=column[1:])
+
+
+def test_distortion_by_a_measure_that_falls(device):
+    samples, weights = marched(device), np.random.default_rng(0).random(ROWS, np.float32)
+    rising, falling = (render.distortion(samples._replace(t=sign * samples.t), weights) for sign in (1, -1))
+    assert np.array_equal(rising.numpy(), falling.numpy()) and float(rising.max()) > 1
+
+
+def test_a_gradient_that_does_not_exist_is_refused():
+    samples, column = marched("cpu"), np.ones((ROWS, 1))
+
+    def opacity(k):
+        return cn.sum(render.composite(samples._replace(step=k * samples.step), column, density=column).opacity)
+
+    with pytest.raises(TypeError, match="no derivative in the samples' step"):
+        cn.grad(opacity)(cn.ones((), device="cpu"))
+    assert cn.vmap(opacity)(cn.arange(2.0, device="cpu")).tolist() == [0, float(opacity(1.0))]
+    with pytest.raises(TypeError, match="no derivative in a camera's focal"):
+        render.Cameras(torch.eye(4)[None], (2, 2), torch.ones((), requires_grad=True))

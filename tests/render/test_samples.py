@@ -139,3 +139,29 @@ def test_skipping_empty_space_loses_no_sample(gpu, resolution, growth, max_sampl
     same = ours.counts == twin.counts
     np.testing.assert_allclose(ours.t[ours.starts][same], twin.t[twin.starts][same], rtol=1e-5)
     np.testing.assert_allclose(ours.rest[same], twin.rest[same], rtol=1e-5)
+
+
+def test_visible_keeps_changed_positions_and_their_gradient():
+    grid, rays = random_grid("cpu")[0], random_rays(20)
+
+    def moved(origins):
+        marched = render.march(rays._replace(origins=origins), grid, 0.1, 300, jitter=False)
+        return render.visible(marched._replace(positions=marched.positions / 2 + 1), 200, alpha=np.full(300, 0.9))
+
+    origins = cn.asarray(rays.origins, device="cpu")
+    value, gradient = cn.value_and_grad(lambda origins: cn.sum(moved(origins).positions))(origins)
+    np.testing.assert_allclose(float(value), float(cn.sum(moved(origins).positions)), rtol=1e-6)
+    np.testing.assert_allclose(gradient.numpy()[:, 0], moved(origins).counts.numpy() / 2)
+
+
+def test_a_ray_ends_at_its_first_dark_sample_even_if_light_returns(device):
+    grid = render.OccupancyGrid((0, 1), 1, device=device)
+    samples = render.march(render.Rays([[0.5, 0.5, 0]], [[0, 0, 1]]), grid, 0.05, 20)
+    assert render.visible(samples, 20, density=[0, 400, -800] + [0] * 17).count.tolist() == [2]
+
+
+@pytest.mark.parametrize(("name", "message"), [("counts", "not counts"), ("step", "step of shape")])
+def test_the_layout_cannot_be_replaced(name, message):
+    samples = render.march(random_rays(4), random_grid("cpu")[0], 0.1, 9)
+    with pytest.raises(ValueError, match=message):
+        samples._replace(**{name: getattr(samples, name)[1:]})

@@ -6,16 +6,17 @@ import hashlib
 import math
 import warnings
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import asdict, replace
+from typing import Any
 
 import numpy as np
 
 from cupynn import render
-from cupynn.apps.files import refusing
+from cupynn.apps.files import blaming, refusing
 from cupynn.apps.nerf.scores import SHOWN, resized, score, write_preview
 from cupynn.apps.nerf.training import CPU_RECIPE, GPU_RECIPE, Recipe, Training, new_model, space_of
 from cupynn.apps.nerf.views import RADIANCE, viewing_metadata
-from cupynn.apps.run import PREVIEW, FitResult, Run
+from cupynn.apps.run import CHECKPOINT, PREVIEW, FitResult, Run
 from cupynn.apps.scene.built_in import built_in_scene
 from cupynn.apps.scene.frames import Scene
 from cupynn.apps.scene.framing import Framing, frame_scene
@@ -83,7 +84,9 @@ def fit_nerf(
             raise ValueError(
                 f"the batch size must be at least {least:,}, so that a long ray fits, got {run.batch_size}"
             )
-        run.config, framing = {"downscale": downscale}, frame_scene(scene)
+        with blaming(run.folder / CHECKPOINT if resume else source or ""):
+            framing = _recalled_framing(run.config) if resume else frame_scene(scene)
+        run.config = {"downscale": downscale, "framing": asdict(framing)}
         recipe = replace(recipe, batch_size=run.prepare([RADIANCE], recipe.steps, recipe.batch_size)[1])
         for _ in load_all(scene.test, downscale) if source else ():
             pass  # A damaged picture is found now, and not after the training.
@@ -117,13 +120,24 @@ def prepare(scene: Scene, framing: Framing, recipe: Recipe, downscale: float, de
     return Training(new_model(space, recipe, cameras), photos, recipe)
 
 
+def _recalled_framing(config: Any) -> Framing:
+    """The weights mean nothing in another box, and a new one would follow small changes to the pictures."""
+    try:
+        saved = config["framing"]
+        centre, up = (np.array(saved[key], np.float64).reshape(3) for key in ("centre", "up"))
+        return Framing(centre, float(saved["half_side"]), int(saved["levels"]), up, bool(saved["transparent"]))
+    except (KeyError, TypeError, ValueError, OverflowError):
+        raise ValueError("its config is damaged") from None
+
+
 def _digest(scene: Scene | None) -> str | None:
-    """Of the training views' names and poses, so that a scene may be moved to another folder."""
+    """Of the training views' names, poses and fields of view, so that a scene may be moved to another folder."""
     if scene is None:
         return None
     digest = hashlib.sha256()
     for frame in scene.train:
-        digest.update(frame.name.encode(errors="replace") + np.round(frame.pose, 6).astype("<f4").tobytes())
+        numbers = np.concatenate([np.round(frame.pose, 6).ravel(), np.round(frame.focal, 2)])
+        digest.update(frame.name.encode(errors="replace") + numbers.astype("<f4").tobytes())
     return digest.hexdigest()
 
 

@@ -27,6 +27,7 @@ BACKGROUNDS = {"black": 0.0, "white": 1.0}
 ORBIT_VIEWS, ORBIT_SIDE, ORBIT_MILLISECONDS = 60, 800, 70
 
 _SIGNATURE = "cupynn render"
+_NOT_OURS = "this file would be overwritten, and `cupynn render` did not write it"
 
 
 def viewing_metadata(frames: Sequence[Frame], framing: Framing, downscale: float) -> dict[str, Any]:
@@ -82,9 +83,13 @@ def render_nerf(
     with refusing():
         frames = frames if cameras is None else [_sized(frame, metadata) for frame in read_cameras(cameras)]
         names = [ORBIT] if cameras is None else [f"{frame.name}.png" for frame in frames]
-        _check_no_photograph_is_lost([folder / name for name in names])
+        folders = [folder, folder / DEPTH][: 1 + depth]
+        _check_no_photograph_is_lost([each / name for each in folders for name in names])
+        for picture in [folder / DEPTH / name for name in names] if depth and cameras is not None else ():
+            if picture.with_suffix(".npy").exists() and not picture.exists():
+                raise ValueError(f"{picture.with_suffix('.npy')}: {_NOT_OURS}")
         views = _views(model, frames, progress)
-    for each in [folder, folder / DEPTH][: 1 + depth]:
+    for each in folders:
         prepare_folder(each, names, None)
     if cameras is None:
         return _write_orbit(folder, views, level, depth)
@@ -119,7 +124,7 @@ def _check_no_photograph_is_lost(paths: Sequence[Path]) -> None:
     for path in filter(Path.is_file, paths):
         with blaming(path), Image.open(path) as image:
             if _SIGNATURE not in (image.info.get("Software"), image.info.get("comment", b"").decode(errors="replace")):
-                raise ValueError("this picture would be overwritten, and `cupynn render` did not write it")
+                raise ValueError(_NOT_OURS)
 
 
 def _views(model: models.RadianceField, frames: Sequence[Frame], progress: bool) -> Iterator[View]:
@@ -156,9 +161,10 @@ def _write_orbit(folder: Path, views: Iterator[View], background: float, depth: 
 
 
 def _write_depth(folder: Path, name: str, distances: np.ndarray) -> list[Path]:
+    picture = _write_pictures(folder / f"{name}.png", [_shades(distances)])  # First, since it shows whose they are.
     with replacing(folder / f"{name}.npy") as partial, open(partial, "wb") as file:
         np.save(file, distances)
-    return [_write_pictures(folder / f"{name}.png", [_shades(distances)]), folder / f"{name}.npy"]
+    return [picture, folder / f"{name}.npy"]
 
 
 def _write_pictures(path: Path, pictures: Sequence[np.ndarray]) -> Path:

@@ -101,7 +101,7 @@ class Distortion(RaySums):
 
     def compute(self, spans: Spans, given: dict[str, Jet]) -> dict[str, Jet]:
         weights, t = given["weights"], spans.t.astype(self.dtype)
-        t -= t[np.arange(len(t)) - spans.ranks]
+        t = abs(t - t[np.arange(len(t)) - spans.ranks])
 
         def excess(terms: Jet) -> Jet:
             """Of the earlier samples over the others."""

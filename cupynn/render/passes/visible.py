@@ -52,8 +52,9 @@ class Visible(Pass):
     def twin(self, arrays: Named) -> Named:
         spans = Spans(arrays, "given_")
         x = Jet.of(ring_for(REAL, frozenset([0])), [arrays["x"][: len(spans.rays)]])
-        is_lit = ~(spans.transmittance(spans.absorption(x, self.from_density)[1]).real < self.stop)
-        visible = np.bincount(spans.rays[is_lit], minlength=len(spans.counts))
+        is_dark = spans.transmittance(spans.absorption(x, self.from_density)[1]).real < self.stop
+        visible = spans.counts.astype(np.int64)
+        np.minimum.at(visible, spans.rays[is_dark], spans.ranks[is_dark])
         chosen = np.flatnonzero(spans.ranks < visible[spans.rays])
         rows = {name: arrays[f"given_{name}"][chosen] for name in ("positions", "t", "step")}
         wanted = np.where(arrays["given_complete"][:, 0], visible, packing.LEFT_OUT)

@@ -92,6 +92,14 @@ def test_a_photograph_is_never_overwritten(scene, fitted):
         render_nerf(fitted[0], out=scene, cameras=scene / "transforms.json", **QUIET)
 
 
+@pytest.mark.parametrize("name", ["train_000.png", "train_000.npy"])
+def test_a_depth_map_of_the_users_is_never_overwritten(scene, fitted, tmp_path, name):
+    (tmp_path / "depth").mkdir()
+    (tmp_path / "depth" / name).write_bytes((scene / "train_001.png").read_bytes())
+    with pytest.raises(FitError, match=f"{name}: this file would be overwritten"):
+        render_nerf(fitted[0], out=tmp_path, cameras=scene / "transforms.json", depth=True, **QUIET)
+
+
 @pytest.mark.skipif(os.name == "nt", reason="it sends itself a signal")
 def test_ctrl_c_then_resume(scene, tmp_path, monkeypatch):
     schedule = training.Training.schedule
@@ -106,6 +114,7 @@ def test_ctrl_c_then_resume(scene, tmp_path, monkeypatch):
     with pytest.raises(KeyboardInterrupt, match="after step 5 of 9"):
         fit_nerf(scene, out=tmp_path, steps=9, downscale=2, **QUIET)
     assert json.loads((tmp_path / "report.json").read_text())["interrupted"]
+    monkeypatch.delattr(fit, "frame_scene")  # The box must be the checkpoint's.
     report = fit_nerf(scene, out=tmp_path, resume=True, **QUIET).report
     assert (report["first_step"], report["steps"], report["downscale"], report["interrupted"]) == (5, 9, 2, False)
     with pytest.raises(FitError, match="another input"):
@@ -120,6 +129,8 @@ def test_seconds_end_a_fit_and_are_counted_across_a_resume(scene, tmp_path, monk
     first = json.loads((tmp_path / "report.json").read_text())
     assert first["training_seconds"] >= 0.05 and not first["interrupted"]
     assert fit_nerf(scene, out=tmp_path, resume=True, **QUIET).report["steps"] == first["steps"]
+    with pytest.raises(FitError, match="has already trained for"):
+        fit_nerf(scene, out=tmp_path, resume=True, seconds=0.01, **QUIET)
 
 
 @pytest.mark.parametrize(
