@@ -18,6 +18,14 @@ def pytest_sessionstart(session):
         cupy.cuda.set_allocator(None)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Lets `-k kernels` find the tests of our own arrays that run only on the kernels."""
+    for item in items:
+        if "gpu" in getattr(item, "fixturenames", ()):
+            item.extra_keyword_matches.add("kernels")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and gpu_problem():
         pytest.skip(gpu_problem())

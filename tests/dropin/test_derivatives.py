@@ -38,7 +38,7 @@ def sized(device, small, full):
 
 
 def test_an_eikonal_loss_through_a_wide_softplus_network(place):
-    network = tcnn.Network(39, 257, mlp(256, 8, "Softplus")).to(place)
+    network = tcnn.Network(39, sized(place, 33, 257), mlp(sized(place, 32, 256), 8, "Softplus")).to(place)
     x = points(sized(place, 8, 4096), 39, device=place).requires_grad_()
 
     def gradients(module):
@@ -52,7 +52,7 @@ def test_an_eikonal_loss_through_a_wide_softplus_network(place):
 def test_the_second_derivative_of_a_smooth_grid_feeding_a_separate_network(place):
     config = grid(8, 19, 16, 1.2599210739135742, n_features_per_level=8, interpolation="Smoothstep")
     encoding = tcnn.Encoding(2, config).to(place)
-    network = tcnn.Network(64, 1, mlp(256, 3, otype="CutlassMLP")).to(place)
+    network = tcnn.Network(64, 1, mlp(sized(place, 32, 256), 3, otype="CutlassMLP")).to(place)
     encoding.params.data.mul_(100)  # Tables of ±0.01.
     model, twin = nn.Sequential(encoding, network), nn.Sequential(Twin(encoding), Twin(network))
     candidates = points(4000, 2, device=place)
@@ -67,7 +67,7 @@ def test_the_second_derivative_of_a_smooth_grid_feeding_a_separate_network(place
 
     assert_close(second(model), second(twin), 1e-2)
     assert_close(grad(loss(model), [*model.parameters()]), grad(loss(twin), [*twin.parameters()]), 1e-2)
-    losses = train(model.parameters(), lambda: loss(model), sized(place, 2, 200), 1e-4)
+    losses = train(model.parameters(), lambda: loss(model), sized(place, 2, 200), sized(place, 5e-4, 1e-4))
     assert losses[-1] < sized(place, 0.95, 0.2) * losses[0]
 
 

@@ -30,7 +30,17 @@ def limits_for(capability):
     return typical_limits(capability, compiler.has_warpgroups(capability))
 
 
+_reports = {}  # Many models share their small kernels.
+
+
 def compile_for(kernel, capability):
+    key = kernel.source(), kernel.warpgroups, capability
+    if key not in _reports:
+        _reports[key] = _compile(kernel, capability)
+    return _reports[key]
+
+
+def _compile(kernel, capability):
     from cupynn.runtime import compiler
 
     log = io.StringIO()

@@ -67,10 +67,15 @@ def render_nerf(
         FitError: The fit, the cameras, a setting or the folder cannot be used. This comes before any file is written.
 
     Example:
+        >>> import json
+        >>> from pathlib import Path
         >>> from cupynn.apps import fit_nerf, render_nerf
         >>> result = fit_nerf(out="scene", steps=2, downscale=16, device="cpu", progress=False)
-        >>> [path.name for path in render_nerf("scene", out="views", device="cpu", progress=False)]
-        ['orbit.gif']
+        >>> frame = {"file_path": "above", "transform_matrix": [[1, 0, 0, 0], [0, 1, 0, 0], [0, 0, 1, 4]]}
+        >>> size = Path("path.json").write_text(json.dumps({"camera_angle_x": 0.7, "frames": [frame]}))
+        >>> paths = render_nerf("scene", out="views", cameras="path.json", device="cpu", progress=False)
+        >>> [path.name for path in paths]
+        ['above.png']
     """
     source, folder = Path(fit) / RADIANCE if Path(fit).is_dir() else Path(fit), Path(out)
     try:

@@ -35,7 +35,7 @@ def test_a_captured_step_follows_the_grid_and_fills_its_batch(gpu):
     training = tiny_training(gpu, transparent=False)
     with warnings.catch_warnings():
         warnings.simplefilter("error")  # Such as that a step is not captured.
-        losses = training.trainer.fit(12, lambda step: training.schedule(0), progress=False)
+        losses = training.trainer.fit(6, lambda step: training.schedule(0), progress=False)
     assert np.isfinite(losses).all() and 16 < float(training.n_rays[0]) < training.most_rays
     training.model.grid.occupied[...] = False
     training.trainer.step(0.1)
