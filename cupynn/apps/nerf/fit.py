@@ -28,7 +28,7 @@ from cupynn.runtime.device import Device
 from cupynn.runtime.discovery import DeviceLike
 
 GPU_BUILT_IN, CPU_BUILT_IN = (400, 64), (64, 40)  # The side of a picture, and the number of views.
-CPU_SCORED = 8  # Views, at most.
+CPU_SCORED = 4  # Views, at most.
 
 
 def fit_nerf(
@@ -49,7 +49,7 @@ def fit_nerf(
         source: A Blender, instant-ngp or nerfstudio `transforms` file, a COLMAP model, or a folder with one of them.
         out: The folder for radiance.safetensors, field.safetensors, preview.png, report.json and
             checkpoint.safetensors. It is made if it does not exist.
-        steps: The total number of training steps. By default, 10,000 on a GPU and 800 on the CPU.
+        steps: The total number of training steps. By default, 10,000 on a GPU and 500 on the CPU.
         seconds: The total time to train for, without loading and compiling. Beside `steps`, the first limit to be
             reached ends the fit. The learning rate falls so as to make the most of either.
         downscale: What the pictures' sides are divided by. By default 1, or more if they would take too much memory.

@@ -61,11 +61,11 @@ GPU_RECIPE = Recipe(
     coarse_steps=500,
 )
 CPU_RECIPE = Recipe(
-    steps=800,
+    steps=500,
     batch_size=2**13,
     marched=3,
     rays=0.25,
-    most_pixels=2**22,
+    most_pixels=2**21,
     levels=4,
     level_features=4,
     log2_table_size=16,
