@@ -12,7 +12,8 @@ from cupynn.apps.scene.framing import Framing
 
 FEATURES = 16  # That the density field hands to the colour field.
 FEWEST_RAYS = 16
-RATE, LAST_RATE, HELD_SHARE, L2_REG = 1.5e-2, 1e-4, 0.5, 2e-8  # The rate falls after that share of the fit.
+RATE, LAST_RATE, HELD_SHARE = 1.5e-2, 1e-4, 0.5  # The rate falls after that share of the fit.
+HUBER = 0.1  # The loss grows only linearly with an error above this.
 DISTORTION = 5e-3  # The weight of that loss, in a scene with a background.
 UPDATE_INTERVAL = 16  # Steps, for each of the occupancy grid's first three cascades.
 FORGETTING = 4  # With one cascade, a cell's old value falls as the number of steps to the power of minus this.
@@ -110,7 +111,7 @@ class Training:
         self.most_rays = max(round(recipe.rays * recipe.batch_size), FEWEST_RAYS)
         # It stays on the device, where each step scales it so that the next one's samples fill the batch.
         self.n_rays = cn.full((1,), float(FEWEST_RAYS), device=model.device)
-        optimizer = cn.Adam(RATE, beta2=0.99, epsilon=1e-15, l2_reg=L2_REG)
+        optimizer = cn.Adam(RATE, beta2=0.99, epsilon=1e-15, l2_reg=0)
         # The model does not need float32, and compiling for the comparison would take longer than a short fit.
         self.trainer = cn.Trainer(model.fields, self._loss, optimizer, widen=False)
         self.has_grid, self._next_update, self._step_size = False, 0, model.space.step_size
@@ -128,7 +129,8 @@ class Training:
         if model.space.growth:
             density, colours = self._damped(samples, density[:, None]), self._damped(samples, colours)
         picture = render.composite(samples, colours, density=density)
-        losses = (picture.values + (1 - picture.opacity) * background - target) ** 2
+        error = abs(picture.values + (1 - picture.opacity) * background - target)
+        losses = cn.where(error < HUBER, error**2, HUBER * (2 * error - HUBER))
         if model.space.growth:
             losses = losses + DISTORTION * render.distortion(self._contracted(samples), picture.weights)
         return cn.sum(picture.complete * losses) / (3 * cn.maximum(cn.sum(picture.complete.astype("float32")), 1))
