@@ -223,13 +223,14 @@ class Run:
         return [(step, loss) for step, loss in points if (step % stride == 0 or step == last) and np.isfinite(loss)]
 
     def _save(self, trainer: cn.Trainer, losses: list[tuple[int, float]]) -> None:
-        settings: dict[str, Any] = {
+        settings = {
             "steps": self.steps,
             "batch_size": self.batch_size,
             "large": self.large,
             "config": self.config,
+            "seconds": self.seconds,
+            "spent": self._spent,
         }
-        settings |= {"seconds": self.seconds, "spent": self._spent}
         trainer.save(self.folder / CHECKPOINT, {**self._header(), **settings, "losses": losses})
 
     def _header(self) -> dict[str, Any]:

@@ -85,6 +85,16 @@ def positive(key: str, value: Any) -> float:
     return float(value)
 
 
+def real_that(allowed: str, accepts: Callable[[float], bool]) -> Check:
+    def check(key: str, value: Any) -> float:
+        number = real(key, value)
+        if not accepts(number):
+            raise refusal(key, allowed, value)
+        return number
+
+    return check
+
+
 def boolean(key: str, value: Any) -> bool:
     value = plain(value)
     if not isinstance(value, bool):
@@ -109,5 +119,6 @@ def optional(check: Check) -> Check:
     return lambda key, value: None if value is None else check(key, value)
 
 
+share = real_that("from 0 to 1", lambda x: 0 <= x <= 1)
 seed = integer(0, 2**64 - 1)
 max_level = integer(0, MAX_LEVELS)

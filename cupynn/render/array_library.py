@@ -57,6 +57,10 @@ class Library(ABC):
     def dtype(self, array: Any) -> str:
         return str(array.dtype).removeprefix("torch.")
 
+    def float_type(self, *arrays: Any) -> str:
+        """The one to compute with them in."""
+        return "float64" if "float64" in map(self.dtype, arrays) else "float32"
+
     def zeros(self, shape: Shape, dtype: str) -> Any:
         return self.xp.zeros(shape, dtype=getattr(self.xp, dtype), device=self.device)
 

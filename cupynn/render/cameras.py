@@ -142,15 +142,12 @@ class Cameras:
             raise TypeError(f"expected camera indices of an integer dtype, got {indices.dtype}")
         return library.convert(indices, "int64"), pixels
 
-    def _host_poses(self) -> np.ndarray:
-        return on_host(self._library.detach(self.poses))[:, :3].astype(np.float64)
-
     def _frustums(self) -> np.ndarray:
         """(K, 4, 4): planes with unit normals, such that all that a camera sees is on their positive sides."""
         side = np.linspace(0, 1, _BORDER_POINTS)
         lattice = np.stack(np.meshgrid(side, side), -1).reshape(-1, 2)
         planes = np.zeros((len(self), 4, 4))
-        for camera, pose in enumerate(self._host_poses()):
+        for camera, pose in enumerate(on_host(self._library.detach(self.poses))[:, :3].astype(np.float64)):
             with np.errstate(all="ignore"):
                 lenses = np.repeat(self._host_lenses[camera, None], len(lattice), axis=0)
                 directions = local_directions(lenses, lattice * self.sizes[camera])

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from cupynn.common import checks
 from cupynn.render.array_library import Library
 from cupynn.render.library import require_shape
 from cupynn.render.passes.along_ray import CONSTANTS
 from cupynn.render.passes.composite import Composite, Distortion
 from cupynn.render.passes.primitive import Named
-from cupynn.render.samples import STOP, Samples, absorbing, checked_stop, for_each_row
+from cupynn.render.samples import STOP, Samples, absorbing, for_each_row
 
 
 class Picture(NamedTuple):
@@ -61,7 +62,7 @@ def composite(samples: Samples, values: Any, *, density: Any = None, alpha: Any 
     library, x = absorbing(samples, density, alpha, values)
     values = library.convert(values)
     require_shape("values", values, (len(x), "C"))
-    request = Composite(_float_type(library, x, values), values.shape[1], alpha is None, checked_stop(stop))
+    request = Composite(library.float_type(x, values), values.shape[1], alpha is None, checks.share("stop", stop))
     blend, opacity, depth, weights = library.run(
         request, {"x0": x, "values0": values} | _constants(library, samples)
     ).values()
@@ -89,12 +90,8 @@ def distortion(samples: Samples, weights: Any) -> Any:
         0.667
     """
     library, weights = for_each_row(samples, "weights", weights)
-    request = Distortion(_float_type(library, weights))
+    request = Distortion(library.float_type(weights))
     return library.run(request, {"weights0": weights} | _constants(library, samples))["loss0"]
-
-
-def _float_type(library: Library, *arrays: Any) -> str:
-    return "float64" if "float64" in map(library.dtype, arrays) else "float32"
 
 
 def _constants(library: Library, samples: Samples) -> Named:

@@ -75,9 +75,7 @@ class OccupancyGrid:
             >>> int(grid.occupied.sum())
             256
         """
-        threshold = checks.positive("threshold", threshold)
-        if not 0 <= checks.real("decay", decay) <= 1:
-            raise checks.refusal("decay", "from 0 to 1", decay)
+        threshold, decay = checks.positive("threshold", threshold), checks.share("decay", decay)
         library = library_of(self.values)
         xp, (levels, *sides) = library.xp, self.values.shape
         for level in range(levels):

@@ -54,9 +54,10 @@ class Photos:
             if picture is missing or mask is missing:
                 kind = "pictures" if picture is missing else "masks"
                 raise ValueError(f"expected {len(cameras)} {kind}, one for each camera, got {index}")
-            stored = _stored(index, on_host(picture), None if mask is None else on_host(mask), width, height)
+            usable = None if mask is None else on_host(mask)
+            stored = _stored(index, on_host(picture), usable, width, height)
             self._pixels[int(starts[index]) : int(ends[index])] = library.convert(stored.reshape(-1, 4))
-            has_pixels = has_pixels or mask is None or bool(on_host(mask).any())
+            has_pixels = has_pixels or usable is None or bool(usable.any())
         for kind, rest in ("pictures", pictures), ("masks", masks):
             if next(rest, missing) is not missing:
                 raise ValueError(f"expected {len(cameras)} {kind}, one for each camera, got more")

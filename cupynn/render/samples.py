@@ -124,8 +124,7 @@ def march(
         raise TypeError(f"expected Rays and an OccupancyGrid, got {type(rays).__name__} and {type(grid).__name__}")
     library = library_of(*rays, grid.occupied)
     rays = _checked_rays(library, rays)
-    if not 0 <= checks.real("growth", growth) <= 1:
-        raise checks.refusal("growth", "from 0 to 1", growth)
+    growth = checks.share("growth", growth)
     if isinstance(step_size, numbers.Real):
         _check_step_size(step_size, growth, grid)
     shift = library.uniform((len(rays.origins),)) if checks.boolean("jitter", jitter) else 0.5
@@ -136,7 +135,7 @@ def march(
         centre=tuple(grid.bounds.mean(0).tolist()),
         half_side=tuple(((grid.bounds[1] - grid.bounds[0]) / 2).tolist()),
         capacity=_check_capacity("capacity", capacity),
-        growth=float(growth),
+        growth=growth,
         most_samples=2 * MOST_STEPS if max_samples is None else _check_capacity("max_samples", max_samples),
         has_active=rays.active is not None,
         **settings,
@@ -144,7 +143,7 @@ def march(
     outputs = library.run(request, arrays)
     unit = outputs.pop("unit_directions")
     if library.is_traced(rays.directions):
-        wide = library.convert(rays.directions, "float64" if library.dtype(rays.directions) == "float64" else "float32")
+        wide = library.convert(rays.directions, library.float_type(rays.directions))
         usable = library.xp.where((unit != 0).any(1)[:, None], wide, 1)
         unit = usable / library.xp.sqrt((usable * usable).sum(1))[:, None]
     samples = Samples(**outputs, rays=rays._replace(directions=unit))
@@ -175,7 +174,7 @@ def visible(samples: Samples, capacity: int, *, density: Any = None, alpha: Any 
         [2]
     """
     library, x = absorbing(samples, density, alpha)
-    request = Visible(_check_capacity("capacity", capacity), alpha is None, checked_stop(stop))
+    request = Visible(_check_capacity("capacity", capacity), alpha is None, checks.share("stop", stop))
     outputs = library.run(request, {"x": x} | {f"given_{name}": value for name, value in samples._asdict().items()})
     kept, traced = Samples(**outputs, rays=samples.rays, rest=None), {}
     for name in "positions", "t", "step":
@@ -202,12 +201,6 @@ def for_each_row(samples: Samples, name: str, values: Any, *others: Any) -> tupl
     values = library.convert(values)
     require_shape(name, values, (len(samples.t),), (len(samples.t), 1))
     return library, values.reshape(-1)
-
-
-def checked_stop(stop: float) -> float:
-    if not 0 <= checks.real("stop", stop) <= 1:
-        raise checks.refusal("stop", "from 0 to 1", stop)
-    return float(stop)
 
 
 def _checked_rays(library: Library, rays: Rays) -> Rays:

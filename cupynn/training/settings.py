@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 from cupynn.common import checks
@@ -12,19 +11,9 @@ count = checks.integer(0, 2**53)  # Counts reach the device as doubles.
 positive_count = checks.integer(1, 2**53)
 
 
-def _real_that(allowed: str, accepts: Callable[[float], bool]) -> Check:
-    def check(key: str, value: Any) -> float:
-        number = checks.real(key, value)
-        if not accepts(number):
-            raise checks.refusal(key, allowed, value)
-        return number
-
-    return check
-
-
-non_negative = _real_that("0 or more", lambda x: x >= 0)
-below_one = _real_that("at least 0 and less than 1", lambda x: 0 <= x < 1)
-fraction = _real_that("more than 0 and at most 1", lambda x: 0 < x <= 1)
+non_negative = checks.real_that("0 or more", lambda x: x >= 0)
+below_one = checks.real_that("at least 0 and less than 1", lambda x: 0 <= x < 1)
+fraction = checks.real_that("more than 0 and at most 1", lambda x: 0 < x <= 1)
 
 
 def each(check: Check) -> Check:

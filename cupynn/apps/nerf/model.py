@@ -15,6 +15,7 @@ from cupynn.apps.scene.frames import Frame
 from cupynn.common import checks
 from cupynn.common.files import PathLike
 from cupynn.fields import files
+from cupynn.render.occupancy import MOST_LEVELS
 from cupynn.runtime.device import Device
 
 Fields = dict[str, cn.Field]  # "density" and "colour".
@@ -116,7 +117,7 @@ def _checked_space(entries: dict[str, Any]) -> Space:
         raise checks.refusal("its centre", "three numbers", centre)
     side, steps_across = (checks.positive(f"its {key}", entries.get(key)) for key in ("side", "steps_across"))
     levels, growth = (
-        checks.integer(1, 16)("its levels", entries.get("levels")),
+        checks.integer(1, MOST_LEVELS)("its levels", entries.get("levels")),
         checks.real("its growth", entries.get("growth")),
     )
     return Space(tuple(checks.real("its centre", each) for each in centre), side, levels, steps_across, growth)

@@ -160,7 +160,11 @@ def _shades(distances: np.ndarray) -> np.ndarray:
 
 
 def _write_orbit(folder: Path, views: Iterator[View], background: float, depth: bool) -> list[Path]:
-    colours, distances = zip(*[(_colours(view, background), _distances(view)) for view in views], strict=True)
+    colours, distances = [], []
+    for view in views:
+        colours.append(_colours(view, background))
+        if depth:
+            distances.append(_distances(view))
     written = [_write_pictures(folder / ORBIT, colours)]
     return [*written, _write_pictures(folder / DEPTH / ORBIT, list(_shades(np.array(distances))))] if depth else written
 

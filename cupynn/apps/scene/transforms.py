@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +16,6 @@ from cupynn.apps.files import read_bytes
 from cupynn.apps.scene.checks import DISTORTION_KEYS, lens, naming, number, positive, rigid, side
 from cupynn.apps.scene.frames import Frame, Mask, Pair, Size
 from cupynn.common.checks import nearest, refusal
-from cupynn.common.files import PathLike, replacing
 from cupynn.common.notices import Notices
 from cupynn.common.text import decode
 
@@ -186,24 +185,3 @@ def _lens(keys: Keys) -> tuple[tuple[float, ...], bool]:
         raise refusal("is_fisheye", "true or false", keys["is_fisheye"])
     model = next((key for key in _OTHER_LENSES if keys.get(key)), str(keys.get("camera_model", "OPENCV")))
     return lens("OPENCV_FISHEYE" if flag in ("true", "1", "1.0") and model == "OPENCV" else model, keys)
-
-
-def write_cameras(path: PathLike, frames: Sequence[Frame]) -> None:
-    """Writes frames that have sizes, for `read_cameras`, instant-ngp or nerfstudio. Masks are left out."""
-    text = json.dumps({"frames": [_entry(frame) for frame in frames]}, indent=1, allow_nan=False)
-    with replacing(path) as partial:
-        partial.write_text(text + "\n", encoding="utf-8")
-
-
-def _entry(frame: Frame) -> Keys:
-    if frame.size is None:
-        raise ValueError(f"frame {frame.name}: it needs a size to be written")
-    pixels = np.multiply([frame.focal, frame.centre], frame.size).ravel().tolist()
-    return {
-        "file_path": f"{frame.name}.png",
-        "camera_model": "OPENCV_FISHEYE" if frame.fisheye else "OPENCV",
-        "is_fisheye": frame.fisheye,
-        **dict(zip(("w", "h", "fl_x", "fl_y", "cx", "cy"), (*frame.size, *pixels), strict=True)),
-        **dict(zip(DISTORTION_KEYS, map(float, frame.distortion), strict=True)),
-        "transform_matrix": [*frame.pose.tolist(), [0.0, 0.0, 0.0, 1.0]],
-    }

@@ -5,10 +5,10 @@ from __future__ import annotations
 from functools import cache
 
 from cupynn.fields.cuda.chunk import Chunk
+from cupynn.fields.cuda.variant import BLOCKS_TO_FILL
 from cupynn.runtime.kernel import Kernel, c_type, ceil_div
 
 CLEARED_BY_A_BLOCK = 4096
-BLOCKS_TO_FILL = 8  # On each multiprocessor.
 
 
 def clear(chunk: Chunk, address: int, count: int) -> None:

@@ -13,6 +13,7 @@ from cupynn.runtime.device import Limits
 
 BLOCK = 16  # Kernels cut matrices into blocks of this side.
 RESERVED_SHARED_BYTES = 1024  # The driver takes this much for each block.
+BLOCKS_TO_FILL = 8  # On each multiprocessor.
 ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
 
 # Each order multiplies values by an activation's curvature once more, which soon outgrows one scale for a row.

@@ -15,8 +15,8 @@ from cupynn.apps import FitError, fit_nerf, render_nerf
 from cupynn.apps.nerf import fit, training, views
 from cupynn.apps.scene.built_in import built_in_scene
 from cupynn.apps.scene.pictures import load
-from cupynn.apps.scene.transforms import write_cameras
 from cupynn.cli import main
+from tests.apps.cameras import write_cameras
 
 SMALL = replace(training.CPU_RECIPE, batch_size=2048, levels=2, finest=32, neurons=16, cells=16, steps_across=32)
 QUIET = {"device": "cpu", "progress": False}

@@ -7,7 +7,7 @@ from PIL import Image
 
 from cupynn.apps.scene.pictures import load, load_mask
 from cupynn.apps.scene.read import read_cameras, read_scene
-from cupynn.apps.scene.transforms import write_cameras
+from tests.apps.cameras import write_cameras
 
 pytestmark = pytest.mark.filterwarnings("error")
 

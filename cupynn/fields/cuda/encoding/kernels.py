@@ -10,14 +10,13 @@ from cupynn.fields.cuda.encoding.shared_tables import SharedTables
 from cupynn.fields.cuda.encoding.source import encoding_source
 from cupynn.fields.cuda.features import FeatureBuffers, feature_count, wants_table_gradient
 from cupynn.fields.cuda.source import FieldSource
-from cupynn.fields.cuda.variant import Variant, mask
+from cupynn.fields.cuda.variant import BLOCKS_TO_FILL, Variant, mask
 from cupynn.fields.encodings.base import Constant, Encoding
 from cupynn.runtime.arguments import Struct
 from cupynn.runtime.kernel import Kernel, ceil_div
 
 THREADS = 256
 L2_SHARE = 1 / 6  # For the tables of one slice. Hopper's L2 is two halves that each keep a copy.
-BLOCKS_TO_FILL = 8  # On each multiprocessor.
 
 
 class EncodingKernels:
