@@ -13,6 +13,8 @@ from cupynn.common.config import Config, setting
 from cupynn.fields.activations import ACTIVATIONS
 from cupynn.fields.encodings.base import EncodingConfig
 
+SPHERE_KEYS = "sphere_radius", "inside_out"
+
 
 @dataclass(frozen=True, repr=False)
 class Softplus(Config):
@@ -80,10 +82,13 @@ class MLP(Config):
         init: How the weights start.
             "xavier" is uniform, scaled by each layer's size.
             "siren" is SIREN's scheme, and needs a `Sine` activation.
-            "sphere" makes output 0 about the signed distance to a sphere of radius 0.3 in the middle of the unit cube.
+            "sphere" makes output 0 about the signed distance to a sphere in the middle of the unit cube.
             It needs `bias`, a hidden layer, a ReLU-like activation, no output activation, and the coordinates among the
             features, as a grid's `include_input` gives them.
             "tcnn" is tiny-cuda-nn's, which differs from "xavier" only with a `Sine` activation.
+        sphere_radius: The radius of that sphere, where the cube's side is 1.
+        inside_out: Makes that distance positive inside the sphere and negative outside, as a room seen from within
+            needs.
 
     Example:
         >>> field = cn.Field(3, 1, network=cn.MLP(n_neurons=32, n_hidden_layers=2, activation="Softplus", bias=True))
@@ -100,6 +105,8 @@ class MLP(Config):
     skips: Sequence[int] = setting(_check_skips, (), extension=True)
     weight_norm: bool = setting(boolean, False, extension=True)
     init: str = setting(one_of("xavier", "siren", "sphere", "tcnn"), "xavier", extension=True)
+    sphere_radius: float = setting(positive, 0.3, extension=True)
+    inside_out: bool = setting(boolean, False, extension=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -109,6 +116,8 @@ class MLP(Config):
             raise checks.refusal("with init='siren', MLP's activation", "Sine", self.activation)
         if self.init == "sphere":
             self._check_sphere()
+        elif changed := [key for key in SPHERE_KEYS if getattr(self, key) != getattr(MLP, key)]:
+            raise checks.refusal(f"with {changed[0]}, MLP's init", "'sphere'", self.init)
 
     def _check_sphere(self) -> None:
         ramps = [name for name, kind in ACTIVATIONS.items() if kind.magnification]

@@ -77,7 +77,7 @@ def field_dict(model: Model, encoding: EncodingConfig | None, network: MLP | Non
 
 
 def to_dict(source: EncodingConfig | MLP | None) -> dict[str, Any] | None:
-    """A JSON-able dict that parses back to an equal config. It spells out every default."""
+    """A JSON-able dict that parses back to an equal config. It spells out every default but the sphere's."""
     if source is None:
         return None
     result: dict[str, Any] = {"otype": type(source).__name__}
@@ -97,6 +97,9 @@ def to_dict(source: EncodingConfig | MLP | None) -> dict[str, Any] | None:
             if isinstance(result[name], kind):
                 extensions[extension] = getattr(result[name], parameter)
                 result[name] = kind.__name__
+        for name in config.SPHERE_KEYS:  # Releases that lack these keys refuse a file that has them.
+            if extensions[name] == getattr(MLP, name):
+                del extensions[name]
     return {**result, EXTENSIONS: extensions} if extensions else result
 
 

@@ -12,10 +12,11 @@ from cupynn.common.checks import MAX_PARAMS
 from cupynn.fields.calculus import pcg
 from cupynn.fields.encodings.base import Encoding, Piece
 from cupynn.fields.spec.columns import find_coordinates, padding
+from cupynn.fields.spec.dicts import parse_network
 from cupynn.fields.spec.model import Activation, Layer, Model, Network
 from cupynn.runtime.kernel import round_up
 
-SPHERE_CENTRE, SPHERE_RADIUS = 0.5, 0.3
+SPHERE_CENTRE = 0.5
 _FIT_POINTS = 512
 _FIT_RIDGE = 1e-2  # Keeps the fitted weights near the size of the others.
 
@@ -140,10 +141,11 @@ def _fit_sphere(model: Model, network: Network, layers: list[_LayerValues], seed
 
     The scheme's constant output weights suit only a very wide ReLU network, so they are corrected by ridge regression.
     """
-    coordinates = find_coordinates(model.encoding)
+    coordinates, mlp = find_coordinates(model.encoding), parse_network(model.config["network"])
+    assert mlp is not None
     draws = pcg.uniform(seed, MAX_PARAMS, 2 * len(coordinates) * _FIT_POINTS).reshape(2, _FIT_POINTS, -1)
     directions = np.sqrt(-2 * np.log1p(-draws[0], dtype=np.float64)) * np.cos(2 * np.pi * draws[1].astype(np.float64))
-    radii = np.linspace(0, 0.9, _FIT_POINTS)  # A cube's corners are at 0.87.
+    radii = np.linspace(0, max(0.9, 1.5 * mlp.sphere_radius), _FIT_POINTS)  # A cube's corners are at 0.87.
     points = SPHERE_CENTRE + directions * (radii / (np.linalg.norm(directions, axis=1) + 1e-30))[:, None]
     features = np.zeros((_FIT_POINTS, model.encoding.width))
     for axis, (column, identity) in enumerate(coordinates):
@@ -156,9 +158,11 @@ def _fit_sphere(model: Model, network: Network, layers: list[_LayerValues], seed
             hidden = next(activation.derivatives(sums))
 
     magnification = _magnification(activation)
-    distances, hidden = radii - SPHERE_RADIUS, hidden / magnification
+    distances, hidden = radii - mlp.sphere_radius, hidden / magnification
     weights = np.full(hidden.shape[1], math.sqrt(math.pi / hidden.shape[1]))
     centred = hidden - hidden.mean(axis=0)
     gram = centred @ centred.T + _FIT_RIDGE * np.eye(_FIT_POINTS)
     weights += centred.T @ np.linalg.solve(gram, distances - distances.mean() - centred @ weights)
-    layers[-1].weights[0], layers[-1].bias[0] = weights / magnification, np.mean(distances - hidden @ weights)
+    sign = -1 if mlp.inside_out else 1
+    layers[-1].weights[0] = sign * weights / magnification
+    layers[-1].bias[0] = sign * np.mean(distances - hidden @ weights)
