@@ -12,6 +12,7 @@ from cupynn.fields import encodings as _encodings
 from cupynn.fields.encodings import *  # noqa: F403
 from cupynn.fields.field import Field, load
 from cupynn.fields.spec.config import MLP, Sine, Softplus
+from cupynn.geometry.extract import extract_mesh
 from cupynn.training import losses, optimizers
 from cupynn.training.optimizers.adam import Adam
 from cupynn.training.optimizers.schedules import CosineDecay
@@ -19,7 +20,7 @@ from cupynn.training.trainer import Trainer
 
 __all__ = ["__version__"]
 __all__ += _autodiff.__all__
-__all__ += ["MLP", "Field", "Sine", "Softplus", "load"]
+__all__ += ["MLP", "Field", "Sine", "Softplus", "extract_mesh", "load"]
 __all__ += _encodings.__all__
 __all__ += ["Adam", "CosineDecay", "Trainer", "losses", "optimizers"]
 

@@ -54,6 +54,10 @@ def check_fields(page):
     assert page.normal.shape == (1000, 3) and page.gradient.numpy().any() and page.colour.n_output_dims == 3
 
 
+def check_meshes(page):
+    assert len(page.faces) == 2 * len(page.vertices) > 0  # As a torus has.
+
+
 def check_migration(page):
     assert_close(page.field.params.grad, page.model.params.grad, 1e-2)
 

@@ -18,6 +18,7 @@ LAYERS = [
     "torch",
     "__init__",
     "training",
+    "geometry",
     "fields",
     "autodiff",
     "runtime",

@@ -118,6 +118,16 @@ def _rendering(device: Device) -> Named:
     return {"gradient": cn.grad(loss)(field.params).numpy(), "first samples": few.positions.numpy()}
 
 
+def _meshing(device: Device) -> Named:
+    """The function is rough and is worked out on the host, so every device meets the same hundreds of cases."""
+
+    def rough(x: cn.Array) -> np.ndarray:
+        return np.sin(1e3 * (x.numpy().astype(np.float64) ** 2 @ [1, 2, 3]))
+
+    vertices, faces = cn.extract_mesh(rough, resolution=(13, 9, 37), level=0.1, bounds=(-1, [1, 2, 3]), device=device)
+    return {"vertices": vertices, "corners": vertices[faces]}
+
+
 def _training(name: str, optimizer: optimizers.Optimizer, encoding: EncodingLike = None) -> Case:
     """An encoding is trained alone, and otherwise a network. Most of the steps are replays of a graph."""
 
@@ -166,6 +176,7 @@ CASES = (
     Case("arrays and random numbers", _arrays, TOLERANCES["float32"]),
     Case("sorting and linear algebra", _sorts_and_factors, TOLERANCES["float32"]),
     Case("volume rendering", _rendering, TOLERANCES["float32"]),
+    Case("marching cubes", _meshing, 1e-12),
     _training("Adam on a grid", optimizers.EMA(optimizers.Adam(1e-2)), GRID),
     _training("Shampoo", optimizers.Lookahead(optimizers.Shampoo(1e-2), n_steps=4)),
     _training("Novograd and SGD", optimizers.Average(optimizers.Batched(_SPLIT, 2), 3)),

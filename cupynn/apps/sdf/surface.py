@@ -6,26 +6,18 @@ from pathlib import Path
 
 import numpy as np
 
+import cupynn as cn
 from cupynn.apps.sdf.geometry import Mesh
 from cupynn.common.files import replacing
+from cupynn.geometry.lattice import Lattice
+from cupynn.geometry.marching import march
+from cupynn.runtime.discovery import DeviceLike, resolve
 
 
-def extract(volume: np.ndarray) -> Mesh:
-    """A closed mesh in the unit cube, with outward faces. It is empty if the volume is nowhere negative."""
-    from skimage.measure import marching_cubes
-
-    inside = volume < 0
-    if not inside.any():
-        return Mesh(np.empty((0, 3)), np.empty((0, 3), np.int32))
-    # Only the box around the inside is searched, with a margin that closes it where it meets the cube's wall.
-    spans = [np.flatnonzero(inside.any(axis=others))[[0, -1]] for others in ((1, 2), (0, 2), (0, 1))]
-    cells = len(volume) - 1
-    box = volume[tuple(slice(max(low - 1, 0), high + 2) for low, high in spans)]
-    box = np.pad(box, [(int(low == 0), int(high == cells)) for low, high in spans], constant_values=1)
-    # A value near zero would put several vertices in one place, which tools that merge them turn into a pinch.
-    least = np.float32(1e-3 / cells)
-    corners, faces, _, _ = marching_cubes(np.where(box < 0, np.minimum(box, -least), np.maximum(box, least)), 0)
-    return Mesh((corners.astype(np.float64) + [low - 1 for low, _ in spans]) / cells, faces)
+def extract(volume: np.ndarray, device: DeviceLike = "cpu") -> Mesh:
+    """A closed mesh in the unit cube, with outward faces. It is empty if the volume does not change sign."""
+    home = resolve(device)
+    return Mesh(*march(lambda block: cn.asarray(volume[block], np.float32, home), Lattice(volume.shape), 0.0, home))
 
 
 def topology(mesh: Mesh) -> dict[str, int]:

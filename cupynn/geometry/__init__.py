@@ -1,0 +1,1 @@
+"""From a function of points to a triangle mesh of one of its level sets."""
