@@ -15,7 +15,8 @@ import pytest
 import cupynn as cn
 from tests.test_public_api import INTERNAL, MODULES
 
-NOT_CALLED = {"cupynn.Array", "cupynn.optimizers.Optimizer"}  # So their arguments are not documented.
+# So their arguments are not documented.
+NOT_CALLED = {"cupynn.Array", "cupynn.optimizers.Optimizer", "cupynn.nerfacc.ContractionType"}
 
 
 def members(name, cls):
@@ -68,11 +69,11 @@ def test_a_docstring_has_every_argument_and_an_example(name):
 
 
 @pytest.fixture
-def no_tinycudann():
-    """`install()` adds modules of that name, which other tests must not find."""
+def no_aliases():
+    """`install()` adds modules of other projects' names, which other tests must not find."""
 
     def remove():
-        return {name: sys.modules.pop(name) for name in list(sys.modules) if name.startswith("tinycudann")}
+        return {name: sys.modules.pop(name) for name in list(sys.modules) if name.startswith(("tinycudann", "nerfacc"))}
 
     before = remove()
     yield
@@ -81,7 +82,7 @@ def no_tinycudann():
 
 
 @pytest.mark.parametrize("name", [name for name in PUBLIC if ">>>" in docstring(name)])
-def test_examples(name, tmp_path, monkeypatch, no_tinycudann):
+def test_examples(name, tmp_path, monkeypatch, no_aliases):
     monkeypatch.chdir(tmp_path)
     examples = doctest.DocTestParser().get_doctest(docstring(name), {"cn": cn, "np": np}, name, None, None)
     report = []

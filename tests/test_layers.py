@@ -14,6 +14,7 @@ LAYERS = [
     "apps",
     "selfcheck",
     "tinycudann",
+    "nerfacc",
     "render",
     "torch",
     "__init__",
@@ -28,7 +29,13 @@ LAYERS = [
 ]
 # The only places that may import these.
 IMPORTERS = {
-    "torch": ("cupynn/torch/", "cupynn/tinycudann/", "cupynn/render/tensor_library.py"),
+    "torch": (
+        "cupynn/torch/",
+        "cupynn/tinycudann/",
+        "cupynn/nerfacc/",
+        "cupynn/render/packed/",
+        "cupynn/render/tensor_library.py",
+    ),
     "cupy": ("cupynn/runtime/cuda.py", "cupynn/runtime/compiler.py", "cupynn/runtime/leases.py"),
     "cupy_backends": (),
     "kernels_cu": ("cupynn/runtime/",),

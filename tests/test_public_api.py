@@ -14,6 +14,7 @@ import torch
 
 import cupynn as cn
 import cupynn.apps
+import cupynn.nerfacc
 import cupynn.render
 import cupynn.tinycudann
 import cupynn.torch
@@ -23,12 +24,14 @@ MODULES = {
     "cupynn": cn,
     **{f"cupynn.{name}": getattr(cn, name) for name in ("linalg", "random", "losses", "optimizers")},
     **{module.__name__: module for module in (cupynn.torch, cupynn.tinycudann, cupynn.apps, cupynn.render)},
+    **{module.__name__: module for module in (cupynn.nerfacc, cupynn.nerfacc.v03)},
 }
 # Listed without a signature: types that users do not call, and second names.
 BARE = {"cupynn.Array", "cupynn.optimizers.Optimizer", "cupynn.Adam"}
 BARE |= {f"cupynn.linalg.{name}" for name in "cross matmul matrix_transpose outer tensordot vecdot".split()}
 BARE |= {f"cupynn.{name}" for name in cn.__all__ if getattr(getattr(cn, name), "__name__", name) != name}
 BARE |= {f"cupynn.Array.{name}" for name in cn.__all__ if vars(cn.Array).get(name, name) is getattr(cn, name)}
+BARE |= {f"cupynn.nerfacc.{name}" for name in "ContractionType OccupancyGrid ray_marching v03.ContractionType".split()}
 # What our own layers and PyTorch use. They have no underscore, and are not promised.
 INTERNAL = {"cupynn.Array.memory", "cupynn.Array.traced", "cupynn.torch.Field.extra_repr"}
 INTERNAL |= {"cupynn.torch.GradientReducer.average", "cupynn.torch.GradientReducer.broadcast"}

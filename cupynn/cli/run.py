@@ -12,8 +12,9 @@ from pathlib import Path
 
 import click
 
-# Found by its path: importing the drop-in would load PyTorch, into a process that is about to be replaced.
-_ALIAS_FOLDER = Path(__file__).resolve().parents[1] / "tinycudann" / "alias"
+# Aliases are found by path: importing a drop-in would load PyTorch, into a process that is about to be replaced.
+_PACKAGE = Path(__file__).resolve().parents[1]
+_NERFACC_VERSION = "CUPYNN_NERFACC_VERSION"
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -21,19 +22,30 @@ _ALIAS_FOLDER = Path(__file__).resolve().parents[1] / "tinycudann" / "alias"
 @click.option(
     "--float32-outputs", is_flag=True, help="The modules return float32, so small gradients do not underflow."
 )
+@click.option(
+    "--nerfacc",
+    type=click.Choice(["0.5", "0.5.2", "0.3", "installed"]),
+    envvar=_NERFACC_VERSION,
+    help="The version of nerfacc to stand in for, or the installed package itself. By default it is 0.3 if that is "
+    "installed, and otherwise 0.5.",
+)
 @click.argument("script")
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
-def run(is_module: bool, float32_outputs: bool, script: str, args: tuple[str, ...]) -> None:
-    """Run a Python script or a command with cupynn in place of tinycudann.
+def run(is_module: bool, float32_outputs: bool, nerfacc: str | None, script: str, args: tuple[str, ...]) -> None:
+    """Run a Python script or a command with cupynn in place of tinycudann and nerfacc.
 
     SCRIPT is a file, or a command such as ns-train. In it, and in the processes that it starts, `import tinycudann`
-    gives cupynn.tinycudann.
+    gives cupynn.tinycudann, and `import nerfacc` gives cupynn.nerfacc.
     """
     command = [*([sys.executable, "-m", script] if is_module else _program(script)), *args]
     if find_spec("torch") is None:
         raise click.ClickException('this command needs PyTorch; run: pip install "cupynn[torch]"')
-    search_path = filter(None, [str(_ALIAS_FOLDER), os.environ.get("PYTHONPATH")])
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(search_path)}
+    environment, names = dict(os.environ), ["tinycudann"]
+    if nerfacc != "installed":
+        environment[_NERFACC_VERSION] = nerfacc or _default_nerfacc()
+        names.append("nerfacc")
+    search_path = [*(str(_PACKAGE / name / "alias") for name in names), os.environ.get("PYTHONPATH")]
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, search_path))
     if float32_outputs:
         environment["CUPYNN_FLOAT32_OUTPUTS"] = "1"
     try:
@@ -42,6 +54,13 @@ def run(is_module: bool, float32_outputs: bool, script: str, args: tuple[str, ..
         os.execve(command[0], command, environment)
     except OSError as error:
         raise click.ClickException(f"cannot run {script}: {error.strerror}") from error
+
+
+def _default_nerfacc() -> str:
+    """A program that has 0.3 installed is written for it."""
+    from importlib.metadata import distributions
+
+    return "0.3" if any(each.version.startswith("0.3.") for each in distributions(name="nerfacc")) else "0.5"
 
 
 def _program(script: str) -> list[str]:

@@ -22,9 +22,9 @@ CONSTANTS = "t", "step", "starts", "counts", "count"  # What is read of the samp
 
 
 @cache
-def ray_kernel(entry: str, dtype: str, algebra: Algebra, from_density: bool, **values: int) -> Kernel:
+def ray_kernel(file: str, dtype: str, algebra: Algebra, from_density: bool, **values: int) -> Kernel:
     generated = constants(SLOPES=algebra.slopes, DUALS=algebra.duals, FROM_DENSITY=from_density, **values)
-    return Kernel(f"render/{entry}.cu", entry, f"using Real = {c_type(dtype)};\n{generated}", THREADS)
+    return Kernel(f"render/{file}.cu", file.rpartition("/")[2], f"using Real = {c_type(dtype)};\n{generated}", THREADS)
 
 
 class RaySums(Pass):

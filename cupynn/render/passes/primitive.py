@@ -58,6 +58,10 @@ class Pass(ABC):
     def signature(self) -> Signature:
         return Signature(tuple(self.inputs().values()), tuple(self.outputs().values()))
 
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        return *self.inputs(), *self.outputs()
+
 
 class _PassPlan(Plan):
     def __init__(self, request: Pass, inputs: Sequence[Memory]) -> None:
@@ -71,8 +75,7 @@ class _PassPlan(Plan):
         self.scratch_bytes = request.scratch_bytes(self.sizes)
 
     def launch(self, queue: Queue, addresses: Addresses) -> None:
-        names = *self.request.inputs(), *self.request.outputs()
-        arrays = dict(zip(names, (*addresses.inputs, *addresses.outputs), strict=True))
+        arrays = dict(zip(self.request.names, (*addresses.inputs, *addresses.outputs), strict=True))
         self.request.launch(queue, self.sizes, arrays, addresses.scratch)
 
 

@@ -1,0 +1,1 @@
+"""`cupynn run` puts this folder on PYTHONPATH, so that `import nerfacc` finds the drop-in in every process."""

@@ -1,0 +1,3 @@
+"""The release of nerfacc that these names follow."""
+
+__version__ = "0.5.3"
