@@ -11,8 +11,8 @@ ONE_THREAD := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 MKL_NUM_THREADS=1
 
 SANITIZED := --no-pool -m "not gpu" $(foreach name,passes paths scales tables count,tests/fields/cuda/test_$(name).py)
 SANITIZED += $(foreach name,cameras samples compositing,tests/render/test_$(name).py)
-SANITIZED += tests/geometry/test_extract_mesh.py
 SANITIZED += $(foreach name,grids pdf volrend,tests/nerfacc/test_$(name).py)
+SANITIZED += tests/geometry/test_extract_mesh.py tests/fields/test_fading.py
 
 # cuda12 or cuda13, or nothing without a driver that we can use. Recipes expand it once the package is installed.
 CUDA = $(shell $(BIN)/python -c 'from cupynn.runtime.driver import driver; \

@@ -115,10 +115,17 @@ def one_of(*names: str) -> Check:
     return check
 
 
+def max_level(key: str, value: Any) -> float:
+    """A whole number comes back as an int, which is what files have always held."""
+    value = plain(value)
+    if not (_is_number(value) and 0 <= value <= MAX_LEVELS):
+        raise refusal(key, f"a number from 0 to {MAX_LEVELS}", value)
+    return int(value) if value == int(value) else value
+
+
 def optional(check: Check) -> Check:
     return lambda key, value: None if value is None else check(key, value)
 
 
 share = real_that("from 0 to 1", lambda x: 0 <= x <= 1)
 seed = integer(0, 2**64 - 1)
-max_level = integer(0, MAX_LEVELS)

@@ -11,22 +11,32 @@ from cupynn.autodiff import primitives
 from cupynn.autodiff.array import Array, ArrayLike
 from cupynn.autodiff.lazy import fusion
 from cupynn.autodiff.ops import conversion, creation, elementwise, inplace, shapes
-from cupynn.fields.queries import Library, checked_count
+from cupynn.common import checks
+from cupynn.fields.queries import Library, checked_count, level_column
 from cupynn.runtime.device import Device
 
 
 class MaxLevel:
     """The number of levels in use. The memory of its `array` never moves, so that captured graphs see changes."""
 
-    def __init__(self, value: int, device: Device) -> None:
-        self.value, self.array = value, Array(device.upload(np.array([value], np.int32)), device)
+    def __init__(self, value: float, dtype: np.dtype, device: Device) -> None:
+        self.value, self.array = value, Array(device.upload(np.array([value], dtype)), device)
 
-    def change(self, value: int) -> None:
+    def change(self, value: float) -> None:
         """A tape may hold the old array for a derivative, so that gets a copy of the old value."""
         old = self.array
         self.value, self.array = value, Array(old.memory, old.device)
         old._memory = fusion.copied(self.array).memory
         inplace.assign(self.array, value)
+
+
+def as_levels(max_level: ArrayLike, x: Array) -> Array:
+    """A column with one for each of the points `x`."""
+    if isinstance(max_level, numbers.Number):
+        levels = creation.full((), checks.max_level("max_level", max_level), dtype=x.dtype, device=x.device)
+    else:
+        levels = conversion.as_operand(max_level, x.dtype, x.device)
+    return level_column(x, levels, shapes.broadcast_to)
 
 
 def as_count(count: ArrayLike, device: Device) -> Array:

@@ -16,7 +16,7 @@ from cupynn.autodiff.ops import conversion, inplace
 from cupynn.common import checks
 from cupynn.common.files import PathLike
 from cupynn.fields import explanation, files, queries, widening
-from cupynn.fields.arrays import ARRAYS, MaxLevel, as_count
+from cupynn.fields.arrays import ARRAYS, MaxLevel, as_count, as_levels
 from cupynn.fields.cuda.device_function import device_function
 from cupynn.fields.request import Request
 from cupynn.fields.spec import initial
@@ -88,12 +88,20 @@ class Field(DeviceState):
         self._dtype = np.dtype(self._model.dtype)
         self.metadata: dict[str, Any] = {}
 
-    def _place(self, device: Device, deterministic: bool, max_level: int | None = None) -> None:
+    def _place(self, device: Device, deterministic: bool, max_level: float | None = None) -> None:
         self._device, self._deterministic = device, deterministic
-        self._levels = MaxLevel(self._checked_max_level(max_level), device) if self._model.n_levels else None
-        self._request = Request(self._model, y=(0,), has_max_level=bool(self._levels), deterministic=deterministic)
+        has_levels = self._model.n_levels > 0
+        self._levels = MaxLevel(self._checked_max_level(max_level), self._dtype, device) if has_levels else None
+        self._request = Request(self._model, y=(0,), has_max_level=has_levels, deterministic=deterministic)
 
-    def __call__(self, x: ArrayLike, params: ArrayLike | None = None, *, count: ArrayLike | None = None) -> Array:
+    def __call__(
+        self,
+        x: ArrayLike,
+        params: ArrayLike | None = None,
+        *,
+        count: ArrayLike | None = None,
+        max_level: ArrayLike | None = None,
+    ) -> Array:
         """Evaluates the field, which has D inputs and O outputs.
 
         Args:
@@ -101,6 +109,8 @@ class Field(DeviceState):
             params: Parameters to use in place of the field's own, of shape (n_params,).
             count: How many of the points are in use, as an integer or an array with one, such as `samples.count`. The
                 later points are skipped, and give zeros.
+            max_level: Replaces the field's `max_level` for this call: a value for each point, of shape (...) or
+                (..., 1), or one for all. There is no derivative in it.
 
         Returns:
             The values, of shape (..., O), on the field's device.
@@ -114,10 +124,16 @@ class Field(DeviceState):
             >>> gradient.shape == field.params.shape
             True
         """
-        return queries.value(ARRAYS, *self._operands(x, params, count))
+        return queries.value(ARRAYS, *self._operands(x, params, count, max_level))
 
     def value_and_grad(
-        self, x: ArrayLike, params: ArrayLike | None = None, *, output: int | None = 0, count: ArrayLike | None = None
+        self,
+        x: ArrayLike,
+        params: ArrayLike | None = None,
+        *,
+        output: int | None = 0,
+        count: ArrayLike | None = None,
+        max_level: ArrayLike | None = None,
     ) -> tuple[Array, Array]:
         """Evaluates the field, which has D inputs and O outputs, together with its gradient in `x`.
 
@@ -129,6 +145,8 @@ class Field(DeviceState):
             output: Which output to differentiate, or None for all of them.
             count: How many of the points are in use, as an integer or an array with one, such as `samples.count`. The
                 later points are skipped, and give zeros.
+            max_level: Replaces the field's `max_level` for this call: a value for each point, of shape (...) or
+                (..., 1), or one for all. There is no derivative in it.
 
         Returns:
             `(values, gradient)`, of shapes (..., O) and (..., D). With `output=None` the gradient is (..., O, D).
@@ -141,7 +159,7 @@ class Field(DeviceState):
             >>> [result.shape for result in field.value_and_grad(x, output=None)]
             [(8, 3), (8, 3, 2)]
         """
-        return queries.value_and_grad(ARRAYS, *self._operands(x, params, count), output=output)
+        return queries.value_and_grad(ARRAYS, *self._operands(x, params, count, max_level), output=output)
 
     def value_grad_laplacian(
         self,
@@ -151,6 +169,7 @@ class Field(DeviceState):
         output: int | None = 0,
         axes: Iterable[int] | None = None,
         count: ArrayLike | None = None,
+        max_level: ArrayLike | None = None,
     ) -> tuple[Array, Array, Array]:
         """Evaluates the field, which has D inputs and O outputs, together with its gradient and Laplacian in `x`.
 
@@ -164,6 +183,8 @@ class Field(DeviceState):
                 input in any case.
             count: How many of the points are in use, as an integer or an array with one, such as `samples.count`. The
                 later points are skipped, and give zeros.
+            max_level: Replaces the field's `max_level` for this call: a value for each point, of shape (...) or
+                (..., 1), or one for all. There is no derivative in it.
 
         Returns:
             `(values, gradient, laplacian)`, of shapes (..., O), (..., D) and (...). With `output=None` the last two are
@@ -177,7 +198,9 @@ class Field(DeviceState):
             >>> (gradient[:, 2] - laplacian).shape
             (8,)
         """
-        return queries.value_grad_laplacian(ARRAYS, *self._operands(x, params, count), output=output, axes=axes)
+        return queries.value_grad_laplacian(
+            ARRAYS, *self._operands(x, params, count, max_level), output=output, axes=axes
+        )
 
     def views(self, params: ArrayLike | None = None) -> dict[str, Array]:
         """Splits the parameters into each matrix, bias and grid level, by name. Writing to a view changes the field.
@@ -217,8 +240,8 @@ class Field(DeviceState):
 
         Put it before your kernel in a `cupy.RawModule`. It defines `name(params, max_level, x, y)` and
         `name_and_grad(params, max_level, x, y, grad, output = 0)`, where only a field with levels has `max_level`. Pass
-        `cupy.from_dlpack(field.params)` and `field.max_level` at each launch, so the source never goes out of date.
-        It computes in float32, or in float64 if that is the precision. Its first lines say all this for your field.
+        `cupy.from_dlpack(field.params)` and `cupy.float32(field.max_level)` at each launch, so the source never goes
+        out of date. All is in float32, or in float64 if that is the precision. Its first lines say this for your field.
 
         Args:
             name: A C identifier for the function. Each field in one kernel needs a name of its own.
@@ -233,13 +256,18 @@ class Field(DeviceState):
         """
         return device_function(self._model, name)
 
-    def _operands(self, x: ArrayLike, params: ArrayLike | None, count: ArrayLike | None = None) -> tuple[Any, ...]:
+    def _operands(
+        self, x: ArrayLike, params: ArrayLike | None, count: ArrayLike | None = None, max_level: ArrayLike | None = None
+    ) -> tuple[Any, ...]:
         """The request for values, and its inputs. This is the only place where a caller's values are converted."""
         x, params = conversion.as_operand(x, self._dtype, self._device), self._checked_params(params)
-        inputs = (x, params) if self._levels is None else (x, params, self._levels.array)
+        if max_level is None:
+            request, inputs = self._request, (x, params) if self._levels is None else (x, params, self._levels.array)
+        else:
+            request, inputs = queries.with_levels_by_row(self._request), (x, params, as_levels(max_level, x))
         if count is None:
-            return self._request, *inputs
-        return queries.counted(self._request), *inputs, as_count(count, self._device)
+            return request, *inputs
+        return queries.counted(request), *inputs, as_count(count, self._device)
 
     def _checked_params(self, params: ArrayLike | None) -> Array:
         if params is None:
@@ -264,22 +292,23 @@ class Field(DeviceState):
             inplace.assign(self._params, self._checked_params(values))
 
     @property
-    def max_level(self) -> int | None:
+    def max_level(self) -> float | None:
         """How many levels of each grid or `Planes` are in use, counted from the first. The others give zeros.
 
-        Assign a growing number for coarse-to-fine training, which compiles nothing, or None to use all levels. It is
-        None for a field without levels.
+        Level l has the weight clip(max_level - l, 0, 1), so a fraction fades a level in. Assign a growing number for
+        coarse-to-fine training, which compiles nothing, or None to use all levels. It is None for a field without
+        levels.
         """
         return self._levels.value if self._levels else None
 
     @max_level.setter
-    def max_level(self, value: int | None) -> None:
+    def max_level(self, value: float | None) -> None:
         if self._levels:
             self._levels.change(self._checked_max_level(value))
         elif value is not None:
             raise ValueError("this field has no grid, so it has no max_level to set")
 
-    def _checked_max_level(self, value: int | None) -> int:
+    def _checked_max_level(self, value: float | None) -> float:
         if value is None:
             return self._model.n_levels
         return checks.max_level("max_level", value)
@@ -383,7 +412,7 @@ class Field(DeviceState):
         return field
 
     def _adopt(
-        self, device: Device, params: ArrayLike, max_level: int | None = None, deterministic: bool = False
+        self, device: Device, params: ArrayLike, max_level: float | None = None, deterministic: bool = False
     ) -> None:
         self._place(device, deterministic, max_level)
         self._params = inplace.contiguous(self._checked_params(params))

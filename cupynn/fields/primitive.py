@@ -38,9 +38,13 @@ class _Field(Primitive):
         return reference.run(request, inputs, residual, keep_residual, sink)
 
     def reverse(self, request: Request, present: Flags, wanted: Flags) -> Derivative | None:
+        if request.levels_by_row:
+            _require_constant_levels(request, wanted)
         return rule.reverse(self, request, present, wanted)
 
     def forward(self, request: Request, present: Flags) -> Derivative | None:
+        if request.levels_by_row:
+            _require_constant_levels(request, present)
         return rule.forward(self, request, present)
 
     def to_text(self, request: Request) -> str:
@@ -51,6 +55,12 @@ class _Field(Primitive):
     def from_text(self, text: str) -> Request:
         entries: Any = {key: tuple(it) if isinstance(it, list) else it for key, it in json.loads(text).items()}
         return Request(_model(entries.pop("model")), Algebra(*entries.pop("algebra")), **entries)
+
+
+def _require_constant_levels(request: Request, varying: Flags) -> None:
+    """Only the tape knows for certain which inputs it differentiates in, under any nest of transforms."""
+    if request.name_inputs(varying).max_level:
+        raise TypeError("a field has no derivative in max_level; detach it, or pass it through stop_gradient")
 
 
 @lru_cache(maxsize=1024)  # Kernels are found by a model's identity.

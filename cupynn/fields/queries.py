@@ -81,6 +81,24 @@ def counted(request: Request) -> Request:
     return replace(request, has_count=True)
 
 
+@lru_cache(maxsize=1024)
+def with_levels_by_row(request: Request) -> Request:
+    if not request.has_max_level:
+        raise ValueError("this field has no grid, so it takes no max_level")
+    return replace(request, levels_by_row=True)
+
+
+def level_column(x: A, levels: A, broadcast_to: Callable[[A, tuple[int, ...]], A]) -> A:
+    """A query's `max_level`, with a row for each of the points `x`."""
+    points, found = tuple(x.shape[:-1]), tuple(levels.shape)
+    if found not in ((), points, (*points, 1)):
+        raise ValueError(
+            f"expected a max_level that is one number, or of shape {points} or {(*points, 1)}, got {found}"
+        )
+    column = math.prod(points), 1
+    return levels.reshape(column) if found else broadcast_to(levels, column)
+
+
 def checked_count(count: object) -> int:
     return checks.integer(0, 2**31 - 1)("count", count)
 

@@ -26,7 +26,7 @@ class Inputs(NamedTuple):
     target: Any
     pdf: Any
     loss_total: Any  # One element, which the loss is added to.
-    max_level: Any  # One int32: levels from this one on give zeros.
+    max_level: Any  # One real, or one for each row. Level l has the weight clip(max_level - l, 0, 1).
     count: Any  # One int32: rows from this one on are not read, and give zeros.
 
 
@@ -57,6 +57,7 @@ class Request:
     loss: str | None = None
     has_pdf: bool = False
     has_count: bool = False
+    levels_by_row: bool = False  # Whether each row has a max_level of its own.
 
     def __hash__(self) -> int:
         return self._hash
@@ -78,7 +79,8 @@ class Request:
         inputs = (x,) * len(self.x) + (params,) * len(self.params) + (y,) * len(self.g)
         if self.loss:
             inputs += (y,) * (1 + self.has_pdf) + (ArrayType((1,), model.dtype),)
-        inputs += (ArrayType((1,), "int32"),) * (self.has_max_level + self.has_count)
+        max_level = ArrayType((ROWS, 1), model.dtype, True) if self.levels_by_row else ArrayType((1,), model.dtype)
+        inputs += (max_level,) * self.has_max_level + (ArrayType((1,), "int32"),) * self.has_count
         outputs = (y,) * len(self.y) + (x,) * len(self.dx) + (params,) * len(self.dparams)
         return Signature(inputs, outputs, not (self.dparams or self.has_count), len(self.dparams) == 1)
 

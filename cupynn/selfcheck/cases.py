@@ -55,12 +55,13 @@ def _field(
     batch: int = 1001,
     trains: bool = True,
     deterministic: bool = False,
+    max_level: np.ndarray | None = None,
 ) -> Case:
     def compute(device: Device) -> Named:
         model = build_model(inputs, 3, encoding, network, precision)
         request = passes.training_pass(model, algebra) if trains else Request(model, algebra, y=(0,))
-        operands = passes.upload(device, passes.random_operands(model, algebra, np.random.default_rng(0), batch))
-        operands = replace(operands, deterministic=deterministic)
+        operands = passes.random_operands(model, algebra, np.random.default_rng(0), batch)
+        operands = passes.upload(device, replace(operands, deterministic=deterministic, max_level=max_level))
         queue = device if isinstance(device, Gpu) else None
         return passes.by_name(device, model, passes.run(queue, request, operands, fastest))
 
@@ -157,6 +158,7 @@ def _mlp(width: int, depth: int, activation: str = "Tanh", *, skips: tuple[int, 
     return cn.MLP(width, depth, activation, bias=True, skips=skips, weight_norm=bool(skips))
 
 
+_ONE_LEVEL, _LEVELS = np.array([2.3], np.float32), np.linspace(0, 8, 1001, dtype=np.float32)[:, None]
 _SPLIT = optimizers.Composite((optimizers.Novograd(1e-2), optimizers.SGD(0.1)), (256, 200))
 CASES = (
     _field("inference, grid + 64x2", 3, GRID, cn.MLP(64, 2), trains=False),
@@ -173,6 +175,8 @@ CASES = (
     _field("Laplacian, 64x3", 3, None, _mlp(64, 3), algebra=LAPLACIAN),
     _field("third derivative, 24x2", 3, None, _mlp(24, 2, "Sine"), "float32", Algebra(0, 2)),
     _field("eikonal, planes + GELU", 3, cn.Planes((5, 9), 4), _mlp(32, 1, "GELU"), algebra=EIKONAL),
+    _field("eikonal, a fading level", 3, GRID, _mlp(64, 2, "Softplus"), algebra=EIKONAL, max_level=_ONE_LEVEL),
+    _field("eikonal, levels by point", 3, GRID, _mlp(64, 2, "Softplus"), algebra=EIKONAL, max_level=_LEVELS),
     Case("arrays and random numbers", _arrays, TOLERANCES["float32"]),
     Case("sorting and linear algebra", _sorts_and_factors, TOLERANCES["float32"]),
     Case("volume rendering", _rendering, TOLERANCES["float32"]),

@@ -51,6 +51,7 @@ def run(queue: Queue | None, request: Request, operands: Operands, fastest: Path
     x, params, g = (tuple(i for i, part in enumerate(number) if part is not None) for number in numbers)
     level, count = operands.max_level, operands.count
     request = replace(request, x=x, params=params, g=g, has_max_level=level is not None, has_count=count is not None)
+    request = replace(request, levels_by_row=level is not None and level.ndim == 2)
     inputs = [part for number in (*numbers, [level, count]) for part in number if part is not None]
     options = operands.residual, operands.keep_residual, operands.sink
     if queue is None:

@@ -78,11 +78,19 @@ class Field(torch.nn.Module):
         self.n_params = model.n_params
         self.metadata: dict[str, Any] = {}
         self.params = torch.nn.Parameter(params)
-        self._n_levels = self._max_level = model.n_levels or None
+        self._n_levels = model.n_levels or None
+        self._max_level: float | None = self._n_levels
         # Not a buffer: DistributedDataParallel would rewrite that before every forward pass, and spoil earlier ones.
-        self._device_max_level = self._max_level_on(params.device)
+        self._device_max_level = self._max_level_on(params.device, DTYPES[model.dtype])
 
-    def forward(self, x: Tensor, params: Tensor | None = None, *, count: Tensor | int | None = None) -> Tensor:
+    def forward(
+        self,
+        x: Tensor,
+        params: Tensor | None = None,
+        *,
+        count: Tensor | int | None = None,
+        max_level: Tensor | float | None = None,
+    ) -> Tensor:
         """Evaluates the field, which has D inputs and O outputs. Call the module itself, so that its hooks run.
 
         Args:
@@ -90,6 +98,8 @@ class Field(torch.nn.Module):
             params: Parameters to use in place of the field's own, of shape (n_params,).
             count: How many of the points are in use, as an integer or a tensor with one, such as `samples.count`. The
                 later points are skipped, and give zeros.
+            max_level: Replaces the field's `max_level` for this call: a value for each point, of shape (...) or
+                (..., 1), or one for all. There is no derivative in it.
 
         Returns:
             The values, of shape (..., O).
@@ -101,10 +111,16 @@ class Field(torch.nn.Module):
             >>> tuple(field(torch.rand(8, 2, device=field.device)).shape)
             (8, 3)
         """
-        return self._query("value", x, params, count)
+        return self._query("value", x, params, count, max_level)
 
     def value_and_grad(
-        self, x: Tensor, params: Tensor | None = None, *, output: int | None = 0, count: Tensor | int | None = None
+        self,
+        x: Tensor,
+        params: Tensor | None = None,
+        *,
+        output: int | None = 0,
+        count: Tensor | int | None = None,
+        max_level: Tensor | float | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Evaluates the field, which has D inputs and O outputs, together with its gradient in `x`.
 
@@ -117,6 +133,8 @@ class Field(torch.nn.Module):
             output: Which output to differentiate, or None for all of them.
             count: How many of the points are in use, as an integer or a tensor with one, such as `samples.count`. The
                 later points are skipped, and give zeros.
+            max_level: Replaces the field's `max_level` for this call: a value for each point, of shape (...) or
+                (..., 1), or one for all. There is no derivative in it.
 
         Returns:
             `(values, gradient)`, of shapes (..., O) and (..., D). With `output=None` the gradient is (..., O, D).
@@ -130,7 +148,7 @@ class Field(torch.nn.Module):
             ((8, 1), (8, 3))
             >>> (normal.norm(dim=-1) - 1).square().mean().backward()
         """
-        return self._query("value_and_grad", x, params, count, output=output)
+        return self._query("value_and_grad", x, params, count, max_level, output=output)
 
     def value_grad_laplacian(
         self,
@@ -140,6 +158,7 @@ class Field(torch.nn.Module):
         output: int | None = 0,
         axes: Iterable[int] | None = None,
         count: Tensor | int | None = None,
+        max_level: Tensor | float | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Evaluates the field, which has D inputs and O outputs, together with its gradient and Laplacian in `x`.
 
@@ -153,6 +172,8 @@ class Field(torch.nn.Module):
                 input in any case.
             count: How many of the points are in use, as an integer or a tensor with one, such as `samples.count`. The
                 later points are skipped, and give zeros.
+            max_level: Replaces the field's `max_level` for this call: a value for each point, of shape (...) or
+                (..., 1), or one for all. There is no derivative in it.
 
         Returns:
             `(values, gradient, laplacian)`, of shapes (..., O), (..., D) and (...). With `output=None` the last two are
@@ -170,16 +191,27 @@ class Field(torch.nn.Module):
             x,
             params,
             count,
+            max_level,
             output=output,
             axes=tuple(axes) if isinstance(axes, Iterable) else axes,
         )
 
-    def _query(self, name: str, x: Tensor, params: Tensor | None, count: Tensor | int | None, **options: Any) -> Any:
+    def _query(
+        self,
+        name: str,
+        x: Tensor,
+        params: Tensor | None,
+        count: Tensor | int | None,
+        levels: Tensor | float | None,
+        **options: Any,
+    ) -> Any:
         if count is not None:
             options["count"] = count
+        if levels is not None:
+            options["levels"] = levels
         params, max_level = self.params if params is None else params, self._device_max_level
         if max_level is not None and isinstance(params, Tensor) and max_level.device != params.device:
-            max_level = self._max_level_on(params.device)
+            max_level = self._max_level_on(params.device, max_level.dtype)
         return module_query(self, name, self._spec, x, params, max_level, **options)
 
     def explain(self) -> str:
@@ -240,16 +272,17 @@ class Field(torch.nn.Module):
         }
 
     @property
-    def max_level(self) -> int | None:
+    def max_level(self) -> float | None:
         """How many levels of each grid or `Planes` are in use, counted from the first. The others give zeros.
 
-        Assign a growing number for coarse-to-fine training, which compiles nothing, or None to use all levels. It is
-        None for a field without levels. Pickles and `save` keep it, but `state_dict()` does not.
+        Level l has the weight clip(max_level - l, 0, 1), so a fraction fades a level in. Assign a growing number for
+        coarse-to-fine training, which compiles nothing, or None to use all levels. It is None for a field without
+        levels. Pickles and `save` keep it, but `state_dict()` does not.
         """
         return self._max_level
 
     @max_level.setter
-    def max_level(self, value: int | None) -> None:
+    def max_level(self, value: float | None) -> None:
         if self._device_max_level is None:
             if value is not None:
                 raise ValueError("this field has no grid, so it has no max_level to set")
@@ -259,14 +292,14 @@ class Field(torch.nn.Module):
             self._device_max_level.fill_(value)  # In place, so that captured and compiled graphs see it.
             self._max_level = value
 
-    def _max_level_on(self, device: torch.device) -> Tensor | None:
-        return None if self._max_level is None else torch.full((1,), self._max_level, dtype=torch.int32, device=device)
+    def _max_level_on(self, device: torch.device, dtype: torch.dtype) -> Tensor | None:
+        return None if self._max_level is None else torch.full((1,), self._max_level, dtype=dtype, device=device)
 
     def _apply(self, *args: Any, **kwargs: Any) -> Field:
         """Every method of a module that moves it ends here."""
         super()._apply(*args, **kwargs)
         if self._device_max_level is not None and self._device_max_level.device != self.device:
-            self._device_max_level = self._max_level_on(self.device)
+            self._device_max_level = self._max_level_on(self.device, self._device_max_level.dtype)
         return self
 
     @property
@@ -306,8 +339,10 @@ class Field(torch.nn.Module):
         field.save(path, self.metadata if metadata is None else metadata)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        read(state["_spec"])  # Refuses a newer format now, and not at the first call.
+        model = read(state["_spec"]).model  # Refuses a newer format now, and not at the first call.
         super().__setstate__(state)
+        if self._device_max_level is not None:  # Earlier releases kept an integer.
+            self._device_max_level = self._device_max_level.to(DTYPES[model.dtype])
 
     def extra_repr(self) -> str:
         config = self._config()

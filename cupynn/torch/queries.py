@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cupynn.common import checks
 from cupynn.fields import explanation, queries
 from cupynn.fields.queries import Library
 from cupynn.torch import backend, function, internals, queue
@@ -48,9 +49,22 @@ def _query(
         raise ValueError(f"expected points on {params.device}, where the parameters are, got them on {x.device}")
     dtype = DTYPES[request.model.dtype]
     x, params = x if x.dtype is dtype else x.to(dtype), params if params.dtype is dtype else params.to(dtype)
+    if options and "levels" in options:
+        request, rest = queries.with_levels_by_row(request), [_as_levels(options.pop("levels"), x)]
     if options and "count" in options:
         request, rest = queries.counted(request), [*rest, _as_count(options.pop("count"), x.device)]
     return getattr(queries, name)(library, request, x, params, *rest, **options)
+
+
+def _as_levels(max_level: Tensor | float, x: Tensor) -> Tensor:
+    """A column with one for each of the points `x`."""
+    if isinstance(max_level, torch.SymFloat | torch.SymInt):  # A compiled graph's number, whose value comes later.
+        max_level = x.new_ones(()) * max_level
+    elif not isinstance(max_level, Tensor):
+        max_level = x.new_full((), checks.max_level("max_level", max_level))
+    elif max_level.is_complex():
+        raise TypeError(f"expected a max_level of a real dtype, got {max_level.dtype}")
+    return queries.level_column(x, max_level.to(x.device, x.dtype), torch.broadcast_to)
 
 
 def _as_count(count: Tensor | int, device: torch.device) -> Tensor:

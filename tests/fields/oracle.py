@@ -106,13 +106,19 @@ def _encode(node, x, params, dtype, max_level):
             return _spherical_harmonics(node.degree, *(2 * x[:, node.begin : node.begin + 3] - 1).unbind(1))
         case Grid():
             x = x[:, node.begin : node.begin + node.n_dims]
-            levels = [_grid_level(node, level, x, params, dtype) for level in node.levels[:max_level]]
-            return F.pad(torch.cat([x[:, :0], *levels], 1), (0, node.width - len(levels) * node.n_features))
+            levels = [_grid_level(node, level, x, params, dtype) for level in node.levels]
+            return _faded(levels, max_level)
         case PlaneProduct():
             x = x[:, node.begin : node.begin + node.n_dims].clamp(0, 1)
-            levels = [_planes_level(table, x, params) for table in node.tables[:max_level]]
-            return F.pad(torch.cat([x[:, :0], *levels], 1), (0, node.width - len(levels) * node.n_features))
+            levels = [_planes_level(table, x, params) for table in node.tables]
+            return _faded(levels, max_level)
     return _each_input(node, x[:, node.begin : node.begin + node.n_dims, None]).flatten(1)
+
+
+def _faded(levels, max_level):
+    """`max_level` is None, a number, or one for each row."""
+    limit = torch.as_tensor(len(levels) if max_level is None else max_level, dtype=torch.float64).reshape(-1, 1)
+    return torch.cat([level * (limit - number).clamp(0, 1).to(level) for number, level in enumerate(levels)], 1)
 
 
 def _each_input(node, x):

@@ -300,7 +300,7 @@ def test_max_level_masks_levels_and_reaches_a_captured_graph(gpu):
     field, x = trained(gpu), cn.asarray(points(9), device=gpu)
     field(x)
     graph = gpu.capture(lambda: field(x))
-    for level, in_use in [(1, 1), (0, 0), (np.int64(2), 2), (None, 3)]:
+    for level, in_use in [(1, 1), (0, 0), (np.int64(2), 2), (np.float32(1.25), 1.25), (None, 3)]:
         field._bound(field.params).max_level = level
         graph.replay()
         assert field.max_level == in_use
@@ -312,13 +312,13 @@ def test_a_gradient_uses_the_max_level_of_its_own_forward_pass(device):
 
     def loss(params):
         total = 0
-        for level in (1, 3, 2):
+        for level in (1, 3, 1.5):
             field.max_level = level
             total += eikonal(field._bound(params), x)
         field.max_level = 0
         return total
 
-    parts = [Expected(field, x, level) for level in (1, 3, 2)]
+    parts = [Expected(field, x, level) for level in (1, 3, 1.5)]
     assert_close(cn.grad(loss)(field.params), sum(oracle.gradient(expected_eikonal(e), e.params) for e in parts))
 
 

@@ -84,8 +84,8 @@ def test_a_large_table_goes_to_the_gpu_in_pieces(gpu, monkeypatch):
 
 
 def test_max_level_is_checked():
-    with pytest.raises(ValueError, match="max_level must be an integer from 0 to 128, got 0.5"):
-        small().max_level = 0.5
+    with pytest.raises(ValueError, match="max_level must be a number from 0 to 128, got nan"):
+        small().max_level = float("nan")
     bare = cn.Field(2, 1, None, NETWORK, device=CPU)
     assert bare.max_level is None
     with pytest.raises(ValueError, match="has no grid"):
@@ -212,7 +212,7 @@ DAMAGE = {
     "version is 2, and this cupynn reads up to 1": rewritten(version=2),
     "version must be an integer": rewritten(version="1"),
     "'metadata' must be of type dict": rewritten(metadata=[]),
-    "max_level must be an integer": rewritten(max_level=-1),
+    "max_level must be a number": rewritten(max_level=-1),
     "config must be a dict with the keys": rewritten(config={"code": "import os"}),
     "activation must be one of": rewritten(config={"network": {"activation": "ReLU); trap("}}),
     r"shape \(8589934\d+,\), but it is F32 of shape \(277,\)": rewritten(

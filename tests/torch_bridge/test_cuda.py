@@ -80,7 +80,7 @@ def test_replays_of_a_graph_see_new_points_parameters_and_max_level(field, cuda)
     queries._one_hots.clear()
     with torch.cuda.graph(graph):
         results = step(field, x)
-    for seed, max_level in (1, 2), (2, 1):
+    for seed, max_level in (1, 2), (2, 1), (3, 1.25):
         x.copy_(points(1000, device=cuda, seed=seed))
         field.params.data.mul_(0.9)
         field.max_level = max_level

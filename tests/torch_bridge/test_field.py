@@ -112,7 +112,7 @@ def test_max_level(field, x):
     field.max_level = 2  # No change, so the pending backward pass is not disturbed.
     y.sum().backward()
     assert torch.equal(y, whole)
-    with pytest.raises(ValueError, match="max_level must be an integer"):
+    with pytest.raises(ValueError, match="max_level must be a number"):
         field.max_level = -1
     with pytest.raises(ValueError, match="no grid"):
         Field(3, encoding=cn.Frequency()).max_level = 1
@@ -137,6 +137,8 @@ def test_a_pickle_of_format_version_1():
     field, x = torch.load(Path(__file__).with_name("field_v1.pt"), weights_only=False), points(5, device="cpu")
     expected = smooth_field("cpu", "float32")
     expected.max_level = 1
+    assert_close(field(x), Twin(expected)(x), 1e-6)
+    field.max_level = expected.max_level = 0.5
     assert_close(field(x), Twin(expected)(x), 1e-6)
     field._spec = field._spec.replace('"version": 1', '"version": 2')
     with pytest.raises(ValueError, match="version 2.*up to 1"):

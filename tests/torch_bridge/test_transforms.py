@@ -190,7 +190,7 @@ def check_compiled(device, backend):
         return field(z).sin().mean() + y.square().mean() + eikonal(gradient) + field.value_grad_laplacian(z)[2].mean()
 
     compiled = torch.compile(loss, backend=backend, fullgraph=True, dynamic=True)
-    for batch, max_level in (5, 2), (9, 1):
+    for batch, max_level in (5, 2), (9, 1.25):
         z = points(batch, device=device, dtype=torch.float64).requires_grad_()
         field.max_level = max_level
         with torch._dynamo.config.patch(error_on_recompile=batch == 9):

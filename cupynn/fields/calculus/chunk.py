@@ -17,7 +17,7 @@ Pullback = Callable[[Jet], None]  # Takes the gradient in some features, and add
 class Chunk:
     x: Jet  # (n_inputs, rows)
     params: Jet
-    max_level: int | None
+    max_level: np.ndarray | None  # One, or one for each row.
     first_row: int
     batch: int
     over_reals: bool
@@ -29,6 +29,19 @@ class Chunk:
     @property
     def rows(self) -> int:
         return self.x.real.shape[1]
+
+    def active_levels(self, n_levels: int) -> int:
+        """How many have a weight that is not zero in some row. A NaN reaches them all."""
+        if self.max_level is None:
+            return n_levels
+        return int(np.ceil(np.fmin(self.max_level, n_levels).max(initial=0)))
+
+    def level_weights(self, n_levels: int) -> np.ndarray | None:
+        """(n_levels, 1 or rows), or None if every active level has its full weight."""
+        if self.max_level is None:
+            return None
+        weights = np.clip(self.max_level - np.arange(n_levels, dtype=self.max_level.dtype)[:, None], 0, 1)
+        return None if (weights[: self.active_levels(n_levels)] == 1).all() else weights
 
     def remember(self, key: Hashable, compute: Callable[[], Sequence[np.ndarray]]) -> Sequence[np.ndarray]:
         """For arrays that depend only on the real parts of `x` and `params`."""

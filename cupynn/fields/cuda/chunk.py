@@ -109,7 +109,7 @@ class Chunk:
         return Struct(
             x=self.x(),
             parameters=Struct(parts=by_part(self.params)),
-            max_level=self.max_level,
+            max_level=self.max_level + self.first_row * self.variant.real_bytes * self.variant.request.levels_by_row,
             rows=self.counted_rows(),
             whole_batch=self.whole_batch,
             first_level=first_level,

@@ -45,6 +45,10 @@ _USAGE = """\
 //   kernel((n // 128 + 1,), (128,), ({launched}, x, y, n))
 """
 
+_MAX_LEVEL = """\
+//   max_level: cupy.{dtype}(field.max_level). CuPy does not convert a Python number to the parameter's type.
+"""
+
 _FUNCTIONS = """\
 __device__ __forceinline__ void {name}({leading}, const {real}* x, {real}* y) {{
     {namespace}::value(params, {levels}, x, y);
@@ -74,11 +78,11 @@ def device_function(model: Model, name: str, hardware: str | None = None) -> str
         "D": model.n_inputs,
         "O": model.n_outputs,
         "n_params": model.n_params,
-        "leading": f"const {real}* params" + ", int max_level" * has_levels,
+        "leading": f"const {real}* params" + f", {real} max_level" * has_levels,
         "passed": "params" + ", max_level" * has_levels,
-        "launched": "cupy.from_dlpack(field.params)" + ", field.max_level" * has_levels,
+        "launched": "cupy.from_dlpack(field.params)" + f", cupy.{model.dtype}(field.max_level)" * has_levels,
         "levels": "max_level" if has_levels else 0,
-        "max_level": "//   max_level: field.max_level.\n" * has_levels,
+        "max_level": _MAX_LEVEL.format(dtype=model.dtype) * has_levels,
     }
     body = embedded(namespace, "fields/device_function/field.cuh", _generated(model), hardware)
     return f"{_USAGE.format(**words)}\n{body}\n{_FUNCTIONS.format(**words)}"
@@ -96,7 +100,9 @@ def _check_size(model: Model) -> None:
 
 def _generated(model: Model) -> str:
     precision: Precision = "float64" if model.dtype == "float64" else "float32"
-    variant = Variant(Request(replace(model, precision=precision), y=(0,)), typical_limits(75))  # Any card will do.
+    # A point's levels are unrolled. With a max_level for each row, they have one copy of their code instead of two.
+    request = Request(replace(model, precision=precision), y=(0,), levels_by_row=True)
+    variant = Variant(request, typical_limits(75))  # Any card will do.
     source = encoding_source(variant, lanes=1, has_network=True, reads_g=False, adds_to_tables=False)
     source.alias(Encoding=model.encoding.cuda_type(source))
     corners = sum(encoding.corners * len(encoding.tables) for encoding in model.trainable)

@@ -91,8 +91,13 @@ class Encoding(ABC):
         yield self
 
     def encode(self, chunk: Chunk) -> Encoded:
+        """The twin, with each table's equal share of the features multiplied by that level's weight."""
         features, pull = self.twin(chunk)
-        return features.broadcast(self.width, chunk.rows), pull
+        features, n_levels = features.broadcast(self.width, chunk.rows), len(self.tables)
+        if not n_levels or (by_level := chunk.level_weights(n_levels)) is None:
+            return features, pull
+        weights = by_level.repeat(self.width // n_levels, axis=0)
+        return features * weights, lambda g: pull(g * weights)
 
 
 @dataclass(frozen=True)

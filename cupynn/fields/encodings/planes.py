@@ -68,7 +68,7 @@ class PlaneProduct(Encoding):
             yield self.offset + start, ((0.1 + 0.4 * draws) ** (3 / len(self.pairs))).astype(np.float32)
 
     def twin(self, chunk: Chunk) -> Encoded:
-        active = self.tables if chunk.max_level is None else self.tables[: max(chunk.max_level, 0)]
+        active = self.tables[: chunk.active_levels(len(self.tables))]
         levels = [_Level(self, table, chunk) for table in active]
         unused = np.zeros((self.width - len(levels) * self.n_features, chunk.rows), chunk.x.real.dtype)
 

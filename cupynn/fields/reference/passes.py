@@ -74,7 +74,7 @@ def _run(
         chunk = Chunk(
             x=_columns(x[rows], model),
             params=params,
-            max_level=None if inputs.max_level is None else inputs.max_level.item(),
+            max_level=inputs.max_level[rows, 0] if request.levels_by_row else inputs.max_level,
             first_row=first,
             batch=batch,
             over_reals=request.algebra == REAL,

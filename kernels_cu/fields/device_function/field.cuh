@@ -19,9 +19,9 @@ struct Collector {
 // A batch of one row, as the encodings read it.
 struct LonePoint {
     EncodingArguments arguments{};
-    int max_level;
 
-    DEVICE LonePoint(const Real* params, int max_level, const Real* x) : max_level(max_level) {
+    DEVICE LonePoint(const Real* params, const Real* max_level, const Real* x) {
+        arguments.max_level = max_level;
         arguments.x.parts[0] = {x, 0, 1};
         arguments.parameters.parts[0] = params;
     }
@@ -31,7 +31,7 @@ struct LonePoint {
         Values<Encoding::WIDTH> features;
         #pragma unroll
         for (int slice = 0; slice < SLICES; ++slice) {
-            Encoding::encode<0>(Sample(arguments, slice, SLICES, max_level), Collector<Encoding::WIDTH>{features});
+            Encoding::encode<0>(Sample(arguments, slice, SLICES), Collector<Encoding::WIDTH>{features});
         }
         return features;
     }
@@ -41,7 +41,7 @@ struct LonePoint {
         Values<N_INPUTS> dx{};
         Collector<N_INPUTS> sums{dx};
         const auto g = [&](int column) { return Number::constant(d_features[column]); };
-        Encoding::pull_input<0>(Sample(arguments, 0, 1, max_level), g, sums);
+        Encoding::pull_input<0>(Sample(arguments, 0, 1), g, sums);
         return dx;
     }
 };
@@ -54,12 +54,12 @@ struct ValuesAndGradient {
 // These two are calls. Inline, each use would be compiled again, and the compiler would lift loads of weights out of
 // the caller's loop until the registers spill. Their arguments and results go by value, and so in registers.
 
-static DEVICE_CALL Values<N_OUTPUTS> evaluate(const Real* params, int max_level, Values<N_INPUTS> x) {
-    return Network::values(params, LonePoint(params, max_level, x.at).encode());
+static DEVICE_CALL Values<N_OUTPUTS> evaluate(const Real* params, Real max_level, Values<N_INPUTS> x) {
+    return Network::values(params, LonePoint(params, &max_level, x.at).encode());
 }
 
-static DEVICE_CALL ValuesAndGradient differentiate(const Real* params, int max_level, Values<N_INPUTS> x, int output) {
-    const LonePoint point(params, max_level, x.at);
+static DEVICE_CALL ValuesAndGradient differentiate(const Real* params, Real max_level, Values<N_INPUTS> x, int output) {
+    const LonePoint point(params, &max_level, x.at);
     Values<Encoding::WIDTH> d_features{};
     const auto values = Network::values_and_pull(params, point.encode(), output, d_features);
     return {values, point.pull(d_features)};
@@ -77,12 +77,12 @@ DEVICE Values<N_INPUTS> read_point(const Real* x) {
     return point;
 }
 
-DEVICE void value(const Real* params, int max_level, const Real* x, Real* y) {
+DEVICE void value(const Real* params, Real max_level, const Real* x, Real* y) {
     copy_values<N_OUTPUTS>(evaluate(params, max_level, read_point(x)).at, y);
 }
 
 // An `output` that the field does not have reads nothing out of bounds, and gives a gradient of NaNs.
-DEVICE void value_and_grad(const Real* params, int max_level, const Real* x, Real* y, Real* gradient, int output) {
+DEVICE void value_and_grad(const Real* params, Real max_level, const Real* x, Real* y, Real* gradient, int output) {
     const bool exists = 0 <= output && output < N_OUTPUTS;
     const ValuesAndGradient found = differentiate(params, max_level, read_point(x), exists ? output : 0);
     copy_values<N_OUTPUTS>(found.values.at, y);

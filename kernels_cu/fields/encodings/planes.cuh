@@ -16,26 +16,33 @@ struct Planes {
 
     template <int COLUMN, class Sink>
     static DEVICE void encode(const Sample& sample, const Sink& sink) {
-        for (int l = sample.first_level; l < LEVELS; l += sample.level_step) {
-            const Cells cells(sample, l);
+        const auto put_level = [&](int l, const auto& group_at) {
             for (int feature = 0; feature < FEATURES; feature += GROUP) {
-                const Group values = l < sample.active_levels ? cells.product(feature) : Group{};
-                put_all<COLUMN % 2 == 0 && GROUP % 2 == 0>(sink, COLUMN + l * FEATURES + feature, values.at);
+                put_all<COLUMN % 2 == 0 && GROUP % 2 == 0>(sink, COLUMN + l * FEATURES + feature, group_at(feature).at);
             }
-        }
+        };
+        const auto look_up = [&](int l, auto fade) {
+            const Cells cells(sample, l);
+            put_level(l, [&](int feature) {
+                const Group values = cells.product(feature);
+                return Group::of([&](int f) { return values.at[f] * fade; });
+            });
+        };
+        const auto put_zeros = [&](int l) { put_level(l, [](int) { return Group{}; }); };
+        sample.for_levels<LEVELS, false>(sample.first_level, sample.level_step, look_up, put_zeros);
     }
 
     template <int COLUMN, class Cotangent, class InputGradient>
     static DEVICE void pull_input(const Sample& sample, const Cotangent& g, InputGradient& dx) {
         Number sums[DIMS] = {};
-        for (int l = 0; l < smaller(sample.active_levels, int(LEVELS)); ++l) {
+        sample.for_levels<LEVELS, false>(0, 1, [&](int l, auto fade) {
             const Cells cells(sample, l);
-            cells.pull(g, COLUMN + l * FEATURES, [&](const Corner& corner, const Group& d_plane) {
+            cells.pull(g, COLUMN + l * FEATURES, fade, [&](const Corner& corner, const Group& d_plane) {
                 const Number d_weight = cells.dot(d_plane, corner.index);
                 sums[corner.first] += d_weight * corner.along_second * corner.first_slope;
                 sums[corner.second] += d_weight * corner.along_first * corner.second_slope;
             });
-        }
+        });
         #pragma unroll
         for (int d = 0; d < DIMS; ++d) dx.add(Settings::BEGIN + d, sums[d]);
     }
@@ -43,11 +50,11 @@ struct Planes {
     template <int COLUMN, class Cotangent, class Target>
     static DEVICE void pull_parameters(const Sample& sample, const Cotangent& g, Target& target) {
         if (!sample.writes()) return;
-        for (int l = sample.first_level; l < smaller(sample.active_levels, int(LEVELS)); l += sample.level_step) {
-            Cells(sample, l).pull(g, COLUMN + l * FEATURES, [&](const Corner& corner, const Group& d_plane) {
+        sample.for_levels<LEVELS, false>(sample.first_level, sample.level_step, [&](int l, auto fade) {
+            Cells(sample, l).pull(g, COLUMN + l * FEATURES, fade, [&](const Corner& corner, const Group& d_plane) {
                 add_shares(target, corner, d_plane);
             });
-        }
+        });
     }
 
 private:
@@ -151,11 +158,11 @@ private:
 
         // Calls visit(corner, the gradient in its plane's values) for each group, plane and corner. That gradient is g
         // times the planes before and the planes after: dividing the whole product by one would fail where it is zero.
-        template <class Cotangent, class Visit>
-        DEVICE void pull(const Cotangent& g, int column, const Visit& visit) const {
+        template <class Cotangent, class Fade, class Visit>
+        DEVICE void pull(const Cotangent& g, int column, Fade fade, const Visit& visit) const {
             for (int feature = 0; feature < FEATURES; feature += GROUP) {
                 Group planes[PAIRS], before[PAIRS];
-                before[0] = Group::of([&](int f) { return g(column + feature + f); });
+                before[0] = Group::of([&](int f) { return g(column + feature + f) * fade; });
                 #pragma unroll (UNROLL_PAIRS)
                 for (int pair = 0; pair < PAIRS; ++pair) {
                     planes[pair] = interpolate(pair, feature);

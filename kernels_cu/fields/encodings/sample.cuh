@@ -6,20 +6,36 @@
 //
 // A row belongs to LANES adjacent lanes. They hold the same values throughout; only a grid divides work among them.
 //
-// Generated: LANES, N_INPUTS, X_PARTS, PARAMETER_PARTS, WANTED_DPARAMS.
+// Generated: LANES, LEVELS_BY_ROW, N_INPUTS, X_PARTS, PARAMETER_PARTS, WANTED_DPARAMS.
 #pragma once
 #include "fields/buffers.cuh"
 
 struct EncodingArguments {
     InputMatrix<Real, X_PARTS> x;
     Parameters<PARAMETER_PARTS> parameters;
-    const int* max_level;  // May be null.
+    const Real* max_level;  // One for each row with LEVELS_BY_ROW. Otherwise one for all, or null.
     ChunkRows rows;
     int64 whole_batch;
     int64 first_level;  // shared_tables.cu has the levels before the first.
 
-    DEVICE int active_levels() const { return max_level ? *max_level : 0x7fffffff; }
     DEVICE bool is_idle_block() const { return rows.end_before(int64(blockIdx.x) * THREADS / LANES); }
+
+    // How many levels have the weight 1, unless that depends on the row.
+    DEVICE int whole_levels() const { return max_level ? floor_to_int(*max_level) : 0x7fffffff; }
+
+    // It needs a max_level. A NaN stays one, so that it shows in the results.
+    DEVICE Real level_weight(int64 row, int l) const {
+        const Real rest = max_level[LEVELS_BY_ROW ? row : 0] - l;
+        return rest < 0 ? 0 : rest > 1 ? 1 : rest;
+    }
+};
+
+// A level's weight multiplies its features and their cotangents. This one is 1, and takes no instruction.
+struct Whole {};
+DEVICE Number operator*(const Number& value, Whole) { return value; }
+
+struct Nothing {
+    DEVICE void operator()(int) const {}
 };
 
 // A launch is cut into slices along blockIdx.y, so that the tables of one fit in L2. The first also has everything that
@@ -29,7 +45,7 @@ struct Sample {
     const EncodingArguments& arguments;
     int64 row;  // Lanes past the end repeat the last row, so that they can take part in shuffles.
     bool in_batch;
-    int first_level, level_step, active_levels;
+    int first_level, level_step, whole_levels;
 
     DEVICE explicit Sample(const EncodingArguments& arguments) : arguments(arguments) {
         const int64 rows = arguments.rows.get();
@@ -37,17 +53,36 @@ struct Sample {
         row = in_batch ? global_thread_id() / LANES : rows - 1;
         first_level = arguments.first_level + blockIdx.y;
         level_step = gridDim.y;
-        active_levels = arguments.active_levels();
+        whole_levels = arguments.whole_levels();
     }
 
     // One slice of a batch of one row, for a thread that works alone, whatever its launch looks like.
-    DEVICE Sample(const EncodingArguments& arguments, int slice, int slices, int active_levels)
+    DEVICE Sample(const EncodingArguments& arguments, int slice, int slices)
         : arguments(arguments), row(0), in_batch(true), first_level(slice), level_step(slices),
-          active_levels(active_levels) {}
+          whole_levels(arguments.whole_levels()) {}
 
     DEVICE Number input(int index) const { return arguments.x.get(row, index); }
     DEVICE bool in_first_slice() const { return first_level == int(arguments.first_level); }
     DEVICE bool writes() const { return in_batch && threadIdx.x % LANES == 0; }
+
+    // Of the levels from `l` on, `step` apart, calls skip(l) where the weight is zero, and else visit(l, weight). With
+    // TOGETHER, a warp skips a level only as a whole, so that `visit` may shuffle.
+    template <int LEVELS, bool TOGETHER, class Visit, class Skip = Nothing>
+    DEVICE void for_levels(int l, int step, const Visit& visit, const Skip& skip = {}) const {
+        if constexpr (LEVELS_BY_ROW) {
+            for (; l < LEVELS; l += step) {
+                const Real weight = arguments.level_weight(row, l);
+                if (TOGETHER && LANES > 1 ? ballot(weight != 0) : weight != 0) visit(l, weight);
+                else skip(l);
+            }
+        } else {
+            // The whole levels have a loop of their own, since a weight would add a tenth to its instructions.
+            for (; l < smaller(whole_levels, LEVELS); l += step) visit(l, Whole{});
+            if (l >= LEVELS) return;
+            if (const Real weight = arguments.level_weight(row, l); weight != 0) visit(l, weight), l += step;
+            for (; l < LEVELS; l += step) skip(l);
+        }
+    }
 
     DEVICE Sample with_all_levels() const {
         Sample whole = *this;

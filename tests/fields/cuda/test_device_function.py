@@ -52,12 +52,13 @@ ROW = """
     else {name}_and_grad({leading}, x + {D} * i, y + {O} * i, grad + {D} * i, i % ({O} + 2) - 1);
 """
 CUDA_KERNEL = """
-extern "C" __global__ void run_{name}(const {real}* params, int max_level, const {real}* x, {real}* y, {real}* grad) {{
+extern "C" __global__ void
+run_{name}(const {real}* params, {real} max_level, const {real}* x, {real}* y, {real}* grad) {{
     {row}
 }}
 """
 HOST_KERNEL = """
-struct Arguments {{ const {real}* params; int64 max_level; const {real}* x; {real} *y, *grad; }};
+struct Arguments {{ const {real}* params; double max_level; const {real}* x; {real} *y, *grad; }};
 KERNEL(rows, Arguments, 1) {{
     const auto [params, max_level, x, y, grad] = args;
     {row}
@@ -100,7 +101,7 @@ def assert_matches_float64(field, evaluate):
 
 
 def at_each_max_level(field):
-    for max_level in [None] if field.max_level is None else [None, 1]:
+    for max_level in [None] if field.max_level is None else [None, 1, 1.25]:
         field.max_level = max_level
         yield
 
@@ -113,7 +114,7 @@ def check_on_host(field, folder):
     def evaluate(*arrays):
         params, x, y, grad = map(host.upload, (field.params.numpy(), *arrays))
         words = host.address(params), field.max_level or 0, *map(host.address, (x, y, grad))
-        host.launch_all([Launch(kernel, 1, ROWS // 32, 1, struct.pack("<5q", *words))])
+        host.launch_all([Launch(kernel, 1, ROWS // 32, 1, struct.pack("<qd3q", *words))])
         return y, grad
 
     for _ in at_each_max_level(field):
@@ -208,7 +209,7 @@ def check_on_gpu(field, kernel):
 
     def evaluate(*arrays):
         x, y, grad = map(cupy.asarray, arrays)
-        kernel((1, ROWS // 32), (32,), (cupy.from_dlpack(field.params), field.max_level or 0, x, y, grad))
+        kernel((1, ROWS // 32), (32,), (cupy.from_dlpack(field.params), x.dtype.type(field.max_level or 0), x, y, grad))
         return y.get(), grad.get()
 
     for _ in at_each_max_level(field):
@@ -239,16 +240,16 @@ def test_the_example_in_the_text_follows_training():
     kernel, params = raw_module(text + example_in(text)).get_function("evaluate"), cupy.from_dlpack(field.params)
     x, y = cn.random.uniform(size=(1000, 3), device="cuda"), cupy.empty((1000, 1), "float32")
     trainer = cn.Trainer(field, lambda field: cn.mean((field(x) - 1) ** 2), cn.Adam(1e-2))
-    for max_level in 2, None:
+    for max_level in 1.5, None:
         field.max_level = max_level
         trainer.fit(10, progress=False)
-        kernel((8,), (128,), (params, field.max_level, cupy.from_dlpack(x), y, 1000))
+        kernel((8,), (128,), (params, cupy.float32(field.max_level), cupy.from_dlpack(x), y, 1000))
         assert relative_error(y.get(), field(x).numpy()) < TOLERANCES["float32"]
 
 
 TRACER = """
 extern "C" __global__ void __launch_bounds__(512)
-trace(const float* params, int max_level, const double* tint_params, float* points, double* tints) {
+trace(const float* params, float max_level, const double* tint_params, float* points, double* tints) {
     float *x = points + 3 * threadIdx.x, distance;
     for (int step = 0; step < 200 && x[2] < 1; ++step) {
         sdf(params, max_level, x, &distance);
@@ -271,7 +272,11 @@ def test_a_sphere_tracer_calls_two_fields():
     kernel = raw_module(sdf.device_function("sdf") + tint.device_function("tint") + TRACER).get_function("trace")
     points = cupy.asarray(np.random.default_rng(0).uniform(0, (1, 1, 0), (512, 3)), "float32")
     tints = cupy.full(512, np.nan)
-    kernel((1,), (512,), (cupy.from_dlpack(sdf.params), sdf.max_level, cupy.from_dlpack(tint.params), points, tints))
+    kernel(
+        (1,),
+        (512,),
+        (cupy.from_dlpack(sdf.params), cupy.float32(sdf.max_level), cupy.from_dlpack(tint.params), points, tints),
+    )
     hit = ~np.isnan(tints.get())
     surface = points.get()[hit]
     assert 0.15 < hit.mean() < 0.45 and abs(sdf(surface).numpy()).max() < 2e-4

@@ -32,7 +32,7 @@ def test_tables_in_shared_memory(gpu, monkeypatch, shared_kib, launches, algebra
     monkeypatch.setattr(shared_tables, "ROWS_FOR_AN_ENTRY", 0)
     grid = replace(GRID, log2_hashmap_size=12, n_features_per_level=4, include_input=True)
     model = build_model(3, 2, grid, cn.MLP(16, 1, "Tanh"), "float16")
-    operands = replace(operands_for(model, algebra, 2100), max_level=np.array([5], np.int32))
+    operands = replace(operands_for(model, algebra, 2100), max_level=np.array([4.3], model.dtype))
     queue = Limited(gpu, multiprocessors=12, shared_bytes=shared_kib * 1024)
     assert_matches_numpy(queue, training_pass(model, algebra), operands)
     assert [kernel.entry for kernel in queue.launched].count("shared_tables") == launches
@@ -72,8 +72,8 @@ def test_rows_along_rays_share_their_atomics(gpu):
     assert_matches_numpy(gpu, training_pass(model, DUAL), operands)
 
 
-@pytest.mark.parametrize("max_level", [0, 4])
+@pytest.mark.parametrize("max_level", [0, 4, 2.7])
 def test_stochastic_gradients_and_max_level(gpu, max_level):
     model = build_model(3, None, replace(GRID, stochastic_interpolation=True), None, "float32")
-    operands = replace(operands_for(model, REAL, 300), max_level=np.array([max_level], np.int32))
+    operands = replace(operands_for(model, REAL, 300), max_level=np.array([max_level], model.dtype))
     assert_matches_numpy(gpu, training_pass(model, REAL), operands)

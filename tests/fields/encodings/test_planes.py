@@ -55,7 +55,7 @@ def test_beside_a_grid_whose_rows_have_two_lanes(gpu, deterministic):
     model = build_model(7, 2, cn.Composite(nested), cn.MLP(16, 1, "GELU", bias=True), "float16")
     operands = replace(operands_for(model, DUAL, 301), deterministic=deterministic)
     assert_matches_numpy(gpu, training_pass(model, DUAL), operands)
-    assert_matches_numpy(gpu, training_pass(model, DUAL), replace(operands, max_level=np.array([1], np.int32)))
+    assert_matches_numpy(gpu, training_pass(model, DUAL), replace(operands, max_level=np.array([1], model.dtype)))
 
 
 def test_the_border_and_beyond(gpu):

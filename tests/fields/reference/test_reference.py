@@ -90,8 +90,8 @@ def test_components_match_autograd(seed):
     operands = random_operands(model, algebra, rng, batch=5)
     if algebra.size > 1 and operands.g[1] is not None and seed % 3 == 0:
         operands.g[0] = None
-    max_level = [None, None, None, 2, 1, 0, 99][seed % 7]
-    operands.max_level = None if max_level is None else np.array([max_level], np.int32)
+    max_level = [None, None, 1.25, 2, 1, 0, 99][seed % 7]
+    operands.max_level = None if max_level is None else np.array([max_level], model.dtype)
     results = run(None, everything(model, algebra), operands)
 
     curve = Curve(algebra)

@@ -168,7 +168,7 @@ def test_replays_draw_fresh_numbers_and_follow_max_level(gpu):
         field.params = np.random.default_rng(0).uniform(-1, 1, field.n_params)
         trainer = cn.Trainer(field, loss, cn.optimizers.SGD(0.0))
         first = trainer.fit(4, progress=False)
-        field.max_level = 1
+        field.max_level = 0.75
         histories.append([*first, *trainer.fit(2, progress=False)])
     np.testing.assert_allclose(*histories, rtol=1e-5)
     assert len(set(histories[0])) == 6

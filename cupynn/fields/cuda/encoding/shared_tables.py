@@ -35,6 +35,8 @@ class SharedTables:
         self.variant, self.has_network = variant, has_network
         self.gathers = self.scatters = None
         found = _only_grid(variant.model)
+        if variant.request.levels_by_row:  # Those kernels give a level one weight for all rows.
+            return
         if not found or variant.request.params != (0,) or variant.parts * found[0].n_dims > MOST_VALUES:
             return
         self.grid, self.column = found

@@ -15,6 +15,7 @@ def encoding_source(
     source.define(
         PARAMETER_PARTS=mask(variant.request.params), WANTED_DPARAMS=mask(variant.request.dparams) * adds_to_tables
     )
+    source.define(LEVELS_BY_ROW=variant.request.levels_by_row)
     source.include("fields/buffers.cuh")
     source.alias(Output="Real" if has_network else c_type(variant.output))
     if reads_g:

@@ -25,7 +25,7 @@ WEIGHTS = {
 
 
 def look_up(node: GridShape, chunk: Chunk) -> tuple[Jet, Pullback]:
-    levels = node.levels if chunk.max_level is None else node.levels[: max(chunk.max_level, 0)]
+    levels = node.levels[: chunk.active_levels(len(node.levels))]
     ring, active = chunk.x.ring, len(levels) * node.n_features
     unused = Jet(ring, {0: np.zeros((node.width - active, chunk.rows), chunk.x.real.dtype)})
     if not levels:

@@ -10,11 +10,16 @@ struct Grid {
     template <int COLUMN, class Sink>
     static DEVICE void encode(const Sample& sample, const Sink& sink) {
         const Point<Settings> x(sample.arguments, sample.row);
-        for (int l = sample.first_level; l < LEVELS; l += sample.level_step) {
+        constexpr bool EVEN = COLUMN % 2 == 0 && FEATURES % 2 == 0;
+        const auto look_up = [&](int l, auto fade) {
             Number values[FEATURES] = {};
-            if (l < sample.active_levels) gather(sample, Own(x, Settings::level(l)), values);
-            put_all<COLUMN % 2 == 0 && FEATURES % 2 == 0>(sink, COLUMN + l * FEATURES, values);
-        }
+            gather(sample, Own(x, Settings::level(l)), fade, values);
+            put_all<EVEN>(sink, COLUMN + l * FEATURES, values);
+        };
+        sample.for_levels<LEVELS, true>(sample.first_level, sample.level_step, look_up, [&](int l) {
+            const Number zeros[FEATURES] = {};
+            put_all<EVEN>(sink, COLUMN + l * FEATURES, zeros);
+        });
     }
 
     template <int COLUMN, class Cotangent, class InputGradient>
@@ -22,9 +27,9 @@ struct Grid {
         if constexpr (Own::TAPS > 1) {
             const Point<Settings> x(sample.arguments, sample.row);
             Number sums[DIMS] = {};
-            for (int l = 0; l < smaller(sample.active_levels, int(LEVELS)); ++l) {
-                add_slopes(sample, Own(x, Settings::level(l)), level_cotangent(g, COLUMN + l * FEATURES), sums);
-            }
+            sample.for_levels<LEVELS, false>(0, 1, [&](int l, auto fade) {
+                add_slopes(sample, Own(x, Settings::level(l)), level_cotangent(g, COLUMN + l * FEATURES, fade), sums);
+            });
             #pragma unroll
             for (int d = 0; d < DIMS; ++d) dx.add(Settings::BEGIN + d, sum_parts_across<Own::SIDES>(sums[d]));
         }
@@ -33,14 +38,14 @@ struct Grid {
     template <int COLUMN, class Cotangent, class Target>
     static DEVICE void pull_parameters(const Sample& sample, const Cotangent& g, Target& target) {
         const Point<Settings> x(sample.arguments, sample.row);
-        for (int l = sample.first_level; l < smaller(sample.active_levels, int(LEVELS)); l += sample.level_step) {
+        sample.for_levels<LEVELS, true>(sample.first_level, sample.level_step, [&](int l, auto fade) {
             Own cell(x, Settings::level(l));
             cell.snap_if_stochastic(sample.arguments, sample.row, l);
-            scatter(cell, level_cotangent(g, COLUMN + l * FEATURES).at, sample.in_batch,
+            scatter(cell, level_cotangent(g, COLUMN + l * FEATURES, fade).at, sample.in_batch,
                     [&](int part, const auto& corner, const auto& shares) {
                         target.template add<Settings::ALIGNMENT>(part, cell.index(corner), shares);
                     });
-        }
+        });
     }
 
 private:
@@ -48,15 +53,16 @@ private:
     using Entry = typename Parameters<PARAMETER_PARTS>::Value[FEATURES];
     struct LevelCotangent { Number at[FEATURES]; };
 
-    template <class Cotangent>
-    static DEVICE LevelCotangent level_cotangent(const Cotangent& g, int column) {
+    template <class Cotangent, class Fade>
+    static DEVICE LevelCotangent level_cotangent(const Cotangent& g, int column, Fade fade) {
         LevelCotangent values;
         #pragma unroll (unroll_up_to(40, FEATURES))
-        for (int f = 0; f < FEATURES; ++f) values.at[f] = g(column + f);
+        for (int f = 0; f < FEATURES; ++f) values.at[f] = g(column + f) * fade;
         return values;
     }
 
-    static DEVICE void gather(const Sample& sample, const Own& cell, Number (&values)[FEATURES]) {
+    template <class Fade>
+    static DEVICE void gather(const Sample& sample, const Own& cell, Fade fade, Number (&values)[FEATURES]) {
         #pragma unroll (Own::UNROLL)
         for (int number = 0; number < Own::CORNERS; ++number) {
             const auto corner = cell.corner(number);
@@ -67,7 +73,7 @@ private:
             for (int f = 0; f < FEATURES; ++f) values[f] += weight * entry[f];
         }
         #pragma unroll (unroll_up_to(40, FEATURES))
-        for (int f = 0; f < FEATURES; ++f) values[f] = sum_parts_across<Own::SIDES>(values[f]);
+        for (int f = 0; f < FEATURES; ++f) values[f] = sum_parts_across<Own::SIDES>(values[f]) * fade;
     }
 
     static DEVICE void add_slopes(const Sample& sample, const Own& cell, const LevelCotangent& g,

@@ -7,6 +7,8 @@
 #include "fields/encodings/grid/cell.cuh"
 #include "fields/encodings/table_gradients.cuh"
 
+static_assert(!LEVELS_BY_ROW);
+
 constexpr int GROUPS = Settings::FEATURES / GROUP, ALIGNMENT = smaller(Settings::ALIGNMENT, GROUP);
 
 // Each feature is apart, so that neighbouring entries are in different banks.
@@ -29,9 +31,21 @@ struct SharedLevel {
     const int column = COLUMN + l * Settings::FEATURES + first_feature;
     const Level level = Settings::level(l);
     const int rows = encoding.rows.get();
-    const bool active = l < encoding.active_levels();
+    const bool active = !encoding.max_level || l < *encoding.max_level;
 
     DEVICE int64 index(int entry) const { return level.offset + entry * Settings::FEATURES + first_feature; }
+
+    // The level's weight multiplies the table or its sums, and so costs a row nothing. A thread takes the entries that
+    // it moves in or out, so this needs no barrier of its own.
+    DEVICE void fade_table() const {
+        if (l < encoding.whole_levels()) return;
+        const Real weight = encoding.level_weight(0, l);
+        #pragma unroll 1
+        for (int entry = threadIdx.x; entry < level.size; entry += THREADS) {
+            #pragma unroll
+            for (int f = 0; f < GROUP; ++f) table[f][entry] *= weight;
+        }
+    }
 
     // Calls visit(row, in_batch, what fetch(row) gave) in whole warps. Each row is fetched a round early.
     template <class Fetch, class Visit>
@@ -53,6 +67,7 @@ struct SharedLevel {
             #pragma unroll
             for (int f = 0; f < GROUP; ++f) table[f][entry] = values[f];
         }
+        fade_table();
         sync_block();
         const auto fetch = [&](int row) { return Point<Settings>(encoding, row); };
         for_each_row(fetch, [&](int row, bool in_batch, const Point<Settings>& x) {
@@ -96,6 +111,7 @@ struct SharedLevel {
             });
         });
         sync_block();
+        fade_table();
         add_table_to(FloatSums(work.gradient));
     }
 
