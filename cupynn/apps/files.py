@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import importlib
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from types import ModuleType
 
 from cupynn.common.files import PathLike, check_writable
 from cupynn.common.text import decode
+
+MOST_BYTES = 2**33  # Of one input file, also once it is unpacked.
 
 
 class FitError(ValueError):
@@ -62,9 +66,22 @@ def parsing(kind: str) -> Iterator[None]:
         raise ValueError(f"cannot be read as {kind} ({str(error)[:200] or type(error).__name__})") from error
 
 
+def optional_library(name: str, kind: str) -> ModuleType:
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise ValueError(f'reading {kind} needs {name}; run: pip install "cupynn[formats]"') from error
+
+
+def check_size(count: int, most: int, what: str) -> None:
+    if count > most:
+        raise ValueError(f"it has {count:,} {what}, and the limit is {most:,}")
+
+
 def read_bytes(path: PathLike) -> bytes:
     if Path(path).exists() and not Path(path).is_file():
         raise ValueError("expected a file, not a folder, a pipe or a device")
+    check_size(Path(path).stat().st_size, MOST_BYTES, "bytes")
     data = Path(path).read_bytes()
     if not data or data.isspace():
         raise ValueError("the file is empty")
@@ -73,12 +90,17 @@ def read_bytes(path: PathLike) -> bytes:
     return data
 
 
-def text_lines(data: bytes) -> list[str]:
-    """The lines, without surrounding space, and with typographic digits, spaces and minus signs made plain."""
+def plain_text(data: bytes) -> str:
+    """With typographic digits, spaces and minus signs made plain."""
     text = decode(data).rstrip("\0\x1a")  # Padding, and DOS's end-of-file mark.
     if "\0" in text:
         raise ValueError("expected text, but the file holds binary data")
-    return [line.strip() for line in unicodedata.normalize("NFKC", text).replace("\u2212", "-").splitlines()]
+    return unicodedata.normalize("NFKC", text).replace("\u2212", "-")
+
+
+def text_lines(data: bytes) -> list[str]:
+    """The lines of `plain_text`, without surrounding space."""
+    return [line.strip() for line in plain_text(data).splitlines()]
 
 
 def prepare_folder(folder: Path, names: Iterable[str], source: PathLike | None) -> None:

@@ -10,6 +10,7 @@ import click
 from cupynn.cli.messages import plain_warnings
 
 _INTERRUPTED = 130  # What a shell reports for Ctrl-C.
+_MISMATCH = 3  # The files were written, but the surface is not the input's. Click itself uses 1 and 2.
 
 _SHARED = [
     click.argument("source", metavar="[INPUT]", required=False, type=click.Path(readable=False)),
@@ -35,11 +36,15 @@ def fit() -> None:
 
 @fit.command()
 @_shared_parameters
+@click.option("--keep-sides", is_flag=True, help="The input already faces the air, even if inward, as a room does.")
+@click.option("--keep-open", is_flag=True, help="Close no holes: fit an open surface as a thin slab.")
+@click.option("--thickness", metavar="T", type=float, help="Of sheets, and the least of thin walls, in INPUT's units.")
+@click.option("--smooth", is_flag=True, help="Fit a field whose curvature is right, with less detail.")
 def sdf(**options: Any) -> None:
     """Fit a signed distance field to a surface.
 
-    INPUT is a mesh (OBJ, PLY, STL, OFF, GLB) or a point cloud with normals (PLY, XYZ), at any position and scale.
-    Without it, a built-in gear is fitted.
+    INPUT is a mesh (OBJ, PLY, STL, OFF, glTF, 3MF, COLLADA) or a point cloud (PLY, PCD, LAS, a table of text), at any
+    position and scale. Without it, a built-in gear is fitted.
 
     DIR gets field.safetensors, surface.ply, preview.png, report.json and checkpoint.safetensors, also on Ctrl-C.
     """
@@ -47,22 +52,26 @@ def sdf(**options: Any) -> None:
 
     report = _run(fit_sdf, **options)
     if report["faces"]:
-        size = f"{report['faces']:,} faces in {report['components']:,} closed piece(s)"
+        size = f"{report['faces']:,} faces in {report['components']:,} {'closed' if report['closed'] else 'open'} piece(s)"
         errors = f"mean distance {report['surface_error']:.2g}, normal error {report['normal_degrees']:.1f} degrees"
         click.echo(f"Surface: {size}; {errors}.")
     else:
         click.echo("Warning: surface.ply is empty. The fit needs more steps, or the input is too thin.", err=True)
+    if report["full_run"] and not report["matches_input"]:
+        raise SystemExit(_MISMATCH)
 
 
 @fit.command()
 @_shared_parameters
 @click.option("--config", metavar="FILE", help="A tiny-cuda-nn JSON file: encoding, network, loss and optimizer.")
+@click.option("--instant-ngp", is_flag=True, help="Derive what the config's grid leaves out, as instant-ngp does.")
 def image(**options: Any) -> None:
     """Fit a field to a picture.
 
-    INPUT is any picture that Pillow reads. Without it, a built-in one is fitted.
+    INPUT is a PNG, a TIFF, an EXR, or any picture that Pillow reads. Without it, a built-in one is fitted.
 
     DIR gets field.safetensors, reconstruction.png, preview.png, report.json and checkpoint.safetensors, also on Ctrl-C.
+    A TIFF or an EXR also gets a reconstruction in its own format.
     """
     from cupynn.apps import fit_image
 

@@ -21,12 +21,23 @@ class Mesh:
 @dataclass(frozen=True)
 class Cloud:
     points: np.ndarray  # (N, 3) float64.
-    normals: np.ndarray  # (N, 3), of any length.
+    normals: np.ndarray | None = None  # (N, 3), of any length.
 
 
 def dot(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """Along the last axis."""
     return np.einsum("...i,...i", a, b)
+
+
+def unit(vectors: np.ndarray) -> np.ndarray:
+    """Along the last axis. A zero stays zero."""
+    return vectors / np.maximum(np.sqrt(dot(vectors, vectors)), 1e-300)[..., None]
+
+
+def spans(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For runs of these lengths laid end to end: the run that each item is in, and its place in that run."""
+    run = np.repeat(np.arange(len(counts)), counts)
+    return run, np.arange(len(run)) - (np.cumsum(counts) - counts)[run]
 
 
 def gear(teeth: int = 8, thickness: float = 0.5) -> Mesh:

@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import dataclass
 
 import numpy as np
 
-from cupynn.apps.sdf.geometry import Cloud, Mesh, dot
-from cupynn.apps.sdf.orient import consistent
-from cupynn.apps.sdf.winding import interpolate, winding_numbers
-from cupynn.apps.sdf.xyz import NO_NORMALS
+from cupynn.apps.sdf.geometry import Cloud, Mesh
+from cupynn.apps.sdf.sides.clouds import cloud_skin
+from cupynn.apps.sdf.sides.meshes import mesh_skin
+from cupynn.apps.sdf.sides.skin import Skin
+from cupynn.apps.sdf.winding import highest_near
 
 SPAN = 0.8  # Of the unit cube, along the input's longest side.
 MESH_SAMPLES = 200_000
-VOXELS = 512  # Along each axis: two to a cell of the finest grid.
-FEWEST_POINTS = 32
-FLATNESS = 1e-3  # Thickness over length.
-_NEIGHBOURS = 8
-# The winding number on a surface is 1/2. It is -1/2 on one that is inside out, and 3/2 on one inside another part.
-_INSIDE_OUT, _BURIED = -0.2, 1.3
+SLAB = 0.02  # The thickness that a sheet gets.
+THINNEST, THICKEST = 0.003, 0.08  # The first is the least that a fit can hold, and the second fills the cube's margin.
 
 
 @dataclass(frozen=True)
@@ -36,26 +34,54 @@ class Transform:
 
 
 @dataclass(frozen=True)
+class Choices:
+    """What only the user can know about the input. `fit_sdf` explains them."""
+
+    keep_sides: bool = False
+    keep_open: bool = False
+    thickness: float | None = None
+
+
+@dataclass(frozen=True)
 class Shape:
-    """Small patches of the surface, in random order."""
+    """What is fitted: the skin's patches, after its sheets and its thinnest walls were given some thickness."""
 
     points: np.ndarray
     normals: np.ndarray  # Unit length, outward.
     areas: np.ndarray
-    winding: np.ndarray
+    thickness: np.ndarray  # Of the wall behind each point, or infinite if it is not thin.
+    slender: np.ndarray  # Whether that wall is thin and stands clear of the bulk, unlike the tip of a wedge.
+    skin: Skin
     transform: Transform
 
+    @property
+    def winding(self) -> np.ndarray:
+        return self.skin.winding
 
-def normalise(geometry: Mesh | Cloud) -> Shape:
-    """The same geometry always gives the same points, so a fit can be resumed."""
-    rng = np.random.default_rng(0)
+    @property
+    def is_hollow(self) -> bool:
+        """Whether everything around the surface is solid, as for a room."""
+        return bool(self.winding[0, 0, 0] > 0.5)
+
+
+def normalise(geometry: Mesh | Cloud, choices: Choices | None = None, *, frame_strays: bool = False) -> Shape:
+    """The same geometry always gives the same points, so a fit can be resumed.
+
+    With `frame_strays`, even a cloud's most distant points are kept inside the unit cube.
+    """
+    rng, choices = np.random.default_rng(0), choices or Choices()
+    sides = {"keep_sides": choices.keep_sides, "keep_open": choices.keep_open}
     if isinstance(geometry, Mesh):
         used = np.bincount(geometry.faces.ravel(), minlength=len(geometry.vertices)) > 0
         vertices, faces = geometry.vertices[used], (np.cumsum(used) - 1)[geometry.faces]
         transform = enclose(vertices)
-        return _outward(*_sample_mesh(Mesh(transform.to_unit(vertices), faces), rng), transform)
-    transform = enclose(geometry.points)
-    return _outward(*_sample_cloud(Cloud(transform.to_unit(geometry.points), geometry.normals), rng), transform)
+        skin = mesh_skin(Mesh(transform.to_unit(vertices), faces), MESH_SAMPLES, rng, **sides)
+    else:
+        transform = enclose(geometry.points)
+        if not frame_strays and (near := _without_distant(geometry)) is not geometry:
+            geometry, transform = near, enclose(near.points)
+        skin = cloud_skin(Cloud(transform.to_unit(geometry.points), geometry.normals), rng, **sides)
+    return _thickened(skin, transform, choices.thickness)
 
 
 def enclose(points: np.ndarray) -> Transform:
@@ -67,83 +93,39 @@ def enclose(points: np.ndarray) -> Transform:
         raise ValueError("the coordinates are too large: they pass 1e300")
     scale = float((high - low).max()) / SPAN
     if not scale:
-        raise ValueError("the input is flat: all its points are in one place")
+        raise ValueError("the input has no surface: all its points are in one place")
     return Transform(tuple(((low + high - scale) / 2).tolist()), scale)
 
 
-def _check_thickness(points: np.ndarray) -> None:
-    centred = points - points.mean(axis=0)
-    extents = np.ptp(centred @ np.linalg.eigh(centred.T @ centred)[1], axis=0)
-    if extents.min() < FLATNESS * SPAN:
-        raise ValueError(f"the input is flat: its thickness is under {FLATNESS:g} of its length, so it has no inside")
+def _without_distant(cloud: Cloud) -> Cloud:
+    """A few points that lie further from the rest than those are long would leave them little room in the cube."""
+    low, high = np.quantile(cloud.points[:: 1 + len(cloud.points) // 2**16], [0.005, 0.995], axis=0)
+    length = (high - low).max()
+    near = ((cloud.points >= low - length) & (cloud.points <= high + length)).all(axis=1)
+    if near.all() or not length:
+        return cloud
+    warnings.warn(f"{len(near) - near.sum():,} of the {len(near):,} points lie far from the rest, and were left out", stacklevel=2)
+    return Cloud(cloud.points[near], None if cloud.normals is None else cloud.normals[near])
 
 
-def sample_faces(mesh: Mesh, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Uniform points on the mesh, each with its normal and its face."""
-    vectors = mesh.area_vectors()
-    areas = np.linalg.norm(vectors, axis=1)
-    if not areas.any():
-        raise ValueError("the input is flat: none of its faces has any area")
-    faces = rng.choice(len(areas), count, p=areas / areas.sum())
-    points = np.einsum("nk,nkd->nd", rng.dirichlet(np.ones(3), count), mesh.vertices[mesh.faces[faces]])
-    return points, vectors[faces] / areas[faces, None], faces
-
-
-_Patches = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]  # Points, normals, areas, and the part of each.
-
-
-def _sample_mesh(mesh: Mesh, rng: np.random.Generator) -> _Patches:
-    _check_thickness(mesh.vertices)
-    mesh, parts = consistent(mesh)
-    points, normals, faces = sample_faces(mesh, MESH_SAMPLES, rng)
-    area = np.linalg.norm(mesh.area_vectors(), axis=1).sum()
-    return points, normals, np.full(MESH_SAMPLES, area / MESH_SAMPLES), parts[faces]
-
-
-def _sample_cloud(cloud: Cloud, rng: np.random.Generator) -> _Patches:
-    with np.errstate(over="ignore"):
-        lengths = np.linalg.norm(cloud.normals, axis=1)
-    usable = np.flatnonzero(np.isfinite(lengths) & (lengths > 0))  # Estimators mark their failures with 0 or NaN.
-    if 2 * len(usable) < len(lengths):
-        raise ValueError(f"{NO_NORMALS}: {len(lengths) - len(usable):,} of {len(lengths):,} are zero or NaN")
-    _check_thickness(cloud.points)
-    # One point to a voxel bounds the work, and evens out clumps, whose points would seem to stand for no area.
-    voxels = np.ravel_multi_index(tuple((cloud.points[usable].T * VOXELS).astype(np.intp)), (VOXELS,) * 3)
-    chosen = rng.permutation(usable[np.unique(voxels, return_index=True)[1]])
-    if len(chosen) < FEWEST_POINTS:
-        raise ValueError(f"expected at least {FEWEST_POINTS} different points, got {len(chosen)}")
-    return _measured(cloud.points[chosen], cloud.normals[chosen] / lengths[chosen, None])
-
-
-def _measured(points: np.ndarray, normals: np.ndarray) -> _Patches:
-    """Gives each point the area that its neighbours leave it, and drops the strays."""
-    from scipy.spatial import KDTree
-
-    distance, neighbour = KDTree(points).query(points, range(2, _NEIGHBOURS + 2), workers=-1)
-    if np.mean(dot(normals, normals[neighbour[:, 0]]) < -0.7) > 0.35:
-        raise ValueError("neighbouring normals point to opposite sides; orient them consistently, all out or all in")
-    # A stray is lonely, as are the points of a sparse region, but unlike them it is off its neighbours' planes.
-    lonely = np.flatnonzero(distance[:, -1] > 3 * np.median(distance[:, -1]))
-    heights = dot(points[lonely, None] - points[neighbour[lonely]], normals[neighbour[lonely]])
-    keep = np.ones(len(points), bool)
-    keep[lonely] = np.mean(abs(heights) / distance[lonely], axis=1) < 0.25
-    return points[keep], normals[keep], np.pi * distance[keep, -1] ** 2 / _NEIGHBOURS, np.zeros(keep.sum(), np.intp)
-
-
-def _outward(
-    points: np.ndarray, normals: np.ndarray, areas: np.ndarray, parts: np.ndarray, transform: Transform
-) -> Shape:
-    """Turns the whole, then any part that is still inside out (which a cavity is not), and drops buried points."""
-    if areas @ dot(points - np.average(points, axis=0, weights=areas), normals) < 0:  # Three times the volume.
-        normals = -normals
-    winding = winding_numbers(points, areas[:, None] * normals)
-    on_surface = interpolate(winding, points)
-    inside_out = (np.bincount(parts, on_surface - _INSIDE_OUT) < 0)[parts]
-    if inside_out.any():
-        normals = np.where(inside_out[:, None], -normals, normals)
-        winding = winding_numbers(points, areas[:, None] * normals)
-        on_surface = interpolate(winding, points)
-    # The lower quartile is at most 1/2, unless the surface is there several times over or noise has swollen the areas.
-    excess = max(1.0, 2 * float(np.quantile(on_surface, 0.25)))
-    keep = on_surface < _BURIED * excess
-    return Shape(points[keep], normals[keep], areas[keep] / excess, winding / excess, transform)
+def _thickened(skin: Skin, transform: Transform, wanted: float | None) -> Shape:
+    """A sheet gets a slab behind it. A wall that is too thin grows equally on both sides."""
+    scale, sheets = transform.scale, skin.thickness == 0
+    least = THINNEST if wanted is None else wanted / scale
+    if not 0.99 * THINNEST <= least <= 1.01 * THICKEST:
+        allowed = f"from {THINNEST * scale:.3g} to {THICKEST * scale:.3g}"
+        raise ValueError(f"for an input of this size, the thickness must be {allowed}, got {wanted:g}")
+    slender = np.isfinite(skin.thickness) & (sheets | (highest_near(skin.winding, skin.points) < 0.7))
+    if skin.areas[slender].sum() < 5e-4 * skin.areas.sum():
+        slender = sheets
+    grown = slender & ~sheets & (skin.thickness < least)
+    share = skin.areas[grown].sum() / skin.areas.sum()
+    if wanted is None and share > 5e-4:
+        found = f"{share:.1%} of the surface is on walls about {np.median(skin.thickness[grown]) * scale:.2g} thick"
+        limit = f"{least * scale:.3g}, the least thickness that a fit of this size can hold"
+        if share > 0.5:
+            raise ValueError(f"{found}, which is under {limit}; pass --thickness {2 * least * scale:.2g} to thicken them")
+        warnings.warn(f"{found}; they were thickened to {limit}", stacklevel=2)
+    points = skin.points + np.where(grown, (least - skin.thickness) / 2, 0)[:, None] * skin.normals
+    thickness = np.select([sheets, grown], [SLAB if wanted is None else least, least], skin.thickness)
+    return Shape(points, skin.normals, skin.areas, thickness, slender, skin, transform)

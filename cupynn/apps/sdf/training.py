@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from cupynn.runtime.device import Device
 
 DISTANCE_WEIGHT, SLOPE_WEIGHT = 10.0, 0.1
 NEAR = 0.02  # The spread of the samples beside the surface.
+_CELLS_TO_A_WALL, _FINEST_MESH = 2, 512
 
 
 @dataclass(frozen=True)
@@ -26,12 +27,29 @@ class Recipe:
     neurons: int
     guide_cells: int
     mesh_side: int  # Samples along each axis for marching cubes.
+    smooth: bool = False
 
 
 GPU_RECIPE = Recipe(
     2000, 2**15, learning_rate=5e-3, levels=8, resolution=256, neurons=64, guide_cells=128, mesh_side=256
 )
 CPU_RECIPE = Recipe(1000, 2**12, learning_rate=1e-2, levels=5, resolution=64, neurons=32, guide_cells=64, mesh_side=128)
+
+
+def doublings(shape: Shape, recipe: Recipe) -> int:
+    """How often the recipe's lattices must be doubled to hold the shape's slender walls."""
+    if not shape.slender.any():
+        return 0
+    # A slab's back is known from the guide alone, so it needs more cells than a wall with points on both sides.
+    walls = np.where(shape.skin.thickness == 0, shape.thickness / 2, shape.thickness)[shape.slender]
+    cells = min(_CELLS_TO_A_WALL / np.quantile(walls, 0.1), _FINEST_MESH)
+    return int(np.clip(np.ceil(np.log2(cells / recipe.mesh_side)), 0, 2))
+
+
+def doubled(recipe: Recipe, times: int) -> Recipe:
+    """With a finer grid and guide. The mesh is refined only near the surface, so its side stays."""
+    finer = {"resolution": recipe.resolution << times, "guide_cells": min(recipe.guide_cells << times, 256)}
+    return replace(recipe, levels=recipe.levels + times, **finer)
 
 
 class SurfaceLoss:
@@ -46,9 +64,10 @@ class SurfaceLoss:
         kind = np.repeat([0, 1, 2], counts)[:, None]
         # Each row draws from its own stretch of points, which are in spatial order. That covers the surface evenly,
         # and puts neighbouring rows in the same cells.
-        order = np.argsort(_z_order(shape.points))
+        table = _targets(shape)
+        order = np.argsort(_z_order(table[:, :3]))
         stretch = np.repeat([len(order) / count for count in counts], counts)
-        self._cloud = cn.asarray(np.hstack([shape.points, shape.normals])[order], np.float32, device)
+        self._cloud = cn.asarray(table[order], np.float32, device)
         self._stretch = cn.asarray(stretch, np.float32, device)
         self._start = cn.asarray(np.concatenate([np.arange(count) for count in counts]) * stretch, np.float32, device)
         self._on_surface, self._anywhere = cn.asarray(kind == 0, device=device), cn.asarray(kind == 2, device=device)
@@ -56,7 +75,7 @@ class SurfaceLoss:
         self._guide, self._generator = Lattice(guide[..., None], device), cn.random.default_generator(device)
 
     def draw(self) -> tuple[cn.Array, cn.Array]:
-        """Points, and their normals, which are zero off the surface."""
+        """Points, and the rest of their rows of targets, which are zero off the surface."""
         shape = (len(self._start), 3)
         uniform, noise = self._generator.uniform(size=shape), self._generator.normal(size=shape)
         index = cn.minimum(self._start + self._stretch * uniform[:, 0], len(self._cloud) - 1)
@@ -65,14 +84,31 @@ class SurfaceLoss:
         return points, cn.where(self._on_surface, rows[:, 3:], 0)
 
     def __call__(self, field: cn.Field) -> cn.Array:
-        points, normals = self.draw()
+        points, targets = self.draw()
+        normals, known = (targets[:, :3], targets[:, 3:]) if targets.shape[1] > 3 else (targets, 0)
         value, slope = field.value_and_grad(points)
         # By now the points are in memory, so the look-up's kernel does not work them out again for each corner.
-        distances = cn.where(self._on_surface, 0, self._guide.at([points[:, axis, None] for axis in range(3)]))
+        distances = cn.where(self._on_surface, known, self._guide.at([points[:, axis, None] for axis in range(3)]))
         length = cn.linalg.norm(slope - normals, axis=1, keepdims=True)
         slope_error = cn.where(self._on_surface, length, cn.square(length - 1))
         # The sum of two means, each over half of the rows.
         return cn.sum((DISTANCE_WEIGHT * abs(value - distances) + SLOPE_WEIGHT * slope_error) * (2 / len(points)))
+
+
+def _targets(shape: Shape) -> np.ndarray:
+    """Rows of a point and its normal; and, if the shape has slender walls, its signed distance.
+
+    The guide is too coarse for the inside of such a wall, so points in it and beside it are added. There are enough of
+    them for a small part to be drawn often.
+    """
+    surface = np.hstack([shape.points, shape.normals])
+    if not shape.slender.any():
+        return surface
+    rng, slender = np.random.default_rng(0), np.flatnonzero(shape.slender)
+    rows = rng.choice(slender, max(len(slender), len(surface) // 8))
+    heights = shape.thickness[rows, None] * rng.uniform(-0.45, 0.45, (len(rows), 1))
+    added = np.hstack([shape.points[rows] + heights * shape.normals[rows], shape.normals[rows], heights])
+    return np.vstack([np.pad(surface, [(0, 0), (0, 1)]), added])
 
 
 def _z_order(points: np.ndarray, bits: int = 8) -> np.ndarray:

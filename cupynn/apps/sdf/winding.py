@@ -7,6 +7,7 @@ from itertools import product
 import numpy as np
 
 CELLS = 64
+BLUR = 1.5 / CELLS  # Closer to the surface than this, the winding number cannot be trusted.
 _GREEN_AT_ZERO = 0.2527  # Of the Laplacian on a cubic lattice.
 
 
@@ -17,6 +18,8 @@ def winding_numbers(points: np.ndarray, area_vectors: np.ndarray) -> np.ndarray:
     """
     from scipy import fft
 
+    if not len(points):
+        return np.zeros((CELLS + 1,) * 3, np.float32)
     divergence = sum(np.gradient(part, axis=axis) for axis, part in enumerate(_spread(points, area_vectors)))
     padded = (2 * CELLS,) * 3  # So that the convolution does not wrap around.
     squares = np.square(np.arange(CELLS + 1, dtype=np.float32))
@@ -31,7 +34,7 @@ def winding_numbers(points: np.ndarray, area_vectors: np.ndarray) -> np.ndarray:
 def _spread(points: np.ndarray, vectors: np.ndarray) -> np.ndarray:
     """Shares each vector among the eight lattice points around it."""
     shape = (CELLS + 1,) * 3
-    fraction, cell = np.modf(points.T * CELLS)
+    fraction, cell = np.modf(np.clip(points.T, 0, 1 - 1e-9) * CELLS)
     base, weights = np.ravel_multi_index(tuple(cell.astype(np.intp)), shape), (1 - fraction, fraction)
     total = np.zeros((3, (CELLS + 1) ** 3), np.float32)
     for x, y, z in product((0, 1), repeat=3):
@@ -46,3 +49,10 @@ def interpolate(volume: np.ndarray, points: np.ndarray) -> np.ndarray:
     from scipy.ndimage import map_coordinates
 
     return map_coordinates(volume, points.T * (len(volume) - 1), order=1, mode="nearest")
+
+
+def highest_near(winding: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """The largest value within about two cells of each point."""
+    from scipy.ndimage import maximum_filter
+
+    return maximum_filter(winding, 5)[tuple(np.rint(np.clip(points.T, 0, 1) * CELLS).astype(np.intp))]

@@ -1,0 +1,106 @@
+"""Which columns of a table are the position and the normal: by their names, or else by their values."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+
+import numpy as np
+
+from cupynn.apps.sdf.geometry import dot
+
+_NAME_THEM = "add a header row that names the columns x y z, and nx ny nz if there are normals"
+_POSITION = re.compile(r"|p|pts?|points?|pos(itions?)?|(point)?coord(inate)?s?|vert(ex|ices)?|loc(ation)?")
+_NORMAL = re.compile(r"n|nrm|.*norm(al)?(s|en?)?(vector)?")
+_NOT_POSITION = re.compile(r".*(colou?r|rgb|tcoord|tex|vel|force|disp|scale|rot).*")
+_UNITS = r"\(.*?\)|\[.*?\]|[\s_/]+(in )?([mcdkuμn]?m|ft|in|inch|met(er|re)s?)$"
+_SYNONYMS = {"easting": "x", "east": "x", "northing": "y", "north": "y", "elevation": "z", "elev": "z", "height": "z"}
+
+
+def named(header: list[str]) -> tuple[list[int] | None, list[int] | None]:
+    """The position's columns and the normal's, where the header names them."""
+    names = [re.sub(r"[\W_]", "", re.sub(_UNITS, "", cell.lower().strip())) for cell in header]
+    vectors: dict[str, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for column, name in enumerate(names):
+        if _SYNONYMS.get(name, "") not in names or not name:
+            name = _SYNONYMS.get(name, name)
+        for axis, (letter, digit) in enumerate(zip("xyz", "012", strict=True)):
+            stems = {name[:-1]} if name.endswith((letter, digit)) and name != digit else set()
+            for stem in stems | ({name[1:]} if name.startswith(letter) else set()):
+                vectors[stem][axis].append(column)
+    whole = [stem for stem, axes in vectors.items() if len(axes) == 3]
+    normals = [stem for stem in whole if _NORMAL.fullmatch(stem)]
+    others = [stem for stem in whole if stem not in normals and not _NOT_POSITION.fullmatch(stem)]
+    positions = [""] if "" in whole else [stem for stem in others if _POSITION.fullmatch(stem)] or others
+    if not positions and {name[:3] for name in names} >= {"lat", "lon"}:
+        raise ValueError("its positions are latitudes and longitudes; project them to x, y and z in one unit")
+    if not positions and len(vectors.get("", ())) == 2:
+        lacking = next(letter for axis, letter in enumerate("xyz") if axis not in vectors[""])
+        raise ValueError(f"its header names no column {lacking}; {_NAME_THEM}")
+
+    def columns(stems: list[str], what: str) -> list[int] | None:
+        found = [column for stem in stems for axis in range(3) for column in vectors[stem][axis]]
+        if len(found) > 3:
+            listed = ", ".join(header[column] for column in sorted(found))[:120]
+            raise ValueError(f"cannot tell which of the columns {listed} are the {what}; rename the others")
+        return found or None
+
+    return columns(positions, "position"), columns(normals, "normal")
+
+
+def guessed(table: np.ndarray, position: list[int] | None, normal: list[int] | None) -> tuple[list[int], list[int] | None]:
+    """What the header left open. The position comes first, after an id if there is one. A normal has unit length."""
+    rest = [column for column in range(table.shape[1]) if column not in (position or []) + (normal or [])]
+    sample = table[:: 1 + len(table) // 2**16]
+    is_headless = position is None
+    if position is None:
+        while len(rest) > 3 and _is_id(table[:, rest[0]]):
+            rest.pop(0)
+        if len(rest) < 3:
+            raise ValueError(f"expected the three columns x y z, got {len(rest)} with numbers")
+        if normal is None and len(rest) > 5 and _is_unit(sample[:, rest[:3]]) and _is_other(sample, rest):
+            return rest[3:6], rest[:3]
+        if len(rest) > 3 and not _is_unit(sample[:, rest[3:6]]) and _may_be_label(table, rest):
+            raise ValueError(f"cannot tell whether column {rest[0] + 1} is x, or a label or a time; {_NAME_THEM}")
+        position, rest = rest[:3], rest[3:]
+    if normal is not None:
+        return position, normal
+    triples = [rest[start : start + 3] for start in range(len(rest) - 2)]
+    found = [triple for triple in triples if (sample[:, triple] < 0).any()]  # Colours never are.
+    if len(triples) > 1 or not is_headless:
+        found = [triple for triple in found if _is_unit(sample[:, triple])]
+    if len(found) > 1:
+        raise ValueError(f"cannot tell which of the {table.shape[1]} columns are the normals; {_NAME_THEM}")
+    return position, found[0] if found else None
+
+
+def _is_whole(values: np.ndarray) -> bool:
+    return bool((values == np.rint(values)).all())
+
+
+def _is_id(column: np.ndarray) -> bool:
+    """Whole numbers that all differ, in any order and with any gaps."""
+    return _is_whole(column) and len(column) > 8 and bool(np.diff(np.sort(column)).all())
+
+
+def _may_be_label(table: np.ndarray, columns: list[int]) -> bool:
+    """Whether the first column is whole or always rises, while the next three look like a position."""
+    first = table[:, columns[0]]
+    is_odd = _is_whole(first) or bool((np.diff(first) > 0).all())
+    return is_odd and not any(_is_whole(table[:, column]) for column in columns[1:4])
+
+
+def _is_unit(vectors: np.ndarray) -> bool:
+    with np.errstate(over="ignore", invalid="ignore"):
+        squares = dot(vectors, vectors)
+    given = squares[squares > 0]
+    return vectors.shape[1] == 3 and len(given) > len(squares) / 2 and np.mean(abs(given - 1) < 0.04) > 0.8
+
+
+def _is_other(sample: np.ndarray, columns: list[int]) -> bool:
+    """Whether the second three columns are a position, and not the normals or the colours of a unit sphere."""
+    first, second = sample[:, columns[:3]], sample[:, columns[3:6]]
+    along = np.linalg.norm(np.cross(first, second), axis=1) <= 0.05 * np.linalg.norm(second, axis=1)
+    is_colour = (second >= 0).all() and (second.max() <= 1 or (second.max() <= 255 and _is_whole(second)))
+    is_steady = np.ptp(np.linalg.norm(second, axis=1)) < 0.01 * abs(second).max()
+    return not _is_unit(second) and not is_colour and (along.mean() < 0.9 or bool(is_steady))

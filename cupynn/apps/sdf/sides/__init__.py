@@ -1,0 +1,1 @@
+"""Decides which side of a mesh or of a cloud is the inside."""

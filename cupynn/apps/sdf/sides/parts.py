@@ -1,0 +1,81 @@
+"""Splits a mesh into parts, within each of which neighbouring faces agree on which side is out."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from cupynn.apps.sdf.geometry import Mesh, dot, spans, unit
+from cupynn.apps.sdf.sides.signs import agreeing
+
+_WELD_BITS = 21  # Three coordinates fill one 64-bit key.
+_FOLDED = -0.995  # The cosine between a face and its own back, or less.
+_MOST_AT_AN_EDGE = 8
+
+
+@dataclass(frozen=True)
+class Parts:
+    mesh: Mesh  # With its seams welded.
+    vectors: np.ndarray  # Each face's normal, times its area.
+    part: np.ndarray  # Of each face.
+    closed: np.ndarray  # Of each part: whether it has no rim.
+    volumes: np.ndarray  # Of each closed part. It is negative if the faces point inward.
+
+
+def split(mesh: Mesh) -> Parts:
+    """`mesh` lies in the unit cube. Each part keeps the side that most of its area had."""
+    mesh = _welded(mesh)
+    vectors = mesh.area_vectors()
+    if not vectors.any():
+        raise ValueError("the input has no surface: none of its faces has any area")
+    start, end = mesh.faces.ravel(), np.roll(mesh.faces, -1, axis=1).ravel()
+    rising, edges = start < end, np.minimum(start, end) * len(mesh.vertices) + np.maximum(start, end)
+    one, other = _neighbours(edges, rising, unit(vectors).astype(np.float32))
+    turn, part = agreeing(one // 3, other // 3, rising[one] == rising[other], np.sqrt(dot(vectors, vectors)))
+    vectors[turn] *= -1
+
+    # In a closed part, each edge is run along as often one way as the other.
+    rising ^= np.repeat(turn, 3)
+    alone = np.ones(len(edges), bool)
+    alone[one] = alone[other] = rising[one] == rising[other]
+    keys, key = np.unique(np.stack([part[np.flatnonzero(alone) // 3], edges[alone]]), axis=1, return_inverse=True)
+    rims = keys[0, np.bincount(key.ravel(), np.where(rising[alone], 1, -1)) != 0]
+    volumes = np.bincount(part, dot(mesh.vertices[mesh.faces[:, 0]] - 0.5, vectors)) / 3
+    return Parts(mesh, vectors, part, np.bincount(rims, minlength=len(volumes)) == 0, volumes)
+
+
+def _welded(mesh: Mesh) -> Mesh:
+    """Merges vertices that coincide, and drops the faces that this collapses."""
+    keys = np.rint(mesh.vertices * 2**_WELD_BITS).astype(np.int64) @ (1 << _WELD_BITS * np.arange(3))
+    _, first, merged = np.unique(keys, return_index=True, return_inverse=True)
+    faces = merged[mesh.faces]
+    return Mesh(mesh.vertices[first], faces[(faces != np.roll(faces, 1, axis=1)).all(axis=1)])
+
+
+def _neighbours(edges: np.ndarray, rising: np.ndarray, normals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The pairs of half-edges at which one face continues another. Half-edge h belongs to face h // 3."""
+    order = np.argsort(edges)
+    bounds = np.flatnonzero(np.diff(edges[order], prepend=-1, append=-1))
+    starts, sizes = bounds[:-1], np.diff(bounds)
+    one, other = order[starts[sizes == 2]], order[starts[sizes == 2] + 1]
+    folded = (dot(normals[one // 3], normals[other // 3]) < _FOLDED) & (rising[one] != rising[other])
+    pairs = [(one[~folded], other[~folded])]
+
+    # Where more faces meet, the flattest pair goes first. That keeps fronts apart from backs, and skins from walls.
+    crowded = (sizes > 2) & (sizes <= _MOST_AT_AN_EDGE)
+    starts, sizes = starts[crowded], sizes[crowded]
+    edge, place = spans(sizes**2)
+    one, other = (order[starts[edge] + index] for index in np.divmod(place, sizes[edge]))
+    possible = rising[one] & ~rising[other]
+    edge, one, other = edge[possible], one[possible], other[possible]
+    flatness = dot(normals[one // 3], normals[other // 3])
+    left, taken = np.lexsort((-flatness, edge)), np.zeros(len(edges), bool)
+    left = left[flatness[left] >= _FOLDED]
+    while len(left):
+        best = left[np.diff(edge[left], prepend=-1) != 0]
+        pairs.append((one[best], other[best]))
+        taken[one[best]] = taken[other[best]] = True
+        left = left[~taken[one[left]] & ~taken[other[left]]]
+    ones, others = zip(*pairs, strict=True)
+    return np.concatenate(ones), np.concatenate(others)
