@@ -52,7 +52,9 @@ def sdf(**options: Any) -> None:
 
     report = _run(fit_sdf, **options)
     if report["faces"]:
-        size = f"{report['faces']:,} faces in {report['components']:,} {'closed' if report['closed'] else 'open'} piece(s)"
+        size = (
+            f"{report['faces']:,} faces in {report['components']:,} {'closed' if report['closed'] else 'open'} piece(s)"
+        )
         errors = f"mean distance {report['surface_error']:.2g}, normal error {report['normal_degrees']:.1f} degrees"
         click.echo(f"Surface: {size}; {errors}.")
     else:

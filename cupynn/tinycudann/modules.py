@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from cupynn.fields.spec.model import Model
 from cupynn.tinycudann import bindings as _C
 from cupynn.tinycudann.bindings import free_temporary_memory, rtc_set_cache_dir
 from cupynn.tinycudann.native import Config, NativeModule, Precision, describe_both, evaluate, wants_float32_outputs
+from cupynn.torch.function import NO_TORCHSCRIPT
 from cupynn.torch.queries import explain
 from cupynn.torch.queue import DTYPES, default_device
 from cupynn.torch.spec import initial_params, read
@@ -131,6 +132,9 @@ class Module(torch.nn.Module):
     def native_tcnn_module(self) -> NativeModule:
         """A stand-in for tiny-cuda-nn's C++ module, with `fwd`, `bwd`, `n_params`, `hyperparams` and the like."""
         return NativeModule(self, self.params.device)
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise RuntimeError(NO_TORCHSCRIPT)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

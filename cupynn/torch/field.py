@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from cupynn.fields.cuda.device_function import device_function
 from cupynn.fields.spec import views
 from cupynn.fields.spec.config import EncodingLike, NetworkLike
 from cupynn.fields.spec.dicts import parse_encoding, parse_network
+from cupynn.torch.function import NO_TORCHSCRIPT
 from cupynn.torch.queries import check_params, explain, module_query
 from cupynn.torch.queue import DTYPES, default_device
 from cupynn.torch.spec import describe, initial_params, read
@@ -337,6 +338,9 @@ class Field(torch.nn.Module):
         field = array_field.Field._from_config(self._config(), "cpu", values, self.deterministic)
         field.max_level = self._max_level
         field.save(path, self.metadata if metadata is None else metadata)
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise RuntimeError(NO_TORCHSCRIPT)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         model = read(state["_spec"]).model  # Refuses a newer format now, and not at the first call.

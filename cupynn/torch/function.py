@@ -16,6 +16,11 @@ from cupynn.torch.batching import Tensors
 Derivatives = Sequence[Tensor | None]
 Observer = Callable[[Any, Sequence[Tensor], Tensors], None]  # Takes a request, its inputs and its outputs.
 
+NO_TORCHSCRIPT = (
+    "TorchScript cannot hold a cupynn module, whose kernels are compiled at run time. Save the model with "
+    "torch.export.save(torch.export.export(model, inputs), path), or with torch.save"
+)
+
 
 @dataclass(eq=False, slots=True)
 class _Static:
@@ -40,7 +45,9 @@ def apply(
     if internals.may_be_transformed():
         return TransformedCall.apply(_Static(primitive, request, residual, grad_enabled), *inputs)
     inputs = tuple(map(internals.outside_transforms, inputs))
-    if grad_enabled or internals.may_carry_tangents() or torch.jit.is_tracing():
+    if torch.jit.is_tracing():
+        outputs = _TracedCall.apply(_Static(primitive, request, residual, grad_enabled, observer), *inputs)
+    elif grad_enabled or internals.may_carry_tangents():
         outputs = _record(_Static(primitive, request, residual, grad_enabled, observer), *inputs)
     else:  # Nothing would be recorded, as in an ordinary backward pass, so the autograd function's host time is spared.
         outputs = tuple(backend.run(primitive, request, inputs, residual)[0])
@@ -92,6 +99,9 @@ class PrimitiveCall(torch.autograd.Function):
 
 
 _record = internals.plain_apply(PrimitiveCall)
+
+# `torch.jit.save` cannot write a Python function. All that its error takes from us is that function's name.
+_TracedCall: Any = type(NO_TORCHSCRIPT, (PrimitiveCall,), {})
 
 
 def _zeros(ctx: Any, inputs: Sequence[Tensor]) -> Tensors:

@@ -1,4 +1,4 @@
-"""tiny-cuda-nn's losses. Given to a `Trainer`, each runs inside the backward kernel; called, it is array code.
+"""Named losses. Called, each is array code. Given to a `Trainer`, those of tiny-cuda-nn run inside the backward kernel.
 
 The value is the mean over all elements, each divided by its `pdf`. A normaliser counts as a constant in the gradient.
 """
@@ -19,13 +19,17 @@ __all__ = [
     "MAPE",
     "SMAPE",
     "CrossEntropy",
+    "Huber",
+    "LogL1",
     "RelativeL1",
     "RelativeL2",
     "RelativeL2Luminance",
     "Variance",
     "cross_entropy",
+    "huber",
     "l1",
     "l2",
+    "log_l1",
     "mape",
     "relative_l1",
     "relative_l2",
@@ -35,11 +39,14 @@ __all__ = [
 ]
 
 _FLOOR = 0.01
+_HUBER_BEND = 0.1
 _LUMINANCE = 0.299, 0.587, 0.114
 
 
 class Loss(ABC):
-    """The twin of the struct of the same name in kernels_cu/fields/losses.cuh."""
+    """The twin of the struct of the same name in kernels_cu/fields/losses.cuh, if it has one."""
+
+    _has_kernel = True
 
     def __call__(self, prediction: Any, target: Any, pdf: Any = None) -> Array:
         """`target` and `pdf` have the shape of `prediction`; `pdf` may also have one column, for all outputs."""
@@ -299,6 +306,55 @@ class Variance(Loss):
         return target * (target / prediction - (target if pdf is None else target / pdf))
 
 
+class Huber(Loss):
+    """instant-ngp's Huber loss: (p - t)² up to an error of 0.1, then 0.2 |p - t| - 0.01. `huber` is an instance.
+
+    A config may also call it "SmoothL1".
+
+    Give it to a `Trainer` as its loss, or call it inside a loss of your own. A call takes these arguments, and returns
+    a scalar array: the mean of that formula over all elements.
+
+    Args:
+        prediction: p, of shape (..., O).
+        target: t, of the same shape. With one output, it may lack the last axis.
+        pdf: The density with which each sample was drawn, which divides its term. It has the shape of `prediction`, or
+            one value for each row. None counts as 1.
+
+    Example:
+        >>> round(float(cn.losses.huber([[1.0]], [[0.0]])), 3)
+        0.19
+    """
+
+    _has_kernel = False
+
+    def _elements(self, prediction: Array, target: Array, pdf: Array | None) -> Array:
+        error = prediction - target
+        return ad.where(abs(error) > _HUBER_BEND, _HUBER_BEND * (2 * abs(error) - _HUBER_BEND), error * error)
+
+
+class LogL1(Loss):
+    """instant-ngp's logarithm of the absolute error, ln(1 + |p - t|). `log_l1` is an instance of `LogL1`.
+
+    Give it to a `Trainer` as its loss, or call it inside a loss of your own. A call takes these arguments, and returns
+    a scalar array: the mean of that formula over all elements.
+
+    Args:
+        prediction: p, of shape (..., O).
+        target: t, of the same shape. With one output, it may lack the last axis.
+        pdf: The density with which each sample was drawn, which divides its term. It has the shape of `prediction`, or
+            one value for each row. None counts as 1.
+
+    Example:
+        >>> round(float(cn.losses.log_l1([[1.0]], [[0.0]])), 3)
+        0.693
+    """
+
+    _has_kernel = False
+
+    def _elements(self, prediction: Array, target: Array, pdf: Array | None) -> Array:
+        return ad.log1p(_absolute(prediction - target))
+
+
 l2 = L2()
 relative_l2 = RelativeL2()
 relative_l2_luminance = RelativeL2Luminance()
@@ -308,11 +364,13 @@ mape = MAPE()
 smape = SMAPE()
 cross_entropy = CrossEntropy()
 variance = Variance()
+huber = Huber()
+log_l1 = LogL1()
 
 _NAMED = {
     type(loss).__name__: loss
     for loss in (l2, relative_l2, relative_l2_luminance, l1, relative_l1, mape, smape, cross_entropy, variance)
-}
+} | {"Huber": huber, "SmoothL1": huber, "LogL1": log_l1}
 
 
 def named_loss(loss: Any) -> Loss | None:

@@ -147,7 +147,8 @@ def named_objective(loss: Loss, model: Any, parts: Parts, nest: Nest) -> Functio
             f"the loss {type(loss).__name__} compares one field's output with a target; for another model, pass a "
             "function of the model, which may call those of cupynn.losses"
         )
-    if isinstance(parts.device, Gpu) and not parts.deterministic:  # The kernel adds up the loss in no fixed order.
+    # The kernel adds up the loss in no fixed order.
+    if loss._has_kernel and isinstance(parts.device, Gpu) and not parts.deterministic:
         return FusedObjective(loss, model, nest, parts.device)
 
     def function(field: Field, *args: Any, **kwargs: Any) -> Array:

@@ -120,6 +120,7 @@ class Trainer:
         device: DeviceLike = None,
         capture: bool = True,
         widen: bool = True,
+        instant_ngp: bool = False,
     ) -> Trainer:
         """Makes a field and its trainer from a tiny-cuda-nn config.
 
@@ -133,6 +134,8 @@ class Trainer:
             device: "cpu", "cuda" or "cuda:N". By default the GPU if there is one, else the CPU.
             capture: Whether steps on a GPU are replayed as CUDA graphs, as for `Trainer`.
             widen: Whether a 16-bit field may go on in float32 when rounding limits it, as for `Trainer`.
+            instant_ngp: Whether a grid without `per_level_scale` ends at resolution 2,048, as in instant-ngp. By default
+                its scale is 2, as in tiny-cuda-nn, unless `source` is a file that only instant-ngp could read.
 
         Returns:
             A `Trainer` whose `model` is the new field, and whose `step` takes `x`, `target` and `pdf=None`.
@@ -156,6 +159,7 @@ class Trainer:
             precision=precision,
             deterministic=deterministic,
             device=device,
+            instant_ngp=instant_ngp,
         )
         return cls(*parts, capture=capture, widen=widen)
 
@@ -447,7 +451,7 @@ class Trainer:
         A snapshot holds no config, so the model must be one field that was built from the same config.
 
         Args:
-            path: The snapshot, as msgpack or JSON text.
+            path: The snapshot, as msgpack or JSON text; or instant-ngp's, such as an .ingp file, if it holds one field.
             optimizer: Whether to take the optimizer's state too. If not, or if the snapshot has none, the optimizer
                 starts afresh. The learning rate stays this trainer's own.
 

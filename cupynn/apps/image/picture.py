@@ -1,79 +1,101 @@
-"""Pictures: reading them, writing them, and the built-in one."""
+"""Pictures as they are fitted: reading them, writing them back in kind, and the built-in one."""
 
 from __future__ import annotations
 
-import io
-import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from cupynn.apps.files import parsing, read_bytes
+from cupynn.apps.files import read_bytes
+from cupynn.apps.image import common, exr, tiff
+from cupynn.apps.image.raster import Raster
 from cupynn.common.files import PathLike, replacing
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
 
 
 @dataclass(frozen=True)
 class Picture:
-    pixels: np.ndarray  # (height, width, channels), uint8 or uint16: grey or RGB, then alpha if there is any.
-    value_range: tuple[float, float]  # The file's values that the field's 0 and 1 stand for.
-    profile: bytes | None = None  # ICC.
+    pixels: np.ndarray  # (height, width, channels): uint8, uint16, or float32 from 0 to 1.
+    value_range: tuple[float, float]  # The file's values that the field's 0 and 1 stand for, other than in alpha.
+    kind: Raster = field(default_factory=lambda: Raster(np.empty(0, np.uint8), False))  # The file's, without pixels.
 
     @property
     def white(self) -> int:
-        return int(np.iinfo(self.pixels.dtype).max)
+        return _opaque(self.pixels.dtype)
+
+    def shown(self, stride: int = 1) -> np.ndarray:
+        """As grey or RGB, then alpha if there is any. Other channels have no place in a PNG."""
+        colours = self.pixels.shape[2] - self.kind.has_alpha
+        channels = [[0], [0, 1, 1], [0, 1, 2]][min(colours, 3) - 1] + [colours] * self.kind.has_alpha
+        return self.pixels[::stride, ::stride, channels]
 
 
 def read_picture(path: PathLike) -> Picture:
-    """The first frame, upright."""
-    from PIL import Image, ImageOps
-
+    """The first frame, upright. It has no alpha if every pixel is opaque."""
     data = read_bytes(path)
-    with parsing("an image"), warnings.catch_warnings():
-        # Pillow warns of large pictures and of damaged tags. It still refuses a size that must be a mistake.
-        warnings.simplefilter("ignore")
-        try:
-            image = Image.open(io.BytesIO(data))
-        except Image.UnidentifiedImageError:
-            raise ValueError("it is in no format that Pillow knows") from None
-        ImageOps.exif_transpose(image, in_place=True)
-        profile = None if image.mode in ("CMYK", "LAB") else image.info.get("icc_profile")
-        values = _values(image)
-    return Picture(*_integers(values.reshape(*values.shape[:2], -1)), profile)
-
-
-def _values(image: Image) -> np.ndarray:
-    if image.mode.startswith(("I", "F")):
-        return np.asarray(image)
-    colour = "L" if image.mode in ("1", "L", "LA", "La") else "RGB"
-    if not image.has_transparency_data:
-        return np.asarray(image.convert(colour))
-    values = np.asarray(image.convert(colour + "A"))
-    return values[..., :-1] if values[..., -1].min() == 255 else values
-
-
-def _integers(values: np.ndarray) -> tuple[np.ndarray, tuple[float, float]]:
-    """Wider types are brought to 16 bits: from their usual range if they keep to it, else from their own."""
-    if values.dtype == np.uint8:
-        return values, (0, 255)
-    low, high = values.min().item(), values.max().item()
-    if not np.isfinite([low, high]).all():
+    if data.startswith(exr.SIGNATURE):
+        raster = exr.read_exr(path)
+    else:
+        raster = tiff.read_tiff(data) if data.startswith(tiff.SIGNATURES) else common.read_common(data)
+    values = raster.values.astype(raster.values.dtype.newbyteorder("="), copy=False)
+    if raster.has_alpha and (values[..., -1] == _opaque(values.dtype)).all():
+        values, raster = values[..., :-1], replace(raster, has_alpha=False)
+    kind = replace(raster, values=np.empty(0, values.dtype))
+    if values.dtype in (np.uint8, np.uint16):
+        return Picture(values, (0, _opaque(values.dtype)), kind)
+    if not np.isfinite(values).all():
         raise ValueError("some pixels are NaN or infinite")
-    usual = 1 if values.dtype.kind == "f" else 65535
-    low, high = (0, usual) if 0 <= low <= high <= usual else (low, high)
-    return np.rint((values - np.float64(low)) * (65535 / (high - low or 1))).astype(np.uint16), (low, high)
+    value_range = _value_range(values[..., : values.shape[2] - raster.has_alpha])
+    low, span = _scales(kind, value_range, values.shape[2])
+    pixels = np.empty(values.shape, np.float32)
+    np.divide(values - low, span, out=pixels, casting="same_kind")
+    return Picture(pixels, value_range, kind)
+
+
+def _opaque(dtype: np.dtype) -> int:
+    return 1 if dtype.kind == "f" else int(np.iinfo(dtype).max)
+
+
+def _value_range(values: np.ndarray) -> tuple[float, float]:
+    """The usual range if the values keep to it and use a fair part of it, and else their own."""
+    low, high = values.min().item(), values.max().item()
+    usual = min(_opaque(values.dtype), 65535)
+    return (0, usual) if 0 <= low <= high <= usual and high - low >= usual / 16 * (high > low) else (low, high)
+
+
+def _scales(kind: Raster, value_range: tuple[float, float], channels: int) -> tuple[np.ndarray, np.ndarray]:
+    """For each channel, the file's value for 0, and how much more 1 stands for."""
+    low, high = value_range
+    lows, spans = np.full(channels, float(low)), np.full(channels, float(high - low or 1))
+    if kind.has_alpha:
+        lows[-1], spans[-1] = 0, _opaque(kind.values.dtype)
+    return lows, spans
 
 
 def write_png(path: Path, picture: Picture) -> None:
-    from PIL import Image
-
-    pixels = picture.pixels[..., 0] if picture.pixels.shape[2] == 1 else picture.pixels
+    values = picture.shown()
+    if values.dtype.kind == "f":
+        values = np.rint(np.clip(values, 0, 1) * 65535).astype(np.uint16)
     with replacing(path) as partial:
-        Image.fromarray(pixels).save(partial, icc_profile=picture.profile, compress_level=1)
+        common.write_png(partial, values, picture.kind.profile)
+
+
+def write_in_kind(path: Path, picture: Picture) -> None:
+    """As a TIFF or an EXR, with the type and the units of the input's values."""
+    values, dtype = picture.pixels, picture.kind.values.dtype
+    if values.dtype.kind == "f":
+        low, span = _scales(picture.kind, picture.value_range, values.shape[2])
+        limits = np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)
+        values = low + span * values
+        values = np.clip(
+            values if dtype.kind == "f" else np.rint(values),
+            limits.min,
+            np.nextafter(float(limits.max), 0) if dtype.itemsize == 8 else limits.max,
+        ).astype(dtype)
+    with replacing(path) as partial:
+        (exr.write_exr if picture.kind.suffix == ".exr" else tiff.write_tiff)(
+            partial, replace(picture.kind, values=values)
+        )
 
 
 def julia(side: int = 256) -> Picture:

@@ -16,9 +16,9 @@ def write_preview(
     path: Path, source: Picture, result: Picture, psnr: float, losses: Sequence[tuple[int, float]]
 ) -> None:
     stride = ceil_div(max(source.pixels.shape[:2]), 2 * PANEL)
-    before, after = (picture.pixels[::stride, ::stride] / np.float32(picture.white) for picture in (source, result))
+    before, after = (np.clip(picture.shown(stride) / np.float32(picture.white), 0, 1) for picture in (source, result))
     error = abs(after - before).mean(axis=2)
-    brightest = max(float(np.quantile(error, 0.995)), 1 / source.white)
+    brightest = max(float(np.quantile(error, 0.995)), 1 / (255 if source.white == 255 else 65535))
     with preview(path, 3, losses) as panels:
         panels[0].imshow(_colours(before))
         panels[1].imshow(_colours(after))

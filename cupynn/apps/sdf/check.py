@@ -49,7 +49,9 @@ def seen_part(mesh: Mesh, shape: Shape) -> Mesh:
 
     distance, nearest = KDTree(shape.points, balanced_tree=False).query(mesh.vertices, workers=-1)
     depth = dot(shape.points[nearest] - mesh.vertices, shape.normals[nearest])
-    on_input = (depth < shape.thickness[nearest] / 2) & (distance < np.clip(3 * _radii(shape)[nearest], FAR / 2, 2 * FAR))
+    on_input = (depth < shape.thickness[nearest] / 2) & (
+        distance < np.clip(3 * _radii(shape)[nearest], FAR / 2, 2 * FAR)
+    )
     facing = dot(unit(mesh.area_vectors()), shape.normals[nearest[mesh.faces[:, 0]]]) > 0.2
     on_input, touching = (near[mesh.faces].all(axis=1) for near in (on_input, distance < FAR / 3))
     return _only(mesh, on_input & (facing | touching))

@@ -91,7 +91,9 @@ def fit_sdf(
     run.config = settings
     steps, batch_size = run.prepare([SURFACE], recipe.steps, recipe.batch_size)
     _explain(shape, choices)
-    chosen = replace(doubled(recipe, settings["doublings"]), steps=steps, batch_size=batch_size, smooth=settings["smooth"])
+    chosen = replace(
+        doubled(recipe, settings["doublings"]), steps=steps, batch_size=batch_size, smooth=settings["smooth"]
+    )
     trainer = build_trainer(shape, chosen, run.device)
     with run.trained(trainer, {"transform": asdict(shape.transform)}, progress) as field:
         volume, mesh, figures = _surface(field, shape)
@@ -170,7 +172,11 @@ def _surface(field: cn.Field, shape: Shape) -> tuple[np.ndarray, Mesh, dict[str,
     if shape.skin.seen_only:  # Its edges are not each between two faces.
         edges = np.sort(mesh.faces[:, [[0, 1], [1, 2], [2, 0]]], axis=2) @ [len(mesh.vertices), 1]
         figures["euler"] = len(mesh.vertices) - len(np.unique(edges)) + len(mesh.faces)
-    far = {"input_missed": missed, "surface_invented": invented, "matches_input": max(missed, invented) <= check.MOST_FAR}
+    far = {
+        "input_missed": missed,
+        "surface_invented": invented,
+        "matches_input": max(missed, invented) <= check.MOST_FAR,
+    }
     return volume, mesh, figures | far
 
 

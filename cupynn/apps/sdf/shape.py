@@ -104,7 +104,9 @@ def _without_distant(cloud: Cloud) -> Cloud:
     near = ((cloud.points >= low - length) & (cloud.points <= high + length)).all(axis=1)
     if near.all() or not length:
         return cloud
-    warnings.warn(f"{len(near) - near.sum():,} of the {len(near):,} points lie far from the rest, and were left out", stacklevel=2)
+    warnings.warn(
+        f"{len(near) - near.sum():,} of the {len(near):,} points lie far from the rest, and were left out", stacklevel=2
+    )
     return Cloud(cloud.points[near], None if cloud.normals is None else cloud.normals[near])
 
 
@@ -124,7 +126,9 @@ def _thickened(skin: Skin, transform: Transform, wanted: float | None) -> Shape:
         found = f"{share:.1%} of the surface is on walls about {np.median(skin.thickness[grown]) * scale:.2g} thick"
         limit = f"{least * scale:.3g}, the least thickness that a fit of this size can hold"
         if share > 0.5:
-            raise ValueError(f"{found}, which is under {limit}; pass --thickness {2 * least * scale:.2g} to thicken them")
+            raise ValueError(
+                f"{found}, which is under {limit}; pass --thickness {2 * least * scale:.2g} to thicken them"
+            )
         warnings.warn(f"{found}; they were thickened to {limit}", stacklevel=2)
     points = skin.points + np.where(grown, (least - skin.thickness) / 2, 0)[:, None] * skin.normals
     thickness = np.select([sheets, grown], [SLAB if wanted is None else least, least], skin.thickness)

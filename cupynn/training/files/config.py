@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +15,7 @@ from cupynn.common.files import PathLike
 from cupynn.common.text import decode
 from cupynn.fields.field import Field
 from cupynn.runtime.discovery import DeviceLike
+from cupynn.training.files import ngp
 from cupynn.training.losses import Loss, named_loss
 from cupynn.training.optimizers.base import Optimizer, as_optimizer
 from cupynn.training.optimizers.nest import check_shares
@@ -19,15 +23,16 @@ from cupynn.training.optimizers.nest import check_shares
 ConfigLike = PathLike | Mapping[str, Any]
 
 MAX_CONFIG_BYTES = 2**20
+MAX_PARENTS = 32
 _SECTIONS = "encoding", "network", "loss", "optimizer"
 
 
 def read_config(path: PathLike) -> dict[str, Any]:
-    """Reads a config file, without checking its keys or building anything.
+    """Reads a config file and those that it inherits from, without checking its keys or building anything.
 
     Args:
         path: A file of JSON5, which is JSON that may have comments and trailing commas. It may be in UTF-8, -16 or -32,
-            with any line ends.
+            with any line ends. Its key `parent` may name another file, from its own folder, whose keys it overrides.
 
     Returns:
         The file's object, as a dict.
@@ -42,6 +47,29 @@ def read_config(path: PathLike) -> dict[str, Any]:
         >>> read_config("config.json")
         {'loss': {'otype': 'L1'}}
     """
+    return _inherited(_lineage(path))
+
+
+def _lineage(path: PathLike) -> list[dict[str, Any]]:
+    """The file's object, its parent's, and so on."""
+    configs, latest = [_read_one(path)], Path(path)
+    while (parent := configs[-1].pop("parent", None)) is not None:
+        if not isinstance(parent, str):
+            raise ValueError(f"{path}: {checks.refusal('parent', 'the name of a file', parent)}")
+        if len(configs) > MAX_PARENTS:
+            raise ValueError(f"{path}: its parents form a loop, or there are more than {MAX_PARENTS} of them")
+        latest = latest.parent / parent.replace("\\", "/")
+        if not latest.is_file():
+            raise ValueError(f"{path}: its parent {latest} is not a file")
+        configs.append(_read_one(latest))
+    return configs
+
+
+def _inherited(configs: list[dict[str, Any]]) -> dict[str, Any]:
+    return reduce(ngp.merged, reversed(configs))
+
+
+def _read_one(path: PathLike) -> dict[str, Any]:
     import json5
 
     with Path(path).open("rb") as file:
@@ -73,6 +101,49 @@ def _without_repeats(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     return values
 
 
+def plain_config(
+    source: ConfigLike,
+    n_inputs: int,
+    instant_ngp: bool,
+    *,
+    finest: float = ngp.FINEST,
+    option: str = "instant_ngp=True",
+) -> dict[str, Any]:
+    """A config that means the same to tiny-cuda-nn as `source` does to the program that it was written for.
+
+    A derived grid ends at the resolution `finest`. `option` is how the user asks for `instant_ngp`.
+    """
+    if isinstance(source, Mapping) and "parent" in source:
+        raise ValueError("a config with a parent must be given as a file, since the parent is found from its folder")
+    configs = [dict(source)] if isinstance(source, Mapping) else _lineage(source)
+    config, is_file = _inherited(configs), not isinstance(source, Mapping)
+    is_ngp = len(configs) > 1 or (is_file and ngp.is_only_ngp(config))
+    config = ngp.one_field(config)
+    with _naming(source):
+        if not (instant_ngp or is_file) or not ngp.lacks_scale(config.get("encoding")):
+            return config
+        if instant_ngp or is_ngp:
+            config["encoding"] = ngp.derived(
+                config["encoding"], checks.integer(1, 2**31)("n_input_dims", n_inputs), finest
+            )
+            rule = f"it is {config['encoding']['per_level_scale']:.6g}, as in instant-ngp, which ends at resolution {finest:g}"
+        else:
+            rule = f"tiny-cuda-nn's default is used. If the file is instant-ngp's, pass {option} to end at resolution {finest:g}"
+    if not instant_ngp:
+        warnings.warn(f"{source}: its grid has no per_level_scale, so {rule}", stacklevel=2)
+    return config
+
+
+@contextmanager
+def _naming(source: ConfigLike) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        if isinstance(source, Mapping):
+            raise
+        raise ValueError(f"{source}: {error}") from None
+
+
 def from_config(
     config: ConfigLike,
     n_input_dims: int,
@@ -82,6 +153,7 @@ def from_config(
     precision: str = "float16",
     deterministic: bool = False,
     device: DeviceLike = None,
+    instant_ngp: bool = False,
 ) -> tuple[Field, Loss, Optimizer]:
     """Builds the field, the loss and the optimizer of a tiny-cuda-nn config. `Trainer.from_config` joins the three.
 
@@ -94,6 +166,7 @@ def from_config(
         precision: What the field computes in on a GPU, as for `Field`.
         deterministic: Whether gradients on a GPU are the same bit for bit in every run, as for `Field`.
         device: Where the field is kept, such as "cpu" or "cuda:0". By default, the GPU if there is one.
+        instant_ngp: Whether a grid without `per_level_scale` ends at resolution 2,048, as for `Trainer.from_config`.
 
     Returns:
         The field, the loss and the optimizer. The field maps shape (..., n_input_dims) to (..., n_output_dims).
@@ -109,12 +182,14 @@ def from_config(
         (5, 3)
     """
     options: dict[str, Any] = {"precision": precision, "deterministic": deterministic, "device": device}
-    if not isinstance(config, Mapping):
-        values = read_config(config)
-        try:
-            return from_config(values, n_input_dims, n_output_dims, seed=seed, **options)
-        except ValueError as error:
-            raise ValueError(f"{config}: {error}") from None
+    values = plain_config(config, n_input_dims, instant_ngp)
+    with _naming(config):
+        return _build(values, n_input_dims, n_output_dims, seed, options)
+
+
+def _build(
+    config: dict[str, Any], n_input_dims: int, n_output_dims: int, seed: int, options: dict[str, Any]
+) -> tuple[Field, Loss, Optimizer]:
     for key in config:
         if key not in _SECTIONS:
             hint = checks.nearest(key, _SECTIONS) or f"; a config has {', '.join(_SECTIONS)}"

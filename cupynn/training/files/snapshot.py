@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import gzip
+import io
 import json
+import zlib
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -32,6 +35,8 @@ _RATE_KEYS = {Adam: "base_learning_rate", Novograd: "base_learning_rate", SGD: "
 _COUNTING = Adam, SGD, Novograd, Batched
 _LAYER_MOMENTS, _GRADIENTS = "per_layer_second_moments", "averaged_gradients"
 _MAX_BINARY_BYTES = 2**32 - 1
+_GZIP = b"\x1f\x8b"
+_MOST_OTHER_BYTES = 2**28  # Besides the weights and their state, as in a radiance field's cameras and occupancy.
 
 
 def save(path: PathLike, parts: Parts, nest: Nest, with_optimizer: bool) -> None:
@@ -57,7 +62,7 @@ def load(path: PathLike, parts: Parts, nest: Nest, with_optimizer: bool) -> None
     field, data = _only_field(parts, nest, with_optimizer=False), Path(path).read_bytes()
     importer = _Importer(nest)
     try:
-        snapshot = _parse(data)
+        snapshot = _parse(_unpacked(data, _MOST_OTHER_BYTES + 64 * field.n_params))
         name = checks.optional(checks.one_of(*_PARAMS_TYPES))("params_type", snapshot.get("params_type"))
         weights = _values(snapshot, "params", field.n_params, _PARAMS_TYPES.get(name))
         if with_optimizer and "optimizer" in snapshot:
@@ -82,6 +87,20 @@ def _only_field(parts: Parts, nest: Nest, with_optimizer: bool) -> Field:
     return field
 
 
+def _unpacked(data: bytes, most: int) -> bytes:
+    """instant-ngp's .ingp files are compressed."""
+    if not data.startswith(_GZIP):
+        return data
+    try:
+        with gzip.open(io.BytesIO(data)) as file:
+            data = file.read(most + 1)
+    except (OSError, EOFError, zlib.error) as error:
+        raise ValueError(f"it is cut off or damaged ({error})") from None
+    if len(data) > most:
+        raise ValueError(f"it unpacks to more than {most:,} bytes, so it holds a larger model, or a NeRF")
+    return data
+
+
 def _parse(data: bytes) -> dict[str, Any]:
     import msgpack
 
@@ -92,6 +111,12 @@ def _parse(data: bytes) -> dict[str, Any]:
         snapshot = json.loads(data) if is_text else msgpack.unpackb(data)
     except (ValueError, TypeError, RecursionError, msgpack.UnpackException) as error:
         raise ValueError(f"it is cut off, or is not a tiny-cuda-nn snapshot ({str(error) or 'bad msgpack'})") from None
+    if isinstance(snapshot, dict) and isinstance(snapshot.get("snapshot"), dict):  # instant-ngp's: a config around one.
+        snapshot = snapshot["snapshot"]
+        if str(snapshot.get("mode", "nerf" if "density_grid_binary" in snapshot else "")).lower() == "nerf":
+            raise ValueError(
+                "it is instant-ngp's snapshot of a NeRF, which has two networks; only one field can be loaded"
+            )
     if not isinstance(snapshot, dict) or "params_binary" not in snapshot:
         raise ValueError("it is not a tiny-cuda-nn snapshot: it has no 'params_binary'")
     return snapshot

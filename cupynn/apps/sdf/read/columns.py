@@ -48,7 +48,9 @@ def named(header: list[str]) -> tuple[list[int] | None, list[int] | None]:
     return columns(positions, "position"), columns(normals, "normal")
 
 
-def guessed(table: np.ndarray, position: list[int] | None, normal: list[int] | None) -> tuple[list[int], list[int] | None]:
+def guessed(
+    table: np.ndarray, position: list[int] | None, normal: list[int] | None
+) -> tuple[list[int], list[int] | None]:
     """What the header left open. The position comes first, after an id if there is one. A normal has unit length."""
     rest = [column for column in range(table.shape[1]) if column not in (position or []) + (normal or [])]
     sample = table[:: 1 + len(table) // 2**16]

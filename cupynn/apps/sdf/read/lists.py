@@ -34,7 +34,9 @@ def read_obj(data: bytes) -> Mesh | Cloud:
                 corners.extend(face)
             except (ValueError, OverflowError):
                 got = _shown(words)
-                raise ValueError(f"expected a face of three or more vertex numbers, counted from 1, got {got}") from None
+                raise ValueError(
+                    f"expected a face of three or more vertex numbers, counted from 1, got {got}"
+                ) from None
             sizes.append(len(face))
         elif words[0] == "surf":
             raise ValueError("it has free-form surfaces; export it as a polygon mesh")
@@ -56,7 +58,9 @@ def read_off(data: bytes) -> Mesh | Cloud:
         first += " " + " ".join(next(rows, []))
     header = re.match(r"(?:(?:st)?c?(n?)c?off ?)?(\d+) (\d+)( \d+)?$", first)
     if not header:
-        raise ValueError("expected the word OFF, then the numbers of vertices and faces, as text and in three dimensions")
+        raise ValueError(
+            "expected the word OFF, then the numbers of vertices and faces, as text and in three dimensions"
+        )
     vertices, faces = int(header[2]), int(header[3])
     check_size(max(vertices, faces), MOST_ITEMS, "vertices or faces")
     points, normals, sizes, corners = array("d"), array("d"), array("q"), array("q")
@@ -72,7 +76,9 @@ def read_off(data: bytes) -> Mesh | Cloud:
             corners.extend(map(int, words[1 : 1 + size]))
         except (ValueError, OverflowError):
             expected = "a count and that many vertex numbers"
-            raise ValueError(f"face {len(sizes) + 1} is cut off or damaged: expected {expected}, got {_shown(words)}") from None
+            raise ValueError(
+                f"face {len(sizes) + 1} is cut off or damaged: expected {expected}, got {_shown(words)}"
+            ) from None
         sizes.append(size)
     if (found := len(points) // 3 + len(sizes)) < vertices + faces:
         raise ValueError(f"the file is cut off: its header promises {vertices + faces:,} rows, and it has {found:,}")

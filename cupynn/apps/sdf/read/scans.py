@@ -39,7 +39,9 @@ def read_pcd(data: bytes) -> Cloud:
     with parsing("PCD"):
         table = np.atleast_1d(library.PointCloud.from_fileobj(io.BytesIO(plain + body)).pc_data)
     if len(table) != promised:
-        raise ValueError(f"the file is cut off or damaged: its header promises {promised:,} points, and it has {len(table):,}")
+        raise ValueError(
+            f"the file is cut off or damaged: its header promises {promised:,} points, and it has {len(table):,}"
+        )
 
     def vectors(prefix: str) -> np.ndarray | None:
         names = [prefix + axis for axis in "xyz"]
@@ -77,4 +79,6 @@ def read_las(data: bytes) -> Cloud:
 def _only(cloud: Cloud, chosen: np.ndarray) -> Cloud:
     if not chosen.any():
         raise ValueError("the file has no points")
-    return cloud if chosen.all() else Cloud(cloud.points[chosen], None if cloud.normals is None else cloud.normals[chosen])
+    return (
+        cloud if chosen.all() else Cloud(cloud.points[chosen], None if cloud.normals is None else cloud.normals[chosen])
+    )

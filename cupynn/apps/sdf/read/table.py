@@ -58,7 +58,9 @@ def read_table(data: bytes) -> Cloud:
     check_size(width, MOST_COLUMNS, "columns")
 
     position, normal = named(header)
-    used = position + normal if position and normal else _numeric(cells, width, dialect, position or normal or [], header)
+    used = (
+        position + normal if position and normal else _numeric(cells, width, dialect, position or normal or [], header)
+    )
     layout = _Layout(dialect, first + 1, width, has_gaps, used, frozenset(line.strip() for line in head[:first]))
     table = _parse(text, start, layout)
     position, normal = (columns and [used.index(column) for column in columns] for columns in (position, normal))
@@ -104,7 +106,12 @@ def _header(preamble: list[str], dialect: Dialect, row: str) -> tuple[list[str],
         for cells in candidates:
             if (position := named(cells)[0]) and dialect.separator.strip(" ") and len(cells) > len(values):
                 return dialect.cells(line), True  # The rows leave out their last, empty cells.
-            if position and position != [0, 1, 2] and all(len(cell.split()) < 3 for cell in cells) and len(cells) < 2 * width:
+            if (
+                position
+                and position != [0, 1, 2]
+                and all(len(cell.split()) < 3 for cell in cells)
+                and len(cells) < 2 * width
+            ):
                 if len(candidates[0]) > 1:
                     raise ValueError(f"its header names {len(cells)} columns, but its first row has {width} values")
     return [], False

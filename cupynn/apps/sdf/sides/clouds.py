@@ -57,7 +57,9 @@ def _thinned(cloud: Cloud, rng: np.random.Generator) -> tuple[np.ndarray, np.nda
                 raise ValueError(f"expected at least {FEWEST_POINTS} different points, got {len(chosen)}")
             return cloud.points[chosen], cloud.normals[chosen] / lengths[chosen, None], True
         if len(usable):
-            warnings.warn("most of the file's normals are missing or do not fit its points, so all were estimated", stacklevel=2)
+            warnings.warn(
+                "most of the file's normals are missing or do not fit its points, so all were estimated", stacklevel=2
+            )
     points, normals = estimate(cloud.points, FEWEST_POINTS)
     order = rng.permutation(len(points))
     return points[order], normals[order], False

@@ -75,7 +75,9 @@ def cross(mesh: Mesh, vectors: np.ndarray, count: int, rng: np.random.Generator)
 def _directions() -> np.ndarray:
     """A spiral over half of the sphere."""
     heights, angles = (np.arange(_DIRECTIONS) + 0.5) / _DIRECTIONS, np.pi * (3 - 5**0.5) * np.arange(_DIRECTIONS)
-    return np.column_stack([np.sqrt(1 - heights**2) * np.cos(angles), np.sqrt(1 - heights**2) * np.sin(angles), heights])
+    return np.column_stack(
+        [np.sqrt(1 - heights**2) * np.cos(angles), np.sqrt(1 - heights**2) * np.sin(angles), heights]
+    )
 
 
 def _pierce(vertices: np.ndarray, faces: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
