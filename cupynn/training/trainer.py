@@ -134,8 +134,8 @@ class Trainer:
             device: "cpu", "cuda" or "cuda:N". By default the GPU if there is one, else the CPU.
             capture: Whether steps on a GPU are replayed as CUDA graphs, as for `Trainer`.
             widen: Whether a 16-bit field may go on in float32 when rounding limits it, as for `Trainer`.
-            instant_ngp: Whether a grid without `per_level_scale` ends at resolution 2,048, as in instant-ngp. By default
-                its scale is 2, as in tiny-cuda-nn, unless `source` is a file that only instant-ngp could read.
+            instant_ngp: Whether a grid without `per_level_scale` ends at resolution 2,048, as in instant-ngp. By
+                default its scale is 2, unless `source` is a file that only instant-ngp could read.
 
         Returns:
             A `Trainer` whose `model` is the new field, and whose `step` takes `x`, `target` and `pdf=None`.

@@ -132,6 +132,14 @@ def test_tracers_record_the_field_and_not_its_values(field, x):
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_torchscript_names_the_way_to_save(field, x, tmp_path):
+    model = torch.nn.Sequential(field)
+    for convert in torch.jit.script, lambda module: torch.jit.trace(module, x):
+        with pytest.raises(RuntimeError, match=r"torch\.export\.save"):
+            torch.jit.save(convert(model), tmp_path / "model.pt")
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
 def test_a_traced_gradient_takes_another_batch_size(field, x):
     class Normals(torch.nn.Module):
         def __init__(self):

@@ -58,17 +58,17 @@ def _png_values(data: bytes) -> np.ndarray:
     import png
 
     width, height, rows, info = png.Reader(bytes=data).read()
-    kind = np.dtype(np.uint16 if info["bitdepth"] > 8 else np.uint8)
+    kind = np.uint16 if info["bitdepth"] > 8 else np.uint8
     values = np.stack([np.asarray(row, kind) for row in rows]).reshape(height, width, -1)
     largest = 2 ** info["bitdepth"] - 1
     if "transparent" in info:  # One colour stands for no colour.
-        values = np.dstack([values, (values != info["transparent"]).any(axis=2) * kind.type(largest)])
-    return values * kind.type(np.iinfo(kind).max // largest)
+        values = np.dstack([values, (values != info["transparent"]).any(axis=2) * kind(largest)])
+    return values * kind((255 if kind is np.uint8 else 65535) // largest)
 
 
 def _values(image: Image) -> np.ndarray:
     if image.mode.startswith(("I", "F")):
-        return np.asarray(image)
+        return np.asarray(image).astype(np.uint16) if (image.format, image.mode) == ("PPM", "I") else np.asarray(image)
     colour = "L" if image.mode in ("1", "L", "LA", "La") else "RGB"
     return np.asarray(image.convert(colour + "A" * image.has_transparency_data))
 

@@ -39,7 +39,7 @@ def read_exr(path: PathLike) -> Raster:
 
 
 def _chosen(names: list[str]) -> tuple[list[str], bool]:
-    """The colours of the main layer, or else of the first that has any, or else every channel; and whether with alpha."""
+    """The colours of the main layer, else of the first that has any, else every channel; and whether with alpha."""
     layers = sorted(
         {name[: name.rfind(".") + 1] for name in names}, key=lambda layer: (layer != "", "Combined" not in layer, layer)
     )

@@ -48,7 +48,7 @@ def fit_image(
             are not given from the checkpoint.
         progress: Whether to show a progress bar.
         instant_ngp: Whether a grid in `config` that has no `per_level_scale` ends at half the picture's longer side,
-            as in instant-ngp. By default its scale is 2, as in tiny-cuda-nn, unless only instant-ngp could read the file.
+            as in instant-ngp. By default its scale is 2, unless only instant-ngp could read the file.
 
     Returns:
         A `FitResult`. Its field maps (x, y) in the unit square, counted from the top left and of shape (..., 2), to

@@ -163,7 +163,7 @@ def _surface(field: cn.Field, shape: Shape) -> tuple[np.ndarray, Mesh, dict[str,
     for _ in range(doublings(shape, recipe)):
         volume = refined(volume, distance, band=2.5)
     # The solid around a room reaches the cube's walls, which are no part of its surface.
-    mesh = extract(-volume if shape.is_hollow else volume)
+    mesh = extract(-volume if shape.is_hollow else volume, field.device)
     mesh, specks = check.without_specks(Mesh(mesh.vertices, mesh.faces[:, :: -1 if shape.is_hollow else 1]), shape)
     if shape.skin.seen_only and len(mesh.faces):
         mesh = check.seen_part(mesh, shape)

@@ -15,6 +15,7 @@ from cupynn.runtime.device import Device
 DISTANCE_WEIGHT, SLOPE_WEIGHT = 10.0, 0.1
 NEAR = 0.02  # The spread of the samples beside the surface.
 _CELLS_TO_A_WALL, _FINEST_MESH = 2, 512
+_SMOOTH_OMEGA, _SMOOTH_RATE, _SMOOTH_GUIDE = 3.0, 4e-3, 0.2
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Recipe:
     neurons: int
     guide_cells: int
     mesh_side: int  # Samples along each axis for marching cubes.
+    log2_table_size: int = 19
     smooth: bool = False
 
 
@@ -38,18 +40,27 @@ CPU_RECIPE = Recipe(1000, 2**12, learning_rate=1e-2, levels=5, resolution=64, ne
 
 def doublings(shape: Shape, recipe: Recipe) -> int:
     """How often the recipe's lattices must be doubled to hold the shape's slender walls."""
-    if not shape.slender.any():
-        return 0
     # A slab's back is known from the guide alone, so it needs more cells than a wall with points on both sides.
     walls = np.where(shape.skin.thickness == 0, shape.thickness / 2, shape.thickness)[shape.slender]
+    in_cells, count = walls * recipe.mesh_side, len(shape.points)
+    if np.sum(in_cells < 1) < 5e-4 * count and np.sum(in_cells < _CELLS_TO_A_WALL) < 0.005 * count:
+        return 0  # A few claws or ears that are a cell thick are not worth a slower fit.
     cells = min(_CELLS_TO_A_WALL / np.quantile(walls, 0.1), _FINEST_MESH)
     return int(np.clip(np.ceil(np.log2(cells / recipe.mesh_side)), 0, 2))
 
 
 def doubled(recipe: Recipe, times: int) -> Recipe:
     """With a finer grid and guide. The mesh is refined only near the surface, so its side stays."""
-    finer = {"resolution": recipe.resolution << times, "guide_cells": min(recipe.guide_cells << times, 256)}
-    return replace(recipe, levels=recipe.levels + times, **finer)
+    if not times:
+        return recipe
+    return replace(
+        recipe,
+        levels=recipe.levels + times,
+        resolution=recipe.resolution << times,
+        guide_cells=min(recipe.guide_cells << times, 256),
+        # The optimizer goes through the whole table at each step, so that must not dwarf the batch.
+        log2_table_size=min(recipe.log2_table_size, recipe.batch_size.bit_length() + 4),
+    )
 
 
 class SurfaceLoss:
@@ -59,7 +70,7 @@ class SurfaceLoss:
     few wide kernels, with nothing to join or split.
     """
 
-    def __init__(self, shape: Shape, guide: np.ndarray, batch_size: int, device: Device) -> None:
+    def __init__(self, shape: Shape, guide: np.ndarray, batch_size: int, device: Device, smooth: bool = False) -> None:
         counts = [batch_size - 2 * (batch_size // 4), batch_size // 4, batch_size // 4]
         kind = np.repeat([0, 1, 2], counts)[:, None]
         # Each row draws from its own stretch of points, which are in spatial order. That covers the surface evenly,
@@ -72,6 +83,8 @@ class SurfaceLoss:
         self._start = cn.asarray(np.concatenate([np.arange(count) for count in counts]) * stretch, np.float32, device)
         self._on_surface, self._anywhere = cn.asarray(kind == 0, device=device), cn.asarray(kind == 2, device=device)
         self._spread = cn.asarray(NEAR * (kind == 1), np.float32, device)
+        # A smooth field cannot follow the guide's creases, and trying too hard would ripple its surface.
+        self._weights = cn.asarray(np.where(kind == 0, 1, _SMOOTH_GUIDE), np.float32, device) if smooth else None
         self._guide, self._generator = Lattice(guide[..., None], device), cn.random.default_generator(device)
 
     def draw(self) -> tuple[cn.Array, cn.Array]:
@@ -92,7 +105,8 @@ class SurfaceLoss:
         length = cn.linalg.norm(slope - normals, axis=1, keepdims=True)
         slope_error = cn.where(self._on_surface, length, cn.square(length - 1))
         # The sum of two means, each over half of the rows.
-        return cn.sum((DISTANCE_WEIGHT * abs(value - distances) + SLOPE_WEIGHT * slope_error) * (2 / len(points)))
+        errors = (DISTANCE_WEIGHT * abs(value - distances) + SLOPE_WEIGHT * slope_error) * (2 / len(points))
+        return cn.sum(errors if self._weights is None else errors * self._weights)
 
 
 def _targets(shape: Shape) -> np.ndarray:
@@ -105,7 +119,7 @@ def _targets(shape: Shape) -> np.ndarray:
     if not shape.slender.any():
         return surface
     rng, slender = np.random.default_rng(0), np.flatnonzero(shape.slender)
-    rows = rng.choice(slender, max(len(slender), len(surface) // 8))
+    rows = rng.choice(slender, max(len(slender), min(len(surface) // 8, 20 * len(slender))))
     heights = shape.thickness[rows, None] * rng.uniform(-0.45, 0.45, (len(rows), 1))
     added = np.hstack([shape.points[rows] + heights * shape.normals[rows], shape.normals[rows], heights])
     return np.vstack([np.pad(surface, [(0, 0), (0, 1)]), added])
@@ -117,12 +131,25 @@ def _z_order(points: np.ndarray, bits: int = 8) -> np.ndarray:
     return np.take(spread, (points * 2**bits).astype(np.intp)) @ [1, 2, 4]
 
 
+def _field(recipe: Recipe, device: Device) -> cn.Field:
+    if recipe.smooth:  # A grid is linear within its cells, so all its curvature lies on their walls.
+        network = cn.MLP(2 * recipe.neurons, 3, cn.Sine(omega=_SMOOTH_OMEGA), bias=True, init="siren")
+        return cn.Field(3, 1, cn.Identity(scale=2.0, offset=-1.0), network, precision="float32", device=device)
+    encoding = cn.HashGrid(
+        n_levels=recipe.levels,
+        base_resolution=8,
+        max_resolution=recipe.resolution,
+        log2_hashmap_size=recipe.log2_table_size,
+    )
+    return cn.Field(3, 1, encoding, cn.MLP(recipe.neurons, 2, cn.Softplus(beta=10)), device=device)
+
+
 def build_trainer(shape: Shape, recipe: Recipe, device: Device) -> cn.Trainer:
     """Its `step` takes no arguments, and draws from the device's default generator."""
-    encoding = cn.HashGrid(n_levels=recipe.levels, base_resolution=8, max_resolution=recipe.resolution)
-    field = cn.Field(3, 1, encoding, cn.MLP(recipe.neurons, 2, cn.Softplus(beta=10)), device=device)
+    field = _field(recipe, device)
     guide = rough_distance(shape, recipe.guide_cells)
-    loss = SurfaceLoss(shape, guide, recipe.batch_size, device)
-    rate = cn.CosineDecay(recipe.learning_rate, recipe.learning_rate / 100, recipe.steps)
+    loss = SurfaceLoss(shape, guide, recipe.batch_size, device, recipe.smooth)
+    first_rate = _SMOOTH_RATE if recipe.smooth else recipe.learning_rate
+    rate = cn.CosineDecay(first_rate, first_rate / 100, recipe.steps)
     # This model does not need float32, and compiling for the comparison would take longer than its fit.
     return cn.Trainer(field, loss, cn.Adam(rate, beta2=0.99, epsilon=1e-15, l2_reg=0), widen=False)

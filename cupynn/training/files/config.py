@@ -126,11 +126,11 @@ def plain_config(
             config["encoding"] = ngp.derived(
                 config["encoding"], checks.integer(1, 2**31)("n_input_dims", n_inputs), finest
             )
-            rule = f"it is {config['encoding']['per_level_scale']:.6g}, as in instant-ngp, which ends at resolution {finest:g}"
+            rule = f"it is {config['encoding']['per_level_scale']:.6g}, as in instant-ngp, which ends"
         else:
-            rule = f"tiny-cuda-nn's default is used. If the file is instant-ngp's, pass {option} to end at resolution {finest:g}"
+            rule = f"tiny-cuda-nn's default is used. If the file is instant-ngp's, pass {option} to end"
     if not instant_ngp:
-        warnings.warn(f"{source}: its grid has no per_level_scale, so {rule}", stacklevel=2)
+        warnings.warn(f"{source}: its grid has no per_level_scale, so {rule} at resolution {finest:g}", stacklevel=2)
     return config
 
 

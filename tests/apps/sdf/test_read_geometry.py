@@ -132,6 +132,24 @@ CLOUDS = {
     "indexed.csv": text(INDEXED, ",", ",x,y,z,nx,ny,nz"),
     "labelled.csv": "x,y,z,nx,ny,nz,note\n" + text(delimiter=",").replace("\n", ",checked\n"),
     "joined.csv": text(TABLE[:9], ",", "x,y,z,nx,ny,nz") + text(TABLE[9:], ",", "x,y,z,nx,ny,nz"),
+    "paraview.csv": text(
+        np.roll(TABLE, 3, 1), ",", ",".join(f'"{n}:{i}"' for n in ("Normals", "Points") for i in "012")
+    ),
+    "new paraview.csv": text(
+        np.roll(INDEXED, 3, 1), ",", "Normals_0,Normals_1,Normals_2,Point ID,Points_0,Points_1,Points_2"
+    ),
+    "survey.csv": text(TABLE[:, [1, 0, 2, 3, 4, 5]], ";", "Northing (m);Easting (m);Elevation (m);N_x;N_y;N_z"),
+    "suffixes.tsv": text(INDEXED, "\t", "id\tx_mm\ty_mm\tz_mm\tx normal\ty normal\tz normal"),
+    "normals first.xyz": text(np.roll(TABLE, 3, 1)),
+    "shuffled ids.txt": text(np.column_stack([np.random.default_rng(0).permutation(900)[:42], TABLE])),
+    "names.txt": "".join(f"P{number} {line}\n" for number, line in enumerate(text().splitlines())),
+    "notes.csv": "note,x,y,z,nx,ny,nz\n"
+    + "".join(
+        f"{note},{line}\n" for note, line in zip(["", '"a, b"', "c d"] * 14, text(delimiter=",").split(), strict=True)
+    ),
+    "pandas.csv": text(INDEXED, ",", ",0,1,2,3,4,5"),
+    "points.obj": "".join("v {} {} {}\nvn {} {} {}\n".format(*row) for row in TABLE),
+    "points.off": f"NOFF\n{len(TABLE)} 0 0\n{text()}",
     "ascii.ply": ply(kind="float"),
     "untidy.ply": untidy(ply()),
     "little.ply": ply(encoding="binary_little_endian"),
@@ -143,6 +161,34 @@ CLOUDS = {
 def test_clouds(name, saved):
     cloud = read_geometry(saved(name, CLOUDS[name]))
     np.testing.assert_array_equal(np.hstack([cloud.points, cloud.normals]), TABLE)
+
+
+@pytest.mark.parametrize(
+    "separator, thousands, decimal",
+    [("\t", ",", "."), (" ", ",", "."), (";", ".", ","), (";", "\u202f", ","), (",", ",", "."), (";", "'", ".")],
+)
+def test_thousands_separators(separator, thousands, decimal, saved):
+    table, marks = TABLE * [4e5, -3e3, 170, 1, 1, 1], str.maketrans({",": thousands, ".": decimal})
+    cell = '"{:,.4f}"' if separator == "," else "{:,.4f}"
+    rows = [separator.join(cell.format(value).translate(marks) for value in row) for row in table]
+    cloud = read_geometry(saved("a.txt", "\n".join(rows)))
+    np.testing.assert_allclose(np.hstack([cloud.points, cloud.normals]), table, atol=1e-4)
+
+
+BARE = {
+    "bare.xyz": text(TABLE[:, :3]),
+    "bare.ply": ply(TABLE[:, :3], names="xyz"),
+    "coloured.xyz": text(np.hstack([TABLE[:, :3], COLOURS])),
+    "ids.csv": text(INDEXED[:, :4] * [7, 1, 1, 1], ","),
+    "velocities.csv": text(TABLE[:, ::-1] * [3, 3, 3, 1, 1, 1], ",", "w,v,u,Z,Y,X"),
+}
+
+
+@pytest.mark.parametrize("name", BARE)
+def test_clouds_without_normals(name, saved):
+    cloud = read_geometry(saved(name, BARE[name]))
+    np.testing.assert_array_equal(cloud.points, TABLE[:, :3])
+    assert cloud.normals is None
 
 
 def changed(row, column, value):
@@ -167,14 +213,14 @@ REFUSED = {
     "cut.stl": (exported("stl")[:-40], "cut off"),
     "cut text.stl": (exported("stl_ascii")[:-200], "cut off"),
     "cut.off": (exported("off")[:-40], "cut off"),
-    "cut.ply": (exported("ply")[:-40], "cannot be read as PLY"),
-    "cut text.ply": (ply()[:-200], "cut off"),
+    "cut.ply": (exported("ply")[:-40], "cut off"),
+    "cut text.ply": (ply().rsplit(b"\n", 3)[0], "cut off"),
     "cut.xyz": (text().rsplit(" ", 2)[0], f"line {len(TABLE)} has"),
     "word.xyz": (text() + "1 2 3 4 five 6\n", f"line {len(TABLE) + 1}: expected a number, got 'five'"),
     "first.csv": ("n/a,2,3,0,0,1\n" + text(delimiter=","), "line 1: expected a number, got 'n/a'"),
     "sheet.csv": (text(delimiter=",") + "#DIV/0!,2,3,0,0,1\n", "expected a number, got '#DIV/0!'"),
-    "points.obj": (TRIANGLE, "no faces"),
-    "index.obj": (TRIANGLE + "f 1 2 9\n", "cannot be read as OBJ"),
+    "points.obj": (TRIANGLE, "at least 32 different points, got 3"),
+    "index.obj": (TRIANGLE + "f 1 2 9\n", "not among the file's 3"),
     "short.obj": (TRIANGLE + "v 1 1\nf 1 2 3\n", "vertex 4 has fewer than three"),
     "edge.obj": (TRIANGLE + "f 1 2 3\nf 1 2\n", "three or more"),
     "before.obj": (TRIANGLE + "f -1 -2 -5\n", "counted from 1"),
@@ -182,19 +228,24 @@ REFUSED = {
     "index.glb": (exported("glb", trimesh.Trimesh(BOX.vertices, BOX.faces + 1, process=False)), "not among"),
     "zero.obj": (TRIANGLE + "f 0 1 2\n", "counted from 1"),
     "none.ply": (ply(TABLE[:0]), "no points"),
-    "bare.xyz": (text(TABLE[:, :3]), "no normals"),
-    "bare.ply": (ply(TABLE[:, :3], names="xyz"), "no normals"),
-    "coloured.xyz": (text(np.hstack([TABLE[:, :3], COLOURS])), "no normals.*colours"),
-    "zeros.ply": (ply(changed(slice(None), slice(3, 6), 0)), "no normals"),
+    "volume.xyz": (text(np.random.default_rng(0).random((500, 3))), "no normals.*fill a volume"),
+    "longer.ply": (ply() + b"1 2 3 4 5 6\n", "more values than its header"),
+    "huge.ply": (ply().replace(b"vertex 42", b"vertex 9999999999"), "limit is 134,217,728"),
+    "huge.off": ("OFF\n9999999999 1 0\n", "limit is 134,217,728"),
+    "nurbs.obj": (TRIANGLE + "f 1 2 3\nsurf 0 1 0 1 1 2 3\n", "free-form"),
+    "commas.txt": ("1,234\t5,678\t9,012\n" * 40, "comma in '1,234' is a decimal mark or separates thousands"),
+    "thousands.csv": ("".join(f"{a:,.2f},{b:,.2f},{c:,.2f}\n" for a, b, c in TABLE[:, :3] * 10 + 2000), "inside them"),
+    "label.xyz": (text(np.column_stack([np.arange(42) % 3, TABLE])), "column 1 is x, or a label"),
+    "two.csv": (text(TABLE, ",", "a_x,a_y,a_z,b_x,b_y,b_z"), "which of the columns a_x.* are the position"),
+    "degrees.csv": (text(TABLE[:, :3], ",", "Longitude,Latitude,Altitude"), "latitudes"),
+    "gap.csv": ("x,y,z,nx,ny,nz,w\n1,2,3,0,0,1,5\n1,,3,0,0,1,5\n", "line 3: expected a number, got ''"),
     "twice.xyz": (text(np.hstack([TABLE, TABLE[:, 3:]])), "cannot tell which"),
     "few.xyz": (text(np.tile(TABLE[:9], (9, 1))), "at least 32 different points, got 9"),
     "nan.xyz": (text(changed(3, 1, np.nan)), "1 of the 42 points have a NaN"),
     "inf.ply": (ply(changed(3, 1, np.inf), "binary_little_endian"), "NaN or infinite"),
     "nan.obj": (TRIANGLE + "v nan 0 0\nf 1 2 3\nf 1 2 4\n", "NaN"),
-    "tilted.obj": (TRIANGLE + "f 1 2 3\n", "flat"),
-    "dot.obj": ("v 1 1 1\nv 1 1 1\nv 1 1 1\nf 1 2 3\n", "flat"),
-    "lines.obj": (TRIANGLE + "v 5 0 0\nf 1 1 2\nf 3 3 4\n", "flat"),
-    "plane.xyz": (text(changed(slice(None), 2, 7)), "flat"),
+    "dot.obj": ("v 1 1 1\nv 1 1 1\nv 1 1 1\nf 1 2 3\n", "in one place"),
+    "lines.obj": (TRIANGLE + "v 5 0 0\nf 1 1 2\nf 3 3 4\n", "none of its faces has any area"),
 }
 
 

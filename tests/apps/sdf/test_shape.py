@@ -60,6 +60,11 @@ UNIT_BALLS = {
     "double-sided": Mesh(VERTICES, np.vstack([FACES[:, ::-1], FACES])),
     "cloud": Cloud(VERTICES + 1e6, VERTICES),
     "inward cloud": Cloud(VERTICES, -VERTICES * np.linspace(0.01, 50, len(VERTICES))[:, None]),
+    "cloud with mixed normals": Cloud(
+        VERTICES, VERTICES * np.random.default_rng(0).choice([-1, 1], (len(VERTICES), 1))
+    ),
+    "cloud with normals that face one way": Cloud(VERTICES, VERTICES * np.where(VERTICES[:, :1] < 0, -1, 1)),
+    "cloud without normals": Cloud(VERTICES),
     "repeated cloud with failed normals": with_failed_normals(),
 }
 
@@ -72,12 +77,6 @@ def test_points_lie_on_the_ball_and_face_out(name):
     np.testing.assert_allclose(np.linalg.norm(prepared.normals, axis=1), 1)
     distance = ball_distance(64)
     assert abs(prepared.winding - (distance < 0))[abs(distance) > 0.05].max() < 0.3
-
-
-def test_unoriented_normals_are_refused():
-    signs = np.random.default_rng(0).choice([-1, 1], (len(VERTICES), 1))
-    with pytest.raises(ValueError, match="orient them consistently"):
-        normalise(Cloud(VERTICES, VERTICES * signs))
 
 
 def test_guide_is_the_distance_to_a_box():

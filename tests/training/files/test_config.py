@@ -80,7 +80,7 @@ def test_a_file_gives_a_trainer_that_learns(tmp_path):
         (" " * 2**21, "too large"),
         (TEXT.replace('"beta3"', '"learning_rate"'), "'learning_rate' is given twice"),
         (TEXT.replace('"network"', '"Network"'), "unknown key 'Network' .did you mean 'network'"),
-        (TEXT.replace('"L1"', '"Huber"'), "the loss's otype must be one of"),
+        (TEXT.replace('"L1"', '"Hinge"'), "the loss's otype must be one of"),
         (TEXT.replace("1e-2", "-1"), "learning_rate must be 0 or more"),
         ('{"optimizer": {"otype": "Composite", "nested": [{}]}}', "n_params_to_optimize must add up"),
         (TEXT.replace(": 16", ": 0"), "n_neurons must be"),

@@ -32,10 +32,10 @@ def cloud_skin(cloud: Cloud, rng: np.random.Generator, *, keep_sides: bool, keep
     one_sided = one_sidedness(normals, areas) > _ONE_SIDED
     if not keep_open and not one_sided:
         found = _solid(points, -normals if inward and not keep_sides else normals, areas, int(inward and keep_sides))
-        # A scanner sees nothing inside a solid. Normals that point outward vouch for one, though, if it is not all gaps.
+        # A scanner sees nothing inside a solid. Outward normals vouch for one, though, if it is not all gaps.
         vouched = not guessed and not inward
-        unbacked = areas.sum() - found.areas[found.thickness > 0].sum()
-        if found.lid_share < (0.6 if vouched else 0.4) and (vouched or unbacked < 0.04 * areas.sum()):
+        unbacked = 1 - np.count_nonzero(found.thickness) / len(points)
+        if found.lid_share < (0.6 if vouched else 0.4) and (vouched or unbacked < 0.04):
             return replace(found, turned=inward and not keep_sides)
     if group is not None and not one_sided and not keep_sides:
         normals = _facing(points, normals, group, np.median(cloud.points[:: 1 + len(cloud.points) // 2**16], axis=0))
@@ -65,7 +65,9 @@ def _thinned(cloud: Cloud, rng: np.random.Generator) -> tuple[np.ndarray, np.nda
     return points[order], normals[order], False
 
 
-def _measured(points: np.ndarray, normals: np.ndarray, given: bool) -> tuple[np.ndarray, ...]:
+def _measured(
+    points: np.ndarray, normals: np.ndarray, given: bool
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray | None]:
     """Drops the strays, gives each point the area that its neighbours leave it, and makes their normals agree.
 
     The last result is each point's connected group, or None if the given normals were left as they are.

@@ -69,7 +69,7 @@ def cross(mesh: Mesh, vectors: np.ndarray, count: int, rng: np.random.Generator)
     apart = is_new | (gaps > TOUCHING) | (abs(dot(normals, np.roll(normals, 1, axis=0))) < 0.99)
     steep = abs(cosines) > _GRAZING
     line, stop = np.cumsum(is_new) - 1, np.cumsum(apart) - 1
-    return Crossings(points, normals, faces, line, stop, cosines < 0, steep, area / max(np.count_nonzero(steep), 1))
+    return Crossings(points, normals, faces, line, stop, cosines < 0, steep, area / max(int(steep.sum()), 1))
 
 
 def _directions() -> np.ndarray:
@@ -88,10 +88,10 @@ def _pierce(vertices: np.ndarray, faces: np.ndarray) -> tuple[np.ndarray, np.nda
         a, b, c = rows[faces[first : first + _FACES_AT_ONCE].T]
         chosen = first + np.flatnonzero((a != b) | (a != c))
         corners = faces[chosen]
-        low, middle, high = np.take_along_axis(corners, np.argsort(vertices[1, corners], axis=1), axis=1).T
+        ranked = np.take_along_axis(corners, np.argsort(vertices[1, corners], axis=1), axis=1).T
         # Each row of lines meets a face in a stretch, from its longest edge to one of the other two.
-        face, row = spans(rows[high] - rows[low])
-        low, middle, high = low[face], middle[face], high[face]
+        face, row = spans(rows[ranked[2]] - rows[ranked[0]])
+        low, middle, high = ranked[:, face]
         y = rows[low] + row
         below = y < rows[middle]
         start = _along(vertices, low, high, y)

@@ -41,6 +41,10 @@ def mesh_skin(mesh: Mesh, count: int, rng: np.random.Generator, *, keep_sides: b
     normals, forward = sides[:, None] * lines.normals, lines.entering == (sides > 0)
     before, after, _ = lines.counts(sides * closed)
     front, back = beyond + np.where(forward, before, after), beyond + np.where(forward, after, before)
+    if not keep_sides:  # Where a part passes through itself, a piece of it is inside out.
+        everted = closed & (front < 0) & (back <= 0)
+        normals[everted], forward = -normals[everted], forward ^ everted
+        front, back = np.where(everted, [abs(back), -front], [front, back])
     buried = front > 0
     if loose.any():
         # A line that passes through a hole miscounts, and the blurred number cannot see into a narrow slit.
@@ -68,7 +72,7 @@ def _faces_inward(lines: Crossings) -> bool:
     front_seen, back_seen = lines.seen()
     fronts = 2 * lines.stop[front_seen] + lines.entering[front_seen]
     backs = 2 * lines.stop[back_seen] + ~lines.entering[back_seen]
-    return len(np.setdiff1d(backs, fronts)) > _INWARD * 2 * (lines.line[-1] + 1)
+    return len(np.setdiff1d(backs, fronts)) > _INWARD * 2 * int(lines.line[-1] + 1)
 
 
 def _first_at_stop(lines: Crossings, chosen: np.ndarray, sides: np.ndarray | int) -> np.ndarray:

@@ -43,8 +43,8 @@ def estimate(points: np.ndarray, fewest: int) -> tuple[np.ndarray, np.ndarray]:
             return points, normals
     if flat < 0.25:
         raise ValueError(
-            f"the points have no normals, and only {flat:.0%} of them lie in a plane with their neighbours: they fill a "
-            "volume, follow a line, or are too few for their shape"
+            f"the points have no normals, and only {flat:.0%} of them lie in a plane with their neighbours: they "
+            "fill a volume, follow a line, or are too few for their shape"
         )
     return points, normals
 

@@ -12,6 +12,7 @@ from cupynn.apps.sdf.sides.signs import agreeing
 _WELD_BITS = 21  # Three coordinates fill one 64-bit key.
 _FOLDED = -0.995  # The cosine between a face and its own back, or less.
 _MOST_AT_AN_EDGE = 8
+_DISAGREEMENT = 0.6  # How much flatter two faces must be to count as neighbours although one is turned over.
 
 
 @dataclass(frozen=True)
@@ -67,10 +68,11 @@ def _neighbours(edges: np.ndarray, rising: np.ndarray, normals: np.ndarray) -> t
     starts, sizes = starts[crowded], sizes[crowded]
     edge, place = spans(sizes**2)
     one, other = (order[starts[edge] + index] for index in np.divmod(place, sizes[edge]))
-    possible = rising[one] & ~rising[other]
+    possible = one < other
     edge, one, other = edge[possible], one[possible], other[possible]
-    flatness = dot(normals[one // 3], normals[other // 3])
-    left, taken = np.lexsort((-flatness, edge)), np.zeros(len(edges), bool)
+    disagree = rising[one] == rising[other]
+    flatness = np.where(disagree, -1, 1) * dot(normals[one // 3], normals[other // 3])
+    left, taken = np.lexsort((_DISAGREEMENT * disagree - flatness, edge)), np.zeros(len(edges), bool)
     left = left[flatness[left] >= _FOLDED]
     while len(left):
         best = left[np.diff(edge[left], prepend=-1) != 0]
