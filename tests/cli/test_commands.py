@@ -40,9 +40,9 @@ def test_help_imports_nothing_heavy():
     [
         ("sdf", "gone.obj", None, "No such file"),
         ("sdf", "empty.stl", "", "the file is empty"),
-        ("sdf", "bare.xyz", "1 2 3\n4 5 6\n", "the point cloud has no normals"),
+        ("sdf", "bare.xyz", "1 2 3\n4 5 6\n", "expected at least 32 different points"),
         ("sdf", "nan.obj", "v 0 0 nan\nv 1 0 0\nv 0 1 0\nf 1 2 3\n", "1 of the 3 points have a NaN"),
-        ("sdf", "flat.obj", "v 0 0 0\nv 1 0 0\nv 0 1 0\nf 1 2 3\n", "the input is flat"),
+        ("sdf", "line.obj", "v 0 0 0\nv 1 0 0\nv 2 0 0\nf 1 2 3\n", "the input has no surface"),
         ("image", "text.png", "hello", "cannot be read as an image"),
     ],
 )

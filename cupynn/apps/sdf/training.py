@@ -15,7 +15,8 @@ from cupynn.runtime.device import Device
 DISTANCE_WEIGHT, SLOPE_WEIGHT = 10.0, 0.1
 NEAR = 0.02  # The spread of the samples beside the surface.
 _CELLS_TO_A_WALL, _FINEST_MESH = 2, 512
-_SMOOTH_OMEGA, _SMOOTH_RATE, _SMOOTH_GUIDE = 3.0, 4e-3, 0.2
+_SMOOTH_OMEGA, _SMOOTH_RATE = 3.0, 4e-3
+_ROUNDING = 0.003, 0.1  # Of a smooth fit's errors in distance and in the normal.
 
 
 @dataclass(frozen=True)
@@ -83,8 +84,7 @@ class SurfaceLoss:
         self._start = cn.asarray(np.concatenate([np.arange(count) for count in counts]) * stretch, np.float32, device)
         self._on_surface, self._anywhere = cn.asarray(kind == 0, device=device), cn.asarray(kind == 2, device=device)
         self._spread = cn.asarray(NEAR * (kind == 1), np.float32, device)
-        # A smooth field cannot follow the guide's creases, and trying too hard would ripple its surface.
-        self._weights = cn.asarray(np.where(kind == 0, 1, _SMOOTH_GUIDE), np.float32, device) if smooth else None
+        self._smooth = smooth
         self._guide, self._generator = Lattice(guide[..., None], device), cn.random.default_generator(device)
 
     def draw(self) -> tuple[cn.Array, cn.Array]:
@@ -103,10 +103,12 @@ class SurfaceLoss:
         # By now the points are in memory, so the look-up's kernel does not work them out again for each corner.
         distances = cn.where(self._on_surface, known, self._guide.at([points[:, axis, None] for axis in range(3)]))
         length = cn.linalg.norm(slope - normals, axis=1, keepdims=True)
-        slope_error = cn.where(self._on_surface, length, cn.square(length - 1))
+        error, normal_error = abs(value - distances), length
+        if self._smooth:  # Small errors are mostly a mesh's facets. Rounded off like this, they average out.
+            error, normal_error = cn.sqrt(error**2 + _ROUNDING[0] ** 2), cn.sqrt(length**2 + _ROUNDING[1] ** 2)
+        slope_error = cn.where(self._on_surface, normal_error, cn.square(length - 1))
         # The sum of two means, each over half of the rows.
-        errors = (DISTANCE_WEIGHT * abs(value - distances) + SLOPE_WEIGHT * slope_error) * (2 / len(points))
-        return cn.sum(errors if self._weights is None else errors * self._weights)
+        return cn.sum((DISTANCE_WEIGHT * error + SLOPE_WEIGHT * slope_error) * (2 / len(points)))
 
 
 def _targets(shape: Shape) -> np.ndarray:

@@ -59,7 +59,9 @@ def test_a_room_is_turned_unless_its_sides_are_kept():
     assert normalise(ROOM).skin.turned
     kept = normalise(ROOM, Choices(keep_sides=True))
     assert kept.is_hollow and not kept.skin.turned
-    np.testing.assert_allclose(guide_at(kept, [[4, 2, 1.5], [2, 1.5, 1.3], [-0.3, 2, 1.5]]), [1, -0.2, -0.3], atol=0.07)
+    np.testing.assert_allclose(
+        guide_at(kept, [[4.3, 2.5, 1.5], [2, 1.5, 1.3], [-0.3, 2, 1.5]]), [0.7, -0.2, -0.3], atol=0.07
+    )
 
 
 def test_a_thin_wall_is_measured_and_gets_finer_lattices():
