@@ -88,10 +88,10 @@ def _pierce(vertices: np.ndarray, faces: np.ndarray) -> tuple[np.ndarray, np.nda
         a, b, c = rows[faces[first : first + _FACES_AT_ONCE].T]
         chosen = first + np.flatnonzero((a != b) | (a != c))
         corners = faces[chosen]
-        ranked = np.take_along_axis(corners, np.argsort(vertices[1, corners], axis=1), axis=1).T
+        ranked: np.ndarray = np.take_along_axis(corners, np.argsort(vertices[1, corners], axis=1), axis=1).T
         # Each row of lines meets a face in a stretch, from its longest edge to one of the other two.
         face, row = spans(rows[ranked[2]] - rows[ranked[0]])
-        low, middle, high = ranked[:, face]
+        low, middle, high = (ranks[face] for ranks in ranked)
         y = rows[low] + row
         below = y < rows[middle]
         start = _along(vertices, low, high, y)
