@@ -1,4 +1,4 @@
-"""Fits a radiance field to a scene, with the defaults of `cupynn fit nerf`, once for each budget of training time.
+"""Fits a scene with the defaults of `cupynn fit nerf` or `fit neus`, once for each budget of training time.
 
 Each row gives the PSNR of the held-out views, the time of a step and of a whole picture, and the memory that the
 training held. The last fit is then profiled, which needs PyTorch.
@@ -13,15 +13,16 @@ from pathlib import Path
 from benchmarks import measure
 from benchmarks.rows import Step
 from benchmarks.timing import milliseconds_per_step
-from cupynn.apps.nerf.drawing import Painter
-from cupynn.apps.nerf.fit import prepare
-from cupynn.apps.nerf.model import RadianceField
-from cupynn.apps.nerf.scores import score
-from cupynn.apps.nerf.training import GPU_RECIPE, Training
+from cupynn.apps.nerf.fit import NERF
+from cupynn.apps.neus.fit import NEUS
 from cupynn.apps.scene.frames import Frame
 from cupynn.apps.scene.framing import frame_scene
 from cupynn.apps.scene.read import read_scene
 from cupynn.apps.stopwatch import Stopwatch
+from cupynn.apps.volume.drawing import Painter
+from cupynn.apps.volume.job import photos_in
+from cupynn.apps.volume.scores import score
+from cupynn.apps.volume.training import Training
 from cupynn.runtime.discovery import resolve
 
 MOST_VIEWS = 25  # Of Blender's 200, every eighth.
@@ -33,8 +34,9 @@ def main() -> None:
     parser.add_argument("scene", type=Path, help="as for `cupynn fit nerf`")
     parser.add_argument("seconds", type=float, nargs="+", help="the budgets")
     parser.add_argument("--kernels", action="store_true", help="list the time of each launch")
+    parser.add_argument("--neus", action="store_true", help="fit a surface")
     options = parser.parse_args()
-    scene, gpu = read_scene(options.scene), resolve("cuda")
+    scene, gpu, method = read_scene(options.scene), resolve("cuda"), NEUS if options.neus else NERF
     framing, views = frame_scene(scene), scene.test[:: max(1, len(scene.test) // MOST_VIEWS)]
     if not views:
         parser.error("the scene has no held-out views")
@@ -42,9 +44,9 @@ def main() -> None:
     for seconds in options.seconds:
         training = None
         measure.release_memory()
-        training = prepare(scene, framing, GPU_RECIPE, 1, gpu)
+        training = method.training(framing, method.gpu_recipe, photos_in(scene, 1, gpu))
         spent, mib, steps = train(training, seconds), measure.reserved_bytes() / 2**20, training.trainer.steps
-        psnr, draw = score(training.model, views, 1).mean, drawing(training.model, views)
+        psnr, draw = score(training.layers, views, 1).mean, drawing(training, views)
         picture_ms = milliseconds_per_step(measure.on_gpu(draw), 3) / len(views)
         print(
             f"{spent:7.2f} {psnr:7.2f} {steps:7,} {1e3 * spent / steps:10.3f} {picture_ms:13.2f} {mib:6.0f}", flush=True
@@ -52,12 +54,12 @@ def main() -> None:
     if training and find_spec("torch"):
         print(f"The GPU is busy for {busy_share(training):.0%} of a step.")
         if options.kernels:
-            list_launches("step", lambda: training.trainer.step(training.model.space.step_size))
-            list_launches("picture", drawing(training.model, views[:1]))
+            list_launches("step", lambda: training.trainer.step(1.0))
+            list_launches("picture", drawing(training, views[:1]))
 
 
 def train(training: Training, seconds: float) -> float:
-    stopwatch = Stopwatch(training.model.device, 0.0)
+    stopwatch = Stopwatch(training.n_rays.device, 0.0)
     while stopwatch.seconds < seconds:
         training.trainer.step(*training.schedule(stopwatch.seconds / seconds))
         stopwatch.note_step()
@@ -65,8 +67,8 @@ def train(training: Training, seconds: float) -> float:
     return stopwatch.seconds
 
 
-def drawing(model: RadianceField, views: list[Frame]) -> Step:
-    painter = Painter(model, model.space.cameras(views, model.device))
+def drawing(training: Training, views: list[Frame]) -> Step:
+    painter = Painter(training.layers, views)
 
     def draw() -> None:
         for index in range(len(views)):

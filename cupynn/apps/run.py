@@ -40,7 +40,7 @@ _check_steps, _check_batch_size = checks.integer(1, MOST_STEPS), checks.integer(
 
 @dataclass(frozen=True)
 class FitResult:
-    """What `fit_sdf`, `fit_image` and `fit_nerf` return.
+    """What the fits, such as `fit_sdf`, return.
 
     Args:
         field: The trained field, as saved in field.safetensors. Its `metadata` says how it relates to the input.
@@ -139,9 +139,8 @@ class Run:
 
         A model of several parts is a dict, whose first part is that field. A fit with a `schedule` is timed.
         """
-        with self._catching_interrupt():
-            with _own_random_stream(self.device):
-                self._train(trainer, progress, schedule)
+        with self._catching_interrupt(), _own_random_stream(self.device):
+            self._train(trainer, progress, schedule)
             model = trainer.inference_model()
             field = next(iter(model.values())) if isinstance(model, dict) else model
             field.metadata = {**self._header(), **metadata}

@@ -21,6 +21,10 @@ _SHARED = [
     click.option("--resume", is_flag=True, help="Go on from the checkpoint in DIR, with its settings as the defaults."),
     click.option("--quiet", "-q", is_flag=True, help="Show no progress bar."),
 ]
+_SECONDS = click.option(
+    "--seconds", metavar="S", type=float, help="Train for so long in all, without loading and compiling."
+)
+_DOWNSCALE = click.option("--downscale", metavar="F", type=float, help="Divide the pictures' sides by this.")
 
 
 def _shared_parameters(function: Callable[..., None]) -> Callable[..., None]:
@@ -83,20 +87,41 @@ def image(**options: Any) -> None:
 
 @fit.command()
 @_shared_parameters
-@click.option("--seconds", metavar="S", type=float, help="Train for so long in all, without loading and compiling.")
-@click.option("--downscale", metavar="F", type=float, help="Divide the pictures' sides by this.")
+@_SECONDS
+@_DOWNSCALE
 def nerf(**options: Any) -> None:
     """Fit a radiance field to photographs.
 
-    INPUT is a Blender, instant-ngp or nerfstudio transforms file, a COLMAP model, or a folder with one of them. Without
-    it, a built-in scene is fitted. `cupynn render DIR` then draws new views.
+    INPUT is a Blender, instant-ngp or nerfstudio transforms file, a COLMAP model, IDR's cameras_sphere.npz, or a
+    folder with one of them. Without it, a built-in scene is fitted. `cupynn render DIR` then draws new views.
 
     DIR gets radiance.safetensors, field.safetensors, preview.png, report.json and checkpoint.safetensors, also on
     Ctrl-C.
     """
     from cupynn.apps import fit_nerf
 
-    report = _run(fit_nerf, **options)
+    _echo_psnr(_run(fit_nerf, **options))
+
+
+@fit.command()
+@_shared_parameters
+@_SECONDS
+@_DOWNSCALE
+def neus(**options: Any) -> None:
+    """Fit a surface to photographs.
+
+    INPUT is as for `cupynn fit nerf`. DIR gets the same files, and surface.ply with vertex colours.
+    """
+    from cupynn.apps import fit_neus
+
+    report = _run(fit_neus, **options)
+    _echo_psnr(report)
+    if not report["faces"]:
+        raise click.ClickException("there is no surface")
+    click.echo(f"Surface: {report['faces']:,} faces in {report['components']:,} closed piece(s).")
+
+
+def _echo_psnr(report: dict[str, Any]) -> None:
     if report["psnr"] is None:
         click.echo("PSNR: unknown, since no view was held out.")
     else:

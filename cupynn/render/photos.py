@@ -86,7 +86,16 @@ class Photos:
             >>> rays.origins.shape, float(colours.mean())
             ((16, 3), 1.0)
         """
-        library, n_rays = library_of(self._pixels), _check_rays("n_rays", n_rays)
+        rays, colours, alpha = self._sample(_check_rays("n_rays", n_rays), count, poses)
+        if background is not None:
+            background = library_of(self._pixels).convert(background, "float32")
+            require_shape("a background", background, (), (3,), (n_rays, 3))
+            colours = colours + (1 - alpha) * background
+        return rays, colours
+
+    def _sample(self, n_rays: int, count: Any, poses: Any = None) -> tuple[Rays, Any, Any]:
+        """The rays, their colours on black, and their alphas."""
+        library = library_of(self._pixels)
         picks = library.integers(len(self._pixels), n_rays)
         index = library.xp.searchsorted(self._ends, picks, side="right")
         places = pixel_centres(library, picks - self._starts[index], self._widths[index])
@@ -97,12 +106,7 @@ class Photos:
             require_shape("a count", count, (1,))
             active = active & (library.arange(n_rays) < count)
         colours, alpha = (library.convert(part, "float32") / 255 for part in (stored[:, :3], stored[:, 3:]))
-        colours = colours * alpha
-        if background is not None:
-            background = library.convert(background, "float32")
-            require_shape("a background", background, (), (3,), (n_rays, 3))
-            colours = colours + (1 - alpha) * background
-        return self.cameras.rays(index, places, poses=poses)._replace(active=active), colours
+        return self.cameras.rays(index, places, poses=poses)._replace(active=active), colours * alpha, alpha
 
 
 def _stored(index: int, picture: np.ndarray, mask: np.ndarray | None, width: int, height: int) -> np.ndarray:

@@ -10,21 +10,19 @@ from __future__ import annotations
 import numpy as np
 
 import cupynn as cn
-from cupynn.apps.nerf.model import RadianceField
 
 _LIFT = 1.0  # No harmonic up to the fourth degree is below -1.
 
 
-def merged(model: RadianceField) -> cn.Field:
+def merged(density: cn.Field, colour: cn.Field, harmonics: cn.SphericalHarmonics) -> cn.Field:
     """From a position and a direction in the unit cube to a colour before its sigmoid, and the density's logarithm."""
-    density, colour = model.fields["density"], model.fields["colour"]
     (hidden, features), (first, *later) = (_weights(field) for field in (density, colour))
     neurons, n_features, n_given = len(hidden), len(features), colour.n_input_dims
     n_harmonics, by_harmonics = n_given - n_features, first[:, n_features:n_given]
 
-    encoding = cn.Composite([density._config()["encoding"] | {"n_dims_to_encode": 3}, model.harmonics])
+    encoding = cn.Composite([density._config()["encoding"] | {"n_dims_to_encode": 3}, harmonics])
     network = cn.MLP(neurons + max(n_harmonics, 2), 1 + len(later), bias=True)
-    field = cn.Field(6, 4, encoding, network, device=model.device)
+    field = cn.Field(6, 4, encoding, network, device=density.device)
     field.params[...] = 0
     views = field.views()
     tables = {name: table for name, table in density.views().items() if name.startswith("grid")}
@@ -34,7 +32,7 @@ def merged(model: RadianceField) -> cn.Field:
 
     def put(name: str, values: np.ndarray, *corner: int) -> None:
         place = tuple(slice(at, at + size) for at, size in zip(corner, values.shape, strict=True))
-        views[name][place] = cn.asarray(values, "float32", model.device)
+        views[name][place] = cn.asarray(values, "float32", density.device)
 
     put("layer0.weight", hidden[:, :n_encoded], 0, 0)
     put("layer0.weight", np.eye(n_harmonics), neurons, n_encoded)

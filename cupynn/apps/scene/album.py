@@ -71,7 +71,7 @@ class Album:
         if frame.mask:
             given = frame.mask.path.as_posix()
             if path := self.picture(_in_smaller_folder(given, factor)) or self.picture(given):
-                return Mask(path)
+                return replace(frame.mask, path=path)
             raise FileNotFoundError(f"frame {frame.name}: its mask, {self.root / given}, does not exist")
         dynamic = picture.with_name(f"dynamic_mask_{picture.stem}.png")
         return Mask(dynamic, inverted=True) if dynamic.is_file() else None

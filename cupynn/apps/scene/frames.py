@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,6 +19,12 @@ NO_DISTORTION = (0.0,) * 6
 class Mask:
     path: Path
     inverted: bool = False  # Whether black marks the pixels to use. Otherwise it marks those to ignore.
+    is_matte: bool = False  # Whether it marks the object instead. The other pixels are then transparent.
+
+
+class Sphere(NamedTuple):
+    centre: np.ndarray
+    radius: float
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,3 +62,4 @@ class Scene:
     test: list[Frame]  # Held out. There may be none.
     aabb_scale: float | None = None  # instant-ngp's ratio of the whole scene's side to its middle's.
     points: np.ndarray | None = None  # (n, 3), on the surfaces, from COLMAP.
+    sphere: Sphere | None = None  # Around the object, from IDR.

@@ -38,6 +38,9 @@ def frame_scene(scene: Scene) -> Framing:
     frames = scene.train
     _check_baseline(frames, 1e-12)
     focus, views = _focus(frames), outlines(frames)
+    if scene.sphere:
+        _check_sphere(frames, scene.sphere.centre)
+        return Framing(*scene.sphere, 1 if views else DEFAULT_LEVELS, _up(frames), bool(views))
     if focus is not None and _share_seeing(frames, focus) >= 0.5:
         centre, half_side = focus, _HALF_SIDE * float(distances(positions(frames), focus).mean())
     else:
@@ -53,6 +56,14 @@ def _check_baseline(frames: Sequence[Frame], precision: float) -> None:
         raise ValueError(f"{_NO_VOLUME}: frame {frames[0].name} is the only one, and depth takes at least two")
     if spread(places) <= precision * abs(places).max():
         raise ValueError(f"{_NO_VOLUME}: {_all(frames)} all stand at one point. {_CONVENTION}")
+
+
+def _check_sphere(frames: Sequence[Frame], centre: np.ndarray) -> None:
+    places = positions(frames)
+    if spread(places) < 1e-3 * distances(places, centre).mean():
+        raise ValueError(f"{_NO_VOLUME}: seen from the object's sphere, {_all(frames)} all stand at nearly one point")
+    if _share_seeing(frames, centre) < 0.5:
+        raise ValueError(f"{_NO_VOLUME}: most of {_all(frames)} do not see the middle of the object's sphere")
 
 
 def _all(frames: Sequence[Frame]) -> str:

@@ -42,13 +42,16 @@ def load(frame: Frame, downscale: float = 1) -> np.ndarray:
         size = scaled_size(frame.size, downscale)
         if callable(frame.picture):
             return frame.picture(size)
-        pixels, extent = _decode(frame.picture, size, frame.turned)
+        matte = _matte(frame.mask.path, frame.size) if frame.mask and frame.mask.is_matte else None
+        pixels, extent = _decode(frame.picture, size if matte is None else frame.size, frame.turned)
+        if matte is not None:
+            pixels[..., 3] = np.rint(pixels[..., 3] * matte)
         return _resized(pixels, size, extent or (pixels.shape[1], pixels.shape[0]))
 
 
 def load_mask(frame: Frame, downscale: float = 1) -> np.ndarray | None:
     """(height, width) bool, true for the pixels to use. A pixel that covers any ignored one is ignored."""
-    if frame.mask is None or frame.size is None:
+    if frame.mask is None or frame.mask.is_matte or frame.size is None:
         return None
     with naming(f"frame {frame.name}"), _opened(frame.mask.path) as image:
         marked = _marked(image)
@@ -94,7 +97,7 @@ def stored_sizes(path: Path) -> tuple[Size, Size]:
 
 def may_be_transparent(frame: Frame) -> bool:
     """From the header."""
-    if not isinstance(frame.picture, Path):
+    if not isinstance(frame.picture, Path) or frame.mask and frame.mask.is_matte:
         return frame.picture is not None
     with naming(f"frame {frame.name}"), _opened(frame.picture) as image:
         return image.has_transparency_data
@@ -140,6 +143,17 @@ def _marked(image: Image) -> np.ndarray:
         return np.asarray(image) != 0
     red, green, blue, alpha = np.moveaxis(np.asarray(image.convert("RGBA")), -1, 0)
     return ((red | green | blue) > (127 if image.format == "JPEG" else 0)) & (alpha > 0)
+
+
+def _matte(path: Path, size: Size) -> np.ndarray:
+    """The share of each pixel that the object covers. Its mark is the brightest, which may be 1 as well as 255."""
+    with _opened(path) as image:
+        if image.mode.startswith(("I", "F")):
+            values = np.asarray(image)
+        else:
+            grey, alpha = np.moveaxis(np.asarray(image.convert("RGBA").convert("LA")), -1, 0)
+            values = grey * (alpha > 127)
+    return _averaged(values > values.max() / 2, size, image.size)
 
 
 def _resized(pixels: np.ndarray, size: Size, extent: Pair) -> np.ndarray:

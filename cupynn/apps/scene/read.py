@@ -8,6 +8,7 @@ import posixpath
 from dataclasses import replace
 from pathlib import Path
 
+from cupynn.apps.scene import idr
 from cupynn.apps.scene.album import Album
 from cupynn.apps.scene.colmap import is_model, read_model, read_points
 from cupynn.apps.scene.frames import Frame, Scene
@@ -23,9 +24,12 @@ _MODEL_FILES = ("cameras", "images", "points3D", "frames", "rigs")
 
 
 def read_scene(path: PathLike) -> Scene:
-    """Reads a `transforms.json` or a COLMAP model, or a folder that holds one. Of the pictures it reads the sizes."""
+    """Reads a `transforms.json`, a COLMAP model or IDR's cameras, or a folder with one, and the pictures' sizes."""
     sources = _sources(Path(path))
-    album, scene = _read_json(sources[0]) if _is_json(sources[0]) else _read_colmap(sources)
+    if _is_colmap(sources[0]):
+        album, scene = _read_colmap(sources)
+    else:
+        album, scene = (_read_idr if _is_idr(sources[0]) else _read_json)(sources[0])
     if not scene.train:
         where = f": the first should be {album.root / album.missing[0]}" if album.missing else ""
         raise FileNotFoundError(f"{sources[0]}: none of the pictures to train on exists{where}")
@@ -38,22 +42,31 @@ def read_scene(path: PathLike) -> Scene:
 def read_cameras(path: PathLike) -> list[Frame]:
     """Every frame of a file that `read_scene` reads, without pictures or masks. `size` is None if the file has none."""
     source = _sources(Path(path))[0]
-    frames = read_transforms(source).frames if _is_json(source) else read_model(source.parent, source.suffix)
+    if _is_colmap(source):
+        frames = read_model(source.parent, source.suffix)
+    else:
+        frames = idr.read_projections(source)[0] if _is_idr(source) else read_transforms(source).frames
     return renamed([replace(frame, mask=None) for frame in frames])
 
 
-def _is_json(path: Path) -> bool:
-    return not (path.stem in _MODEL_FILES and path.suffix in (".bin", ".txt"))
+def _is_colmap(path: Path) -> bool:
+    return path.stem in _MODEL_FILES and path.suffix in (".bin", ".txt")
+
+
+def _is_idr(path: Path) -> bool:
+    return path.suffix.lower() == ".npz"
 
 
 def _sources(path: Path) -> list[Path]:
-    """One JSON file, or a file of each COLMAP model, the likeliest first."""
+    """One JSON or IDR file, or a file of each COLMAP model, the likeliest first."""
     if not path.exists():
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
     if not path.is_dir():
         return [path]
     if usual := [file for file in (path / "transforms_train.json", path / "transforms.json") if file.is_file()]:
         return _first_of(usual, usual)
+    if archives := [path / name for name in idr.NAMES if (path / name).is_file()]:
+        return archives[:1]
     if models := [folder for folder in (path / name for name in _MODEL_FOLDERS) if is_model(folder)]:
         return [folder / ("cameras.bin" if (folder / "cameras.bin").is_file() else "cameras.txt") for folder in models]
     others = sorted(path.glob("transforms*.json"))
@@ -61,8 +74,8 @@ def _sources(path: Path) -> list[Path]:
         raise ValueError(f"{path}: it holds {', '.join(file.name for file in others)}; give the path of the one to use")
     if not others:
         raise FileNotFoundError(
-            f"{path}: found no cameras: expected transforms.json, transforms_train.json, or a COLMAP model in "
-            "sparse/0. COLMAP can compute them from the photographs."
+            f"{path}: found no cameras: expected transforms.json, transforms_train.json, cameras_sphere.npz, or a "
+            "COLMAP model in sparse/0. COLMAP can compute them from the photographs."
         )
     return others
 
@@ -105,6 +118,11 @@ def _unseen(test: list[Frame], train: list[Frame]) -> list[Frame]:
     """A picture that is trained on gives no fair score."""
     seen = {frame.picture for frame in train}
     return [frame for frame in test if frame.picture not in seen]
+
+
+def _read_idr(path: Path) -> tuple[Album, Scene]:
+    album, (frames, sphere) = Album(path.parent), idr.read_projections(path)
+    return album, Scene(idr.checked(album.attach(idr.with_files(path, frames))), [], sphere=sphere)
 
 
 def _read_colmap(sources: list[Path]) -> tuple[Album, Scene]:

@@ -11,10 +11,11 @@ import pytest
 from click.testing import CliRunner
 from PIL import Image
 
-from cupynn.apps import FitError, fit_nerf, render_nerf
-from cupynn.apps.nerf import fit, training, views
+from cupynn.apps import FitError, fit_nerf, render_nerf, views
+from cupynn.apps.nerf import fit, training
 from cupynn.apps.scene.built_in import built_in_scene
 from cupynn.apps.scene.pictures import load
+from cupynn.apps.volume import job
 from cupynn.cli import main
 from tests.apps.cameras import write_cameras
 
@@ -25,8 +26,8 @@ QUIET = {"device": "cpu", "progress": False}
 @pytest.fixture(scope="module", autouse=True)
 def small():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(fit, "CPU_RECIPE", SMALL)
-        patch.setattr(views, "ORBIT_VIEWS", 4)
+        patch.setattr(fit, "NERF", fit.NERF._replace(cpu_recipe=SMALL))
+        patch.setattr(job, "ORBIT_VIEWS", 4)
         yield
 
 
@@ -110,11 +111,11 @@ def test_ctrl_c_then_resume(scene, tmp_path, monkeypatch):
         return schedule(self, share)
 
     monkeypatch.setattr(training.Training, "schedule", interrupting)
-    monkeypatch.setattr(fit, "write_preview", lambda *_: None)
+    monkeypatch.setattr(job, "write_preview", lambda *_: None)
     with pytest.raises(KeyboardInterrupt, match="after step 5 of 9"):
         fit_nerf(scene, out=tmp_path, steps=9, downscale=2, **QUIET)
     assert json.loads((tmp_path / "report.json").read_text())["interrupted"]
-    monkeypatch.delattr(fit, "frame_scene")  # The box must be the checkpoint's.
+    monkeypatch.delattr(job, "frame_scene")  # The box must be the checkpoint's.
     report = fit_nerf(scene, out=tmp_path, resume=True, **QUIET).report
     assert (report["first_step"], report["steps"], report["downscale"], report["interrupted"]) == (5, 9, 2, False)
     with pytest.raises(FitError, match="another input"):
@@ -122,7 +123,7 @@ def test_ctrl_c_then_resume(scene, tmp_path, monkeypatch):
 
 
 def test_seconds_end_a_fit_and_are_counted_across_a_resume(scene, tmp_path, monkeypatch):
-    monkeypatch.setattr(fit, "write_preview", lambda *_: None)
+    monkeypatch.setattr(job, "write_preview", lambda *_: None)
     command = ["fit", "nerf", str(scene), "--out", str(tmp_path), "--device", "cpu"]
     result = CliRunner().invoke(main, [*command, "--seconds", "0.05"])
     assert result.exit_code == 0 and "held-out" in result.output
@@ -149,7 +150,7 @@ def test_a_bad_setting_is_refused_before_the_folder_is_made(scene, tmp_path, opt
 
 def test_pictures_that_are_too_many_are_scaled_down_aloud():
     with pytest.warns(UserWarning, match="divided by 3"):
-        assert fit._downscale(built_in_scene(4000, 300), training.GPU_RECIPE, None) == 3
+        assert job._downscale(built_in_scene(4000, 300), training.GPU_RECIPE, None) == 3
 
 
 def test_a_damaged_file_is_named(fitted, tmp_path):

@@ -1,4 +1,4 @@
-"""`render_nerf`: from a fitted radiance field to pictures, depth maps and animations."""
+"""`render_nerf`: from a fitted scene to pictures, depth maps and animations."""
 
 from __future__ import annotations
 
@@ -10,30 +10,24 @@ import numpy as np
 
 import cupynn as cn
 from cupynn.apps.files import FitError, blaming, prepare_folder, refusing
-from cupynn.apps.nerf import model as models
-from cupynn.apps.nerf.drawing import Painter, View, in_bytes
+from cupynn.apps.nerf.model import RadianceField
+from cupynn.apps.neus.model import Background, Surface
 from cupynn.apps.scene.frames import Frame
-from cupynn.apps.scene.framing import Framing
-from cupynn.apps.scene.orbit import orbit
 from cupynn.apps.scene.pictures import scaled_size
 from cupynn.apps.scene.read import read_cameras
+from cupynn.apps.volume.drawing import Painter, View, in_bytes
+from cupynn.apps.volume.layer import RADIANCE, Layer, load
 from cupynn.common import checks
 from cupynn.common.files import PathLike, replacing
 from cupynn.runtime.discovery import DeviceLike, resolve
 from cupynn.training.progress import progress_bar
 
-RADIANCE, ORBIT, DEPTH = "radiance.safetensors", "orbit.gif", "depth"
+ORBIT, DEPTH = "orbit.gif", "depth"
 BACKGROUNDS = {"black": 0.0, "white": 1.0}
-ORBIT_VIEWS, ORBIT_SIDE, ORBIT_MILLISECONDS = 60, 800, 70
+ORBIT_SIDE, ORBIT_MILLISECONDS = 800, 70
 
 _SIGNATURE = "cupynn render"
 _NOT_OURS = "this file would be overwritten, and `cupynn render` did not write it"
-
-
-def viewing_metadata(frames: Sequence[Frame], framing: Framing, downscale: float) -> dict[str, Any]:
-    """What drawing needs to know of the training views."""
-    path = orbit(frames, framing, ORBIT_VIEWS)
-    return {"size": path[0].size, "focal": path[0].focal, "downscale": downscale, "orbit": [view.pose for view in path]}
 
 
 def render_nerf(
@@ -46,12 +40,12 @@ def render_nerf(
     device: DeviceLike = None,
     progress: bool = True,
 ) -> list[Path]:
-    """Draws new views of a scene that `fit_nerf` has fitted.
+    """Draws new views of a scene that `fit_nerf` or `fit_neus` has fitted.
 
     Args:
         fit: The folder of that fit, or its radiance.safetensors.
         out: The folder for the pictures. It is made if it does not exist.
-        cameras: A `transforms` file or a COLMAP model, in the scene's coordinates. Its pictures need not exist. Each
+        cameras: A camera file such as a fit reads, in the scene's coordinates. Its pictures need not exist. Each
             frame gives a PNG that is named after it, of the size in the file or else of the fit's pictures. Without
             cameras, the result is orbit.gif, which goes around the scene.
         background: "black" or "white", for where the scene is empty.
@@ -83,7 +77,7 @@ def render_nerf(
     except (ValueError, RuntimeError) as error:
         raise FitError(str(error)) from error
     with blaming(source):
-        model, metadata = models.load(source, place)
+        layers, metadata = load(source, (RadianceField, Surface, Background), place)
         frames = _orbit(metadata)
     with refusing():
         frames = frames if cameras is None else [_sized(frame, metadata) for frame in read_cameras(cameras)]
@@ -93,7 +87,7 @@ def render_nerf(
         for picture in [folder / DEPTH / name for name in names] if depth and cameras is not None else ():
             if picture.with_suffix(".npy").exists() and not picture.exists():
                 raise ValueError(f"{picture.with_suffix('.npy')}: {_NOT_OURS}")
-        views = _views(model, frames, progress)
+        views = _views(layers, frames, progress)
     for each in folders:
         prepare_folder(each, names, None)
     if cameras is None:
@@ -102,7 +96,7 @@ def render_nerf(
     for view, frame in zip(views, frames, strict=True):
         written.append(_write_pictures(folder / f"{frame.name}.png", [_colours(view, level)]))
         if depth:
-            written += _write_depth(folder / DEPTH, frame.name, _distances(view) * model.space.side)
+            written += _write_depth(folder / DEPTH, frame.name, _distances(view) * layers[0].space.side)
     return written
 
 
@@ -132,8 +126,8 @@ def _check_no_photograph_is_lost(paths: Sequence[Path]) -> None:
                 raise ValueError(_NOT_OURS)
 
 
-def _views(model: models.RadianceField, frames: Sequence[Frame], progress: bool) -> Iterator[View]:
-    painter = Painter(model, model.space.cameras(frames, model.device))
+def _views(layers: Sequence[Layer], frames: Sequence[Frame], progress: bool) -> Iterator[View]:
+    painter = Painter(layers, frames)
 
     def views() -> Iterator[View]:
         with progress_bar(len(frames), progress, str, "view") as advance:

@@ -1,4 +1,4 @@
-"""Compares a radiance field with photographs, and pictures the result."""
+"""Compares a model with photographs, and pictures the result."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ import numpy as np
 
 import cupynn as cn
 from cupynn.apps.figure import PANEL, preview
-from cupynn.apps.nerf.drawing import Painter, in_bytes
-from cupynn.apps.nerf.model import RadianceField
 from cupynn.apps.scene.frames import Frame
 from cupynn.apps.scene.pictures import load_all, scaled_size
+from cupynn.apps.volume.drawing import Painter, in_bytes
+from cupynn.apps.volume.layer import Layer
 from cupynn.runtime.kernel import ceil_div
 
 SHOWN = 2  # Views.
@@ -35,10 +35,10 @@ def resized(frames: Sequence[Frame], downscale: float) -> list[Frame]:
     return [frame.with_size(scaled_size(frame.size, downscale)) for frame in frames if frame.size]
 
 
-def score(model: RadianceField, frames: Sequence[Frame], downscale: float) -> Scores:
+def score(layers: Sequence[Layer], frames: Sequence[Frame], downscale: float) -> Scores:
     """On black, through the pixels' middles, and without masked pixels."""
-    scores, device = Scores(), model.device
-    painter = Painter(model, model.space.cameras(resized(frames, downscale), device))
+    scores, device = Scores(), layers[0].device
+    painter = Painter(layers, resized(frames, downscale))
     for index, (frame, (picture, mask)) in enumerate(zip(frames, load_all(frames, downscale), strict=True)):
         stored, colour = cn.asarray(picture, device=device).astype("float32") / 255, painter.draw(index).colour
         target = stored[..., :3] * stored[..., 3:]

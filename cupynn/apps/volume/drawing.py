@@ -1,19 +1,19 @@
-"""Draws whole pictures of a radiance field.
+"""Draws whole pictures of a model.
 
 Most rays end within a few samples, so they are marched in rounds, each of which goes on with those that are left.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import cupynn as cn
 from cupynn import render
-from cupynn.apps.nerf.merging import merged
-from cupynn.apps.nerf.model import RadianceField
+from cupynn.apps.scene.frames import Frame
+from cupynn.apps.volume.layer import Layer
 from cupynn.autodiff.capture.arguments import Arguments, Static
 from cupynn.autodiff.capture.replay import Replayer, Wording
 from cupynn.autodiff.lazy import fusion
@@ -45,10 +45,29 @@ class View(NamedTuple):
 
 
 class Painter:
-    """Draws the model as it is now, from some cameras."""
+    """Draws a model's layers as they are now, from some cameras. Depths are in the first layer's units."""
 
-    def __init__(self, model: RadianceField, cameras: render.Cameras) -> None:
-        self.model, self.cameras, self._field = model, cameras, merged(model)
+    def __init__(self, layers: Sequence[Layer], frames: Sequence[Frame]) -> None:
+        self._painters = [_LayerPainter(layer, layer.space.cameras(frames, layer.device)) for layer in layers]
+
+    def draw(self, index: int) -> View:
+        """Of shape (height, width, ...), on the device."""
+        first, *others = self._painters
+        view = first.draw(index)
+        for painter in others:
+            colour, opacity, depth = painter.draw(index)
+            view = _behind(view, (colour, opacity, depth * (painter.model.space.side / first.model.space.side)))
+        return view
+
+
+def _behind(view: View, more: Sequence[cn.Array]) -> View:
+    light = 1 - view.opacity
+    return View(*[so_far + light * each for so_far, each in zip(view, more, strict=True)])
+
+
+class _LayerPainter:
+    def __init__(self, model: Layer, cameras: render.Cameras) -> None:
+        self.model, self.cameras, self._shade = model, cameras, model.shader()
         device, pixels = model.device, int(cameras.sizes.prod(1).max())
         most = GPU_TILE if isinstance(device, Gpu) else CPU_TILE
         self._tile = tile = round_up(ceil_div(pixels, ceil_div(pixels, most)), 32)
@@ -62,12 +81,11 @@ class Painter:
         )
 
     def draw(self, index: int) -> View:
-        """Of shape (height, width, ...), on the device."""
         (width, height), tiles = self.cameras.sizes[index].tolist(), []
         for first in range(0, width * height, self._tile):
-            self._run(Painter._begin, index, first, width, height)
+            self._run(_LayerPainter._begin, index, first, width, height)
             while unfinished := int(self._unfinished):
-                self._run(Painter._go_on, Static(unfinished > FEW_RAYS * self._tile, bool))
+                self._run(_LayerPainter._go_on, Static(unfinished > FEW_RAYS * self._tile, bool))
             tiles.append([cn.asarray(each[: width * height - first], copy=True) for each in self._view])
         whole = tiles[0] if len(tiles) == 1 else map(cn.concat, zip(*tiles, strict=True))
         return View(*[each.reshape(height, width, -1) for each in whole])
@@ -90,7 +108,7 @@ class Painter:
         places = library.arange(self._tile) + first
         rays = self.cameras.rays(library.zeros((self._tile,), "int64") + index, pixel_centres(library, places, width))
         self._rays.origins[...], self._rays.directions[...] = rays[:2]
-        self._near[...] = cn.where(places < width * height, self.model.space.near, np.inf)
+        self._near[...] = cn.where(places < width * height, self.model.start(rays), np.inf)
         for each in self._view:
             each[...] = 0
         self._march(*FIRST_ROUNDS)
@@ -105,17 +123,11 @@ class Painter:
             samples = self.model.march(
                 self._rays, step_size, capacity, near=near, jitter=False, max_samples=most_samples
             )
-            light, picture = 1 - view.opacity, self._shade(samples)
-            view = View(*[so_far + light * more for so_far, more in zip(view, picture[:3], strict=True)])
+            view = _behind(view, self._shade(samples)[:3])
             near = cn.where(1 - view.opacity[:, 0] > STOP, samples.rest, np.inf)
         for kept, new in zip((*self._view, self._near), (*view, near), strict=True):
             kept[...] = new
         self._unfinished[...] = cn.sum(self._near < np.inf)
-
-    def _shade(self, samples: render.Samples) -> render.Picture:
-        directions = ((samples.rays.directions + 1) / 2)[samples.ray_indices]
-        outputs = self._field(cn.concat([samples.positions, directions], axis=1), count=samples.count)
-        return render.composite(samples, cn.sigmoid(outputs[:, :3]), density=self.model.activated(outputs[:, 3]))
 
 
 def in_bytes(values: cn.Array) -> np.ndarray:

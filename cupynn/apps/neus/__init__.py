@@ -1,0 +1,1 @@
+"""`cupynn fit neus`: a surface from photographs."""
