@@ -11,7 +11,7 @@ from cupynn.common import checks
 from cupynn.nerfacc import v052
 
 _MODULES_03 = "cdf contraction grid intersection losses pack ray_marching version vol_rendering".split()
-_MODULES_05 = "data_specs estimators grid losses pack pdf scan version volrend".split()
+_MODULES_05 = "data_specs estimators grid intersection losses pack pdf scan version volrend".split()
 _MODULES_05 += "estimators.base", "estimators.occ_grid", "estimators.prop_net"
 
 _installed: dict[str, ModuleType] = {}  # The package that each version was last installed as.

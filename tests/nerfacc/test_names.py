@@ -25,9 +25,11 @@ def test_the_modules_of_05(version, release, results):
     import nerfacc
     from nerfacc.estimators.occ_grid import OccGridEstimator
     from nerfacc.grid import traverse_grids
+    from nerfacc.intersection import ray_aabb_intersect
 
     assert (nerfacc.__version__, OccGridEstimator) == (release, cupynn.nerfacc.OccGridEstimator)
     assert traverse_grids is nerfacc.traverse_grids is nerfacc.grid.traverse_grids
+    assert ray_aabb_intersect is cupynn.nerfacc.v03.ray_aabb_intersect
     grid, rays = OccGridEstimator([0, 0, 0, 1, 1, 1], 1), torch.ones(1, 3)
     assert len(traverse_grids(rays, rays, grid.binaries, grid.aabbs)) == results
     with pytest.raises(RuntimeError, match="already imported"):
