@@ -28,7 +28,7 @@ _ROW = "| {:39} | {:15} | {:6} | {} |"
     help="Only compile, for a compute capability such as 86 for 8.6. This needs no GPU.",
 )
 def check(device: str | None, arch: str | None) -> None:
-    """Run every kernel on this GPU, and compare it with NumPy.
+    """Run the kernels on this GPU, and compare them with NumPy.
 
     It prints a table to paste into a bug report, and exits with status 1 if any result differs.
     """

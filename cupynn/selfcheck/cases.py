@@ -1,4 +1,4 @@
-"""The cases. Between them they launch every kernel, and take each path through a network in each precision."""
+"""The cases. Between them they launch every kernel but nerfacc's, and take each path through a network."""
 
 from __future__ import annotations
 

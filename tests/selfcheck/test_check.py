@@ -25,7 +25,8 @@ def invoke(*arguments):
 @pytest.mark.parametrize("capability", [75, 86, 90])
 def test_the_cases_launch_every_kernel_and_take_every_path(capability):
     needs = [kernels_of(case, typical_limits(capability, capability == 90)) for case in cases.CASES]
-    sources = "".join(path.read_text() for path in SOURCE_ROOT.rglob("*.cu"))
+    own = [path for path in SOURCE_ROOT.rglob("*.cu") if path.parent.name != "packed"]  # Those need PyTorch.
+    sources = "".join(path.read_text() for path in own)
     assert {kernel.entry for kernels in needs for kernel in kernels} == set(re.findall(r"KERNEL\((\w+)", sources))
     paths = {"resident", "streamed", "layered"}
     assert set(map(path_of, needs)) >= paths | {f"{path}, wgmma" for path in paths if capability == 90}
