@@ -47,7 +47,8 @@ def check_arrays(page):
 
 
 def check_derivatives(page):
-    assert page.hessian_row(page.x).shape == (1000, 2) and page.hessian_vector.numpy().any()
+    assert page.laplacian_gradient(page.x).shape == (1000, 2) and page.hessian_vector.numpy().any()
+    assert page.hessian.shape == (1000, 2, 2)
 
 
 def check_fields(page):

@@ -67,4 +67,4 @@ def _lone_one(device: Device, dtype: np.dtype, width: int) -> Array:
     return Array(device.upload((np.arange(2 * width - 1) == width - 1).astype(dtype)), device)
 
 
-ARRAYS = Library(primitives.apply, _one_hot, shapes.stack)
+ARRAYS = Library(primitives.apply, _one_hot, shapes.stack, shapes.broadcast_to)

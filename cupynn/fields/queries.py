@@ -1,4 +1,4 @@
-"""Values, gradients and Laplacians as requests of a field, for any array library that can record a primitive.
+"""Values and derivatives as requests of a field, for any array library that can record a primitive.
 
 Each function takes the field's request for its values, and that request's inputs: the points, of shape
 (..., n_inputs), then the parameters, then `max_level` if there is one, and then `count` if there is one.
@@ -21,6 +21,8 @@ from cupynn.runtime.primitive import Primitive
 
 A = TypeVar("A", bound=Any)
 
+MOST_COUNTED = 2**31 - 1  # A count is an int32.
+
 
 class Library(NamedTuple):
     """What is needed of our arrays or of PyTorch's."""
@@ -28,6 +30,7 @@ class Library(NamedTuple):
     apply: Callable[[Primitive, Request, Sequence[Any]], Sequence[Any]]
     one_hot: Callable[[Any, int, int], Any]  # From x, an index and a width: constant rows, one for each of x's.
     stack: Callable[[Any, int], Any]
+    broadcast_to: Callable[[Any, tuple[int, ...]], Any]
 
 
 def value(library: Library, request: Request, x: A, *rest: A) -> A:
@@ -60,6 +63,44 @@ def value_grad_laplacian(
     else:
         y, grad = _value_and_grad(library, request, rows, rest, output)
     return _like(x, y), _like(x, grad), _like(x, 2 * sum(halves[1:], halves[0]))
+
+
+def value_grad_hessian(library: Library, request: Request, x: A, *rest: A, output: int | None) -> tuple[A, A, A]:
+    """Each point takes a row for each axis, and moves along that axis by ε. Its gradient's ε part is a Hessian's row.
+
+    One row in the Laplacian's number type would give them all too. But training would then be of the third order,
+    which leaves 16 bits, and one derivative fewer could be taken of the result.
+    """
+    points, output = _rows(request, x), _checked_output(request, output)
+    (n_points, n_inputs), n_outputs = points.shape, request.model.n_outputs
+    if not n_outputs:
+        raise ValueError("this field has no outputs, so it has no Hessian")
+    rows, (params, *constants) = _repeated(library, points, n_inputs), rest
+    axes = library.stack([library.one_hot(points, axis, n_inputs) for axis in range(n_inputs)], 1).reshape(rows.shape)
+    if request.levels_by_row:
+        constants[0] = _repeated(library, constants[0], n_inputs)
+    if request.has_count:
+        if n_points * n_inputs > MOST_COUNTED:
+            raise ValueError(f"with a count, a Hessian takes at most {MOST_COUNTED // n_inputs:,} points of this field")
+        constants[-1] = constants[-1].clip(0, n_points) * n_inputs
+
+    def of_output(index: int) -> list[A]:
+        g = library.one_hot(rows, index, n_outputs)
+        parts = library.apply(FIELD, _hessian_row(request), (rows, axes, params, g, *constants))
+        y, grad, hessian = (part.reshape((n_points, n_inputs, part.shape[1])) for part in parts)
+        return [y[:, 0], grad[:, 0], 0.5 * (hessian + hessian.mT)]  # Rounding alone would leave it unsymmetric.
+
+    if output is None:
+        values, grads, hessians = zip(*map(of_output, range(n_outputs)), strict=True)
+        return _like(x, values[0]), _like(x, library.stack(grads, 1)), _like(x, library.stack(hessians, 1))
+    y, grad, hessian = of_output(output)
+    return _like(x, y), _like(x, grad), _like(x, hessian)
+
+
+def _repeated(library: Library, rows: A, times: int) -> A:
+    """The copies of a row are consecutive, so those in use still come first."""
+    count, width = rows.shape
+    return library.broadcast_to(rows[:, None], (count, times, width)).reshape((count * times, width))
 
 
 def _value_and_grad(library: Library, request: Request, x: A, rest: Sequence[A], output: int | None) -> tuple[A, A]:
@@ -100,7 +141,7 @@ def level_column(x: A, levels: A, broadcast_to: Callable[[A, tuple[int, ...]], A
 
 
 def checked_count(count: object) -> int:
-    return checks.integer(0, 2**31 - 1)("count", count)
+    return checks.integer(0, MOST_COUNTED)("count", count)
 
 
 @lru_cache(maxsize=1024)
@@ -111,6 +152,11 @@ def _pullback(request: Request) -> Request:
 @lru_cache(maxsize=1024)
 def _slope(request: Request) -> Request:
     return replace(request, algebra=REAL.with_epsilon(), y=(0, 1), x=(0, 1))
+
+
+@lru_cache(maxsize=1024)
+def _hessian_row(request: Request) -> Request:
+    return replace(request, algebra=REAL.with_epsilon(), x=(0, 1), dx=(0, 1), g=(0,))
 
 
 @lru_cache(maxsize=1024)

@@ -109,7 +109,8 @@ def _derive(
     if algebra.order > MAX_ORDER:
         raise ValueError(
             f"the derivatives of a {primitive.name} go up to order {MAX_ORDER}, and one more if that is taken in "
-            "reverse mode; this one is of a higher order (value_and_grad counts as one, and a Laplacian as two)"
+            "reverse mode; this one is of a higher order (value_and_grad counts as one, and a Laplacian or a "
+            "Hessian as two)"
         )
     if all(name in numbers.results for name, _ in outputs):
         operands = {slot: source for slot, source in operands.items() if slot[0] in numbers.arguments}

@@ -22,7 +22,7 @@ Flat = Callable[..., list[Array]]  # From arrays to a list of arrays.
 
 
 def wrap(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Turns a function of `cupynn.Array`s into a function of tensors, which PyTorch can differentiate to any order.
+    """Turns a function of `cupynn.Array`s into a function of tensors, which PyTorch can differentiate repeatedly.
 
     Gradients reach only the tensors among the arguments. Anything but a first plain `backward` runs `function` again,
     so it must give the same results each time: pass random numbers in as arguments.

@@ -197,6 +197,42 @@ class Field(torch.nn.Module):
             axes=tuple(axes) if isinstance(axes, Iterable) else axes,
         )
 
+    def value_grad_hessian(
+        self,
+        x: Tensor,
+        params: Tensor | None = None,
+        *,
+        output: int | None = 0,
+        count: Tensor | int | None = None,
+        max_level: Tensor | float | None = None,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Evaluates the field, which has D inputs and O outputs, together with its gradient and Hessian in `x`.
+
+        One output takes a single pass over D rows for each point, and so does training on it. A grid needs
+        `interpolation="Cubic"`, and a network a smooth activation, for the Hessian to be continuous.
+
+        Args:
+            x: The points, as a floating-point tensor of shape (..., D) on the parameters' device.
+            params: Parameters to use in place of the field's own, of shape (n_params,).
+            output: Which output to differentiate, or None for all of them.
+            count: How many of the points are in use, as an integer or a tensor with one, such as `samples.count`. The
+                later points are skipped, and give zeros.
+            max_level: Replaces the field's `max_level` for this call: a value for each point, of shape (...) or
+                (..., 1), or one for all. There is no derivative in it.
+
+        Returns:
+            `(values, gradient, hessian)`, of shapes (..., O), (..., D) and (..., D, D). With `output=None` the last two
+            are (..., O, D) and (..., O, D, D). The Hessian is exactly symmetric.
+
+        Example:
+            >>> import torch
+            >>> from cupynn.torch import Field
+            >>> field = Field(2, 1, network=cn.MLP(16, 1, "Tanh"))
+            >>> [tuple(result.shape) for result in field.value_grad_hessian(torch.rand(8, 2, device=field.device))]
+            [(8, 1), (8, 2), (8, 2, 2)]
+        """
+        return self._query("value_grad_hessian", x, params, count, max_level, output=output)
+
     def _query(
         self,
         name: str,

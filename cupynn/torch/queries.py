@@ -1,4 +1,4 @@
-"""A field's values, gradients and Laplacians as functions of tensors."""
+"""A field's values and derivatives as functions of tensors."""
 
 from __future__ import annotations
 
@@ -121,4 +121,4 @@ def _one_hot_row(like: Tensor, index: int, width: int) -> Tensor:
     return (torch.arange(width, device=like.device) == index).to(like.dtype)
 
 
-TENSORS = Library(function.apply, _one_hot, torch.stack)
+TENSORS = Library(function.apply, _one_hot, torch.stack, torch.broadcast_to)
