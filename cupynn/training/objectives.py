@@ -83,7 +83,8 @@ class FunctionObjective:
 def _checked_loss(value: Any) -> Array:
     if not isinstance(value, Array) or value.shape != ():
         found = f"an array of shape {value.shape}" if isinstance(value, Array) else type(value).__name__
-        raise TypeError(f"the loss must return a cupynn array of shape (), got {found}")
+        advice = "; to return named terms too, pass has_aux=True" * isinstance(value, tuple)
+        raise TypeError(f"the loss must return a cupynn array of shape (), got {found}{advice}")
     if not value.traced:
         raise ValueError("the loss does not depend on the model; compute it from the model that is its first argument")
     return value
@@ -141,8 +142,8 @@ def _batch(
     return x, *loss._operands((*x.shape[:-1], model.n_outputs), x.dtype, x.device, target, pdf)
 
 
-def named_objective(loss: Loss, model: Any, parts: Parts, nest: Nest) -> FunctionObjective | FusedObjective:
-    if not isinstance(model, Field):
+def named_objective(loss: Loss, parts: Parts, nest: Nest) -> FunctionObjective | FusedObjective:
+    if not isinstance(model := parts.model, Field):
         raise TypeError(
             f"the loss {type(loss).__name__} compares one field's output with a target; for another model, pass a "
             "function of the model, which may call those of cupynn.losses"

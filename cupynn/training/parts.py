@@ -12,6 +12,7 @@ from cupynn.autodiff import Array
 from cupynn.common import trees
 from cupynn.fields import widening
 from cupynn.fields.field import Field
+from cupynn.fields.spec.views import blocks
 from cupynn.runtime.device import Device, Gpu, Memory
 from cupynn.training.optimizers.spans import Group, field_groups
 
@@ -30,6 +31,7 @@ class Parts:
     """A model is a field, an array, or dicts, lists and tuples of them. A part that appears twice is trained once."""
 
     def __init__(self, model: Any) -> None:
+        self.model = model
         self.named: dict[str, Part] = {}
         self._leaves, self._layout = trees.flatten(model)
         for path, part in zip(trees.paths(self._layout), self._leaves, strict=True):
@@ -87,10 +89,24 @@ class Parts:
         return {
             name: (
                 array.memory.reshape(-1),
-                field_groups(part._model) if isinstance(part, Field) else (Group("array", 0, array.size),),
+                field_groups(part._model)
+                if isinstance(part, Field)
+                else (Group("array", 0, array.size, shape=array.shape),),
             )
             for (name, part), array in zip(self.named.items(), self.arrays, strict=True)
         }
+
+    def block_sizes(self) -> dict[str, int]:
+        """By their full names, in order. Each of a field's reaches to the next."""
+        sizes = {}
+        for name, part in self.named.items():
+            if not isinstance(part, Field):
+                sizes[name] = part.size
+                continue
+            prefix = "" if part is self.model else f"{name}."
+            names = [prefix + key for key, block in blocks(part._model).items() if all(block.shape)]
+            sizes |= {key: group.end - group.begin for key, group in zip(names, field_groups(part._model), strict=True)}
+        return sizes
 
     def bound(self, arrays: Sequence[Array]) -> Any:
         """The model, with `arrays` in place of its own."""

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from cupynn.runtime.device import Memory
+from cupynn.runtime.device import Device, Memory
 from cupynn.training.optimizers.clock import PAGE_SIZE, Clock
 
 Batches = tuple[Any, ...] | Callable[[int], Any] | Iterable[Any]
@@ -49,22 +49,22 @@ def _as_arguments(batch: Any) -> tuple[Any, ...]:
 class History:
     """The losses of consecutive steps. They stay in the clock's pages until they are asked for."""
 
-    def __init__(self, clock: Clock) -> None:
-        self.clock = clock
+    def __init__(self, device: Device, dtype: np.dtype) -> None:
+        self.device, self.dtype = device, dtype
         self._pages: list[Memory] = []
         self._cells: list[slice] = []
 
-    def note_step(self) -> None:
-        cell = (self.clock.steps - 1) % PAGE_SIZE
-        if self._pages and self._pages[-1] is self.clock.page:
+    def note_step(self, clock: Clock) -> None:
+        cell = (clock.steps - 1) % PAGE_SIZE
+        if self._pages and self._pages[-1] is clock.page:
             self._cells[-1] = slice(self._cells[-1].start, cell + 1)
         else:
-            self._pages.append(self.clock.page)
+            self._pages.append(clock.page)
             self._cells.append(slice(cell, cell + 1))
 
     def values(self) -> np.ndarray:
-        parts = [self.clock.device.download(page)[cells] for page, cells in zip(self._pages, self._cells, strict=False)]
-        return np.concatenate([np.empty(0, self.clock.dtype), *parts])
+        parts = [self.device.download(page)[cells] for page, cells in zip(self._pages, self._cells, strict=False)]
+        return np.concatenate([np.empty(0, self.dtype), *parts])
 
 
 @contextmanager

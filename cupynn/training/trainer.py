@@ -22,17 +22,17 @@ from cupynn.runtime.discovery import DeviceLike
 from cupynn.training import health, settings
 from cupynn.training.files import checkpoint, config, snapshot
 from cupynn.training.files.state import inference_parameters
-from cupynn.training.losses import named_loss
-from cupynn.training.objectives import FunctionObjective, named_objective
+from cupynn.training.losses import Loss, named_loss
 from cupynn.training.optimizers import schedules
 from cupynn.training.optimizers.adam import Adam
 from cupynn.training.optimizers.base import Optimizer, as_optimizer
-from cupynn.training.optimizers.nest import Nest
 from cupynn.training.optimizers.schedules import LearningRate
 from cupynn.training.parts import Parts
 from cupynn.training.progress import Batches, History, progress_bar, supply
-from cupynn.training.ranks import Reducer, SharedUpdate
+from cupynn.training.ranks import Reducer
 from cupynn.training.rounding import Errors
+from cupynn.training.stage import Stage
+from cupynn.training.terms import Terms
 
 _DEFAULT_OPTIMIZER = Adam()
 _WORDING = Wording("loss", "step", "pass it to step", "set capture=False")
@@ -58,6 +58,9 @@ class Trainer:
         reducer: A `cupynn.torch.GradientReducer`, with which several processes train one model on their mean gradient.
         widen: Now and then, a step of 16-bit fields is compared with float32. If rounding limits the training, the
             fields go on in float32, with a warning. False turns that off. It can be assigned later.
+        has_aux: Whether `loss` returns its value and a dict of named scalars. They show in the progress bar and in
+            `aux_history`, and `step` returns them too.
+        clip_norm: A gradient whose length, over all the parameters, is above this is scaled down to it.
 
     Example:
         >>> field = cn.Field(2, 1, network=cn.MLP(16, 1))
@@ -78,34 +81,47 @@ class Trainer:
         capture: bool = True,
         reducer: Reducer | None = None,
         widen: bool = True,
+        has_aux: bool = False,
+        clip_norm: float | None = None,
     ) -> None:
         if not isinstance(reducer, Reducer | None) or isinstance(reducer, type):
             raise TypeError(f"expected a reducer such as cupynn.torch.GradientReducer(), got {reducer!r}")
         self.capture, self.widen = capture, checks.boolean("widen", widen)
         self._model, self._parts = model, Parts(model)
-        self._device = device = self._parts.device
-        named = named_loss(loss)
+        self._device = self._parts.device
+        function: Any = named_loss(loss) or loss
+        if checks.boolean("has_aux", has_aux) and isinstance(function, Loss):
+            raise TypeError("has_aux=True needs a loss of your own, which returns the named terms")
+        self._terms = Terms(function, self._device) if has_aux else None
+        clip_norm = checks.optional(checks.positive)("clip_norm", clip_norm)
         if reducer is not None:  # First, since some optimizers keep a copy of the initial weights.
             reducer.broadcast(self._parts.arrays)
-        self._nest = Nest(as_optimizer("optimizer", optimizer), device, self._parts.flat())
-        self._clock = self._nest.clock
-        function: Any = None if named else loss
-        self._objective = (
-            named_objective(named, model, self._parts, self._nest)
-            if named
-            else FunctionObjective(function, self._parts, self._nest)
+        self._new_stage = partial(
+            Stage, parts=self._parts, loss=function, terms=self._terms, reducer=reducer, clip_norm=clip_norm
         )
-        self._shared = None if reducer is None else SharedUpdate(reducer, self._nest, self._objective.total)
         # Numbers among the arguments take the narrowest type, so that they widen nothing that they meet.
         self._float_type = min((array.dtype for array in self._parts.arrays), key=lambda dtype: dtype.itemsize)
-        self._notices = notices = Notices()
-        self._replayer = (
-            Replayer(device, self._float_type, function, notices, _WORDING) if isinstance(device, Gpu) else None
-        )
-        self._skips = health.SkipWatch(self._clock, self._parts, function, notices)
-        self._history = History(self._clock)
-        self._in_loss = False
+        self._notices = Notices()
+        self._earlier = 0, 0  # The steps of earlier optimizers, and those of them that were skipped.
         self._unfinished = False  # Whether a step has failed, or was interrupted.
+        self._begin(optimizer)
+        self._history = History(self._device, self._clock.dtype)
+
+    def _begin(self, optimizer: Optimizer | Mapping[str, Any]) -> None:
+        """A failure changes nothing."""
+        stage, device = self._new_stage(as_optimizer("optimizer", optimizer)), self._device
+        reason = f"the line search of {type(stage.optimizer).__name__} cannot work in 16 bits"
+        if (must_widen := stage.search and self._parts.rounding()) and not self.widen:
+            raise ValueError(f'{reason}; give the fields precision="float64" or "float32", or pass widen=True')
+        self._stage, self._nest, self._clock = stage, stage.nest, stage.nest.clock
+        self._replayer = (
+            Replayer(device, self._float_type, stage.watched, self._notices, _WORDING)
+            if isinstance(device, Gpu)
+            else None
+        )
+        self._skips = health.SkipWatch(self._clock, self._parts, stage.function, self._notices)
+        if must_widen:
+            self._widen(reason, 'Give it precision="float64" from the start, to reach the smallest errors')
 
     @classmethod
     def from_config(
@@ -179,19 +195,28 @@ class Trainer:
 
     @property
     def optimizer(self) -> Optimizer:
-        """The optimizer's settings, as given. A dict has become the optimizer that it describes."""
-        return self._nest.slots[0].optimizer
+        """The optimizer's settings, as given. A dict has become the optimizer that it describes.
+
+        Assign another to go on with that. Its state and its schedule start afresh, and `steps` counts on.
+        """
+        return self._stage.optimizer
+
+    @optimizer.setter
+    def optimizer(self, optimizer: Optimizer | Mapping[str, Any]) -> None:
+        earlier = self.steps, self.skipped_steps
+        self._begin(optimizer)
+        self._earlier = earlier
 
     @property
     def steps(self) -> int:
         """The steps taken so far, skipped ones included."""
         self._recover()
-        return self._clock.steps
+        return self._earlier[0] + self._clock.steps
 
     @property
     def skipped_steps(self) -> int:
         """How many steps changed nothing, because their gradient was not finite. Reading it waits for the GPU."""
-        return self._clock.read()[1]
+        return self._earlier[1] + self._clock.read()[1]
 
     @property
     def learning_rate(self) -> float:
@@ -210,7 +235,12 @@ class Trainer:
         """The loss at each step of the latest `fit`, as a NumPy array, even if that fit was interrupted."""
         return self._history.values()
 
-    def step(self, /, *args: Any, **kwargs: Any) -> Array:
+    @property
+    def aux_history(self) -> dict[str, np.ndarray]:
+        """With `has_aux`, each named term at each step of the latest `fit`, as NumPy arrays."""
+        return self._terms.history() if self._terms else {}
+
+    def step(self, /, *args: Any, **kwargs: Any) -> Any:
         """Takes one step. It waits for the GPU only in a few early steps, and then once in 250.
 
         Args:
@@ -220,6 +250,7 @@ class Trainer:
 
         Returns:
             The loss before the step, as a new array of shape (). Turning it into a float waits for the GPU.
+            With `has_aux`, it comes in a pair with the dict of named terms.
 
         Example:
             >>> trainer = cn.Trainer(cn.Field(2, 1, network=cn.MLP(16, 1)), "L2")
@@ -228,7 +259,10 @@ class Trainer:
             >>> loss.shape, trainer.steps
             ((), 1)
         """
-        arguments = Arguments(args, kwargs)
+        loss = self._advance(Arguments(args, kwargs))
+        return (loss, self._terms.latest()) if self._terms else loss
+
+    def _advance(self, arguments: Arguments) -> Array:
         self._recover()
         for array in self._parts.arrays:
             writable(array)  # A tape that still needs the old values will then say so.
@@ -242,66 +276,62 @@ class Trainer:
     def _step(self, arguments: Arguments, errors: list[Errors] | None = None) -> Array:
         """With a list for its `errors`, the step is compared with float32."""
         self._unfinished = True
-        loss = self._clock.next_cell()
+        loss, stage = self._clock.next_cell(), self._stage
         if errors is not None:
-            run_eagerly(partial(self._work, errors=errors), arguments, self._device, self._float_type)
+            run_eagerly(partial(stage.work, errors=errors), arguments, self._device, self._float_type)
         elif self.capture and self._replayer:
-            self._replayer.run(self._work, arguments)
+            self._replayer.run(stage.work, arguments)
         else:
-            run_eagerly(self._work, arguments, self._device, self._float_type)
-        if self._shared:
-            self._shared.finish()
+            run_eagerly(stage.work, arguments, self._device, self._float_type)
+        if stage.shared:
+            stage.shared.finish()
         self._clock.steps += 1
         self._unfinished = False
+        for hook in stage.hooks:
+            hook()
         return Array(loss, self._device)
-
-    def _work(self, args: list[Any], kwargs: dict[str, Any], errors: list[Errors] | None = None) -> None:
-        self._in_loss = True
-        try:
-            if errors is None:
-                loss = self._objective.backward(args, kwargs)
-            else:
-                loss, found = self._objective.checked_backward(args, kwargs)
-                errors.append(found)
-        finally:
-            self._in_loss = False
-        if self._shared:
-            self._shared.keep(loss)
-        else:
-            self._nest.step(loss, clear_loss=loss is self._objective.total)
 
     def _step_and_look(self, arguments: Arguments) -> Array:
         steps, skipped = self._clock.read()
         errors: list[Errors] = []
         is_checked = self.widen and self._parts.rounding() and health.is_check(steps, skipped, self._nest.decay_steps)
         loss = self._step(arguments, errors if is_checked else None)
-        if errors and self._shared:
-            errors = [errors[0].averaged(self._shared.reducer, self._device)]
+        if errors and (shared := self._stage.shared):
+            errors = [errors[0].averaged(shared.reducer, self._device)]
         if errors and (complaint := errors[0].complaint()):
-            self._widen(f"at step {steps:,} {complaint}")
+            advice = 'Give it precision="float32" from the start, or pass widen=False to Trainer to keep 16 bits'
+            self._widen(f"at step {self._earlier[0] + steps:,} {complaint}", advice)
         else:
-            self._skips.look(arguments, skipped)
+            self._look(arguments, skipped)
         return loss
 
-    def _widen(self, reason: str) -> None:
+    def _look(self, arguments: Arguments, skipped_before: int | None = None) -> None:
+        self._skips.look(arguments, skipped_before)
+        if self._stage.search and self._stage.search.is_stalled:
+            self._notices.warn(
+                "stalled",
+                f"by step {self.steps:,}, {type(self.optimizer).__name__} can make no more progress on this loss; the "
+                "best weights are in place. New points, or float64 in place of float32, may let it go on",
+            )
+
+    def _widen(self, reason: str, advice: str) -> None:
         fields = self._parts.rounding().values()
         precisions = " and ".join(sorted({field.precision for field in fields}))
         for field in fields:
             field._set_widened(True)
-        self._skips.restart(self.skipped_steps)
+        self._skips.restart(self._clock.read()[1])
         self._notices.warn(
             "widened",
-            f"the model goes on in float32 instead of {precisions}, which is slower, because {reason}. "
-            'Give it precision="float32" from the start, or pass widen=False to Trainer to keep 16 bits',
+            f"the model goes on in float32 instead of {precisions}, which is slower, because {reason}. {advice}",
         )
 
     def _recover(self) -> None:
         """After a step that ended early: drops its gradient, and asks the device whether it counted."""
         if not self._unfinished:
             return
-        if self._in_loss:
+        if self._stage.in_loss:
             raise RuntimeError("a loss cannot use its trainer while a step is under way; pass what it needs to step")
-        sums: list[Memory] = [*self._nest.buffers, self._objective.total]
+        sums: list[Memory] = [*self._nest.buffers, self._stage.objective.total]
         for memory in sums:
             if memory is not None:
                 assign(Array(memory, self._device), 0)
@@ -330,22 +360,28 @@ class Trainer:
         """
         steps = settings.count("steps", steps)
         arguments = itertools.islice(supply(batches, self.steps), steps)
-        history = self._history = History(self._clock)
+        history = self._history = History(self._device, self._clock.dtype)
+        if terms := self._terms:
+            terms.begin_history()
 
         def describe() -> str:
             skipped = self.skipped_steps
-            return f"loss {float(loss):.4g}" + (f", {skipped:,} skipped" if skipped else "")
+            return f"loss {float(loss):.4g}{terms.described() if terms else ''}" + (
+                f", {skipped:,} skipped" if skipped else ""
+            )
 
         with progress_bar(steps, progress, describe) as advance:
             args = None
             for number, args in enumerate(arguments, 1):
                 if self._replayer and steps >= _LONG_FIT and number in (1, steps):  # Programs change values in between.
                     self._replayer.distrust()
-                loss = self.step(*args)
-                history.note_step()
+                loss = self._advance(Arguments(args, {})) if terms else self.step(*args)
+                history.note_step(self._clock)
+                if terms:
+                    terms.note_step()
                 advance()
         if args is not None:
-            self._skips.look(Arguments(tuple(args), {}))
+            self._look(Arguments(tuple(args), {}))
         return history.values()
 
     def inference_model(self) -> Any:
@@ -382,7 +418,7 @@ class Trainer:
             {'scene': 'gear'}
         """
         self._recover()
-        checkpoint.save(path, self._parts, self._nest, metadata)
+        checkpoint.save(path, self._parts, self._nest, self._earlier, metadata)
 
     def load(self, path: PathLike) -> dict[str, Any]:
         """Resumes from a checkpoint, by overwriting the weights and the training state. A failure changes nothing.
@@ -406,8 +442,8 @@ class Trainer:
             (1, 0.9)
         """
         self._recover()
-        metadata = checkpoint.load(path, self._parts, self._nest)
-        self._skips.restart(self.skipped_steps)
+        metadata, self._earlier = checkpoint.load(path, self._parts, self._nest)
+        self._skips.restart(self._clock.read()[1])
         return metadata
 
     @staticmethod
@@ -464,3 +500,4 @@ class Trainer:
         """
         self._recover()
         snapshot.load(path, self._parts, self._nest, optimizer)
+        self._earlier = 0, 0

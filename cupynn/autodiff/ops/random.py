@@ -6,7 +6,8 @@ import math
 import numbers
 import operator
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -32,6 +33,27 @@ __getattr__ = refusal("cupynn.random", __all__)
 Size = int | Sequence[int] | None
 
 _SUM_TOLERANCE = 1e-3  # Of probabilities, which may have been normalised in 16 bits.
+
+
+class _Thread(threading.local):
+    first_states: dict[Generator, Array] | None = None
+
+
+_thread = _Thread()
+
+
+@contextmanager
+def rewinding() -> Iterator[None]:
+    """Afterwards, every generator will repeat what the block has drawn from it."""
+    outer = _thread.first_states
+    states: dict[Generator, Array] = {}
+    _thread.first_states = states
+    try:
+        yield
+    finally:
+        _thread.first_states = outer
+    for generator, state in states.items():
+        inplace.assign(generator.state, state)
 
 
 def _initial_state(seed: int) -> np.ndarray:
@@ -259,6 +281,8 @@ class Generator:
     ) -> Array:
         device, count = self.device, math.prod(shape)
         counters = ceil_div(count, philox.values_per_counter(dtype))
+        if _thread.first_states is not None and self not in _thread.first_states:
+            _thread.first_states[self] = conversion.copied(self.state)
         state = fusion.writable(self.state)
         if isinstance(device, Gpu):
             kernel, memory = _kernel(name, dtype), device.empty(shape, dtype)

@@ -25,7 +25,9 @@ from cupynn.training.parts import Part, Parts
 KIND, VERSION = "checkpoint", 1
 
 
-def save(path: PathLike, parts: Parts, nest: Nest, metadata: Mapping[str, Any] | None) -> None:
+def save(
+    path: PathLike, parts: Parts, nest: Nest, earlier: tuple[int, int], metadata: Mapping[str, Any] | None
+) -> None:
     if not isinstance(metadata, Mapping | None):
         raise checks.refusal("metadata", "a dict", metadata)
     steps, skipped = nest.clock.read()
@@ -38,6 +40,8 @@ def save(path: PathLike, parts: Parts, nest: Nest, metadata: Mapping[str, Any] |
         "learning_rate": dataclasses.asdict(rate) if isinstance(rate, CosineDecay) else rate,
         "steps": steps,
         "skipped_steps": skipped,
+        "earlier_steps": earlier[0],
+        "earlier_skipped_steps": earlier[1],
         "recent_losses": [loss if math.isfinite(loss) else None for loss in nest.clock.recent_losses().tolist()],
         "metadata": dict(metadata or {}),
     }
@@ -53,14 +57,16 @@ def read_metadata(path: PathLike) -> dict[str, Any]:
         return contents.entry("metadata", dict)
 
 
-def load(path: PathLike, parts: Parts, nest: Nest) -> dict[str, Any]:
-    """Reads and checks everything before it changes anything."""
+def load(path: PathLike, parts: Parts, nest: Nest) -> tuple[dict[str, Any], tuple[int, int]]:
+    """Reads and checks everything before it changes anything. Returns the metadata, and `earlier`."""
     targets = _tensors(parts, nest)
     with files.reading(path, KIND, VERSION) as contents:
         _check_same("model", contents.entry("model", dict), _describe_model(parts))
         _check_same("optimizer", contents.entry("optimizer", list), _describe_optimizer(nest))
         steps = settings.count("its steps", contents.entry("steps"))
         skipped = checks.integer(0, steps)("its skipped_steps", contents.entry("skipped_steps"))
+        earlier = settings.count("its earlier_steps", contents.header.get("earlier_steps", 0))
+        lost = checks.integer(0, earlier)("its earlier_skipped_steps", contents.header.get("earlier_skipped_steps", 0))
         rate = _parse_rate(contents.entry("learning_rate"))
         check_level = checks.optional(checks.max_level)
         levels = {
@@ -82,7 +88,7 @@ def load(path: PathLike, parts: Parts, nest: Nest) -> dict[str, Any]:
         overwrite(parts.device, memory, tensors[name])
     nest.clock.set(steps, skipped, [math.nan if loss is None else loss for loss in losses])
     nest.assign_rate(rate)
-    return metadata
+    return metadata, (earlier, lost)
 
 
 def _tensors(parts: Parts, nest: Nest) -> dict[str, Memory]:

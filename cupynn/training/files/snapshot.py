@@ -20,10 +20,13 @@ from cupynn.runtime.device import Memory
 from cupynn.training import settings
 from cupynn.training.files.state import inference_parameters, overwrite
 from cupynn.training.optimizers.adam import Adam
+from cupynn.training.optimizers.custom import Custom
 from cupynn.training.optimizers.nest import Nest
 from cupynn.training.optimizers.novograd import Novograd
+from cupynn.training.optimizers.quasi_newton import QuasiNewton
 from cupynn.training.optimizers.sgd import SGD
 from cupynn.training.optimizers.shampoo import Shampoo
+from cupynn.training.optimizers.soap import SOAP
 from cupynn.training.optimizers.update import Slot, Update
 from cupynn.training.optimizers.wrappers import Average, Batched, Composite, ExponentialDecay
 from cupynn.training.parts import Parts
@@ -82,8 +85,10 @@ def _only_field(parts: Parts, nest: Nest, with_optimizer: bool) -> Field:
         raise ValueError(
             "a tiny-cuda-nn snapshot has no biases, skips or weight norm; for this field, use save and load"
         )
-    if with_optimizer and any(isinstance(slot.optimizer, Shampoo) for slot in nest.slots):
-        raise ValueError("a tiny-cuda-nn snapshot cannot hold Shampoo's state; pass optimizer=False, or use save")
+    for slot in nest.slots if with_optimizer else ():
+        if isinstance(slot.optimizer, Shampoo | SOAP | Custom | QuasiNewton):
+            name = type(slot.optimizer).__name__
+            raise ValueError(f"a tiny-cuda-nn snapshot cannot hold {name}'s state; pass optimizer=False, or use save")
     return field
 
 

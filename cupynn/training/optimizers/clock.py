@@ -123,6 +123,18 @@ class Clock:
         """Of the counters, and of the state of optimizer `index`."""
         return gpu.address(self._counters), gpu.address(self._states) + index * _STATE_BYTES
 
+    def state_on_gpu(self, index: int) -> tuple[Memory, ...]:
+        """Where `inspect` leaves that optimizer's rate, count and `due`, and the step and the last spoiled one."""
+        state = self._states[index]
+        places = (
+            (state.view(np.float64), 0),
+            (state, 1),
+            (state, 3),
+            (self._counters, _STEP),
+            (self._counters, _SPOILED_STEP),
+        )
+        return tuple(memory[at, ...] for memory, at in places)
+
     def state(self, index: int) -> StepState:
         """On the CPU, the state of optimizer `index` in the step that `inspect` opened."""
         applied = int(self._counters[_STEP] - 1 - self._counters[_SKIPPED_BEFORE])

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from cupynn.runtime.device import Device, Memory
-from cupynn.training.optimizers.base import UPDATES, Descent, Optimizer
+from cupynn.training.optimizers.base import UPDATES, Optimizer
 from cupynn.training.optimizers.clock import Clock
 from cupynn.training.optimizers.schedules import CosineDecay, LearningRate, Schedule
 from cupynn.training.optimizers.spans import Group, Span, allocate_gradients
@@ -41,6 +41,7 @@ class Nest:
         self.rated = root.rated
         self.updates = [self._build(root, span) for span in spans]
         self.assigned_rate: LearningRate | None = None  # In place of the optimizer's own.
+        self.before_update: Callable[[], None] | None = None  # May change the gradients, once they are inspected.
 
     def _add_slot(self, optimizer: Any, schedules: list[Schedule], schedule: Schedule, begin: int, end: int) -> Slot:
         slot = Slot(optimizer, len(self.slots), begin, end)
@@ -58,6 +59,8 @@ class Nest:
     def step(self, loss: Memory, *, clear_loss: bool = False) -> None:
         """Records `loss` in the clock's page, and updates the parameters unless a gradient is not finite."""
         self.clock.inspect(self.buffers, loss, clear_loss=clear_loss)
+        if self.before_update:
+            self.before_update()
         for update in reversed(self.updates):  # What was inspected last is still in the cache.
             update.step()
 
@@ -110,7 +113,7 @@ class Nest:
 
 
 def _own_schedule(optimizer: Optimizer, schedule: Schedule) -> Schedule:
-    if isinstance(optimizer, Descent | Composite):
+    if hasattr(optimizer, "learning_rate"):
         return schedule.with_rate(optimizer.learning_rate)
     if isinstance(optimizer, ExponentialDecay):
         return schedule._replace(

@@ -24,6 +24,7 @@ class Group:
     begin: int
     end: int
     rows: int = 0  # Zero unless it is a whole matrix.
+    shape: tuple[int, ...] | None = None  # If it is a whole block. Surplus rows or padding may follow that.
 
 
 @dataclass(frozen=True)
@@ -64,8 +65,12 @@ class Span:
 
 
 def _clip(group: Group, begin: int, end: int) -> Group:
-    rows = group.rows if begin <= group.begin and group.end <= end else 0
-    return replace(group, begin=max(group.begin, begin) - begin, end=min(group.end, end) - begin, rows=rows)
+    is_whole = begin <= group.begin and group.end <= end
+    rows = group.rows if is_whole else 0
+    shape = group.shape if is_whole else None
+    return replace(
+        group, begin=max(group.begin, begin) - begin, end=min(group.end, end) - begin, rows=rows, shape=shape
+    )
 
 
 def field_groups(model: Model) -> tuple[Group, ...]:
@@ -75,9 +80,11 @@ def field_groups(model: Model) -> tuple[Group, ...]:
     groups, levels = [], tables(model)
     for (name, (begin, shape)), end in zip(named, ends, strict=False):
         if name in levels:
-            groups.append(Group("table", begin, end))
+            groups.append(Group("table", begin, end, shape=shape))
         else:
-            groups.append(Group("network", begin, end, rows=(end - begin) // shape[1] if len(shape) == 2 else 0))
+            groups.append(
+                Group("network", begin, end, rows=(end - begin) // shape[1] if len(shape) == 2 else 0, shape=shape)
+            )
     return tuple(groups)
 
 

@@ -82,6 +82,9 @@ class Update(ABC, Generic[Settings]):
         if self.consumes_gradient and (state.period == 1 if spoiled else state.due):
             self.span.gradient.fill(0)
 
+    def after_step(self) -> None:
+        """Work for the host, which no graph holds. It is called only if a subclass has it."""
+
     def sources(self) -> list[InferenceWeights]:
         """Together they cover the span."""
         nested = [source for update in self.nested for source in update.sources()]

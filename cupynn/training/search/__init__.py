@@ -1,0 +1,1 @@
+"""How the quasi-Newton optimizers work: their estimates of the curvature, and their line search."""

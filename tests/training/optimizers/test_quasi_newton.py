@@ -1,0 +1,175 @@
+"""BFGS and L-BFGS, against the textbook formulas and against minima that are known."""
+
+import warnings
+
+import numpy as np
+import pytest
+
+import cupynn as cn
+from cupynn.training.optimizers import BFGS, EMA, LBFGS
+from cupynn.training.search import curvature
+
+METHODS = [BFGS(), BFGS(self_scaled=False), LBFGS(history_size=5)]
+
+
+def rosenbrock(w):
+    return cn.sum((1 - w[:-1]) ** 2 + 100 * (w[1:] - w[:-1] ** 2) ** 2)
+
+
+def start(device="cpu"):
+    return cn.asarray([0.3, -0.2, 0.1], "float64", device)
+
+
+def quiet_fit(trainer, *arguments):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*no more progress")
+        return trainer.fit(*arguments, progress=False)
+
+
+def textbook(pairs, scale):
+    matrix = scale * np.eye(7)
+    for s, y in pairs:
+        turn = np.eye(7) - np.outer(s, y) / (s @ y)
+        matrix = turn @ matrix @ turn.T + np.outer(s, s) / (s @ y)
+    return matrix
+
+
+@pytest.mark.parametrize("kind", ["dense", "self-scaled", "limited"])
+def test_an_estimate_is_the_textbook_matrix(kind, monkeypatch):
+    monkeypatch.setattr(curvature, "_ELEMENTS_AT_ONCE", 21)
+    rng, pairs = np.random.default_rng(0), []
+    root = rng.normal(size=(7, 7))
+
+    def on_cpu(value):
+        return cn.asarray(value, device="cpu")
+
+    def keep(name, shape, dtype):
+        return on_cpu(np.zeros(shape, dtype))
+
+    is_limited = kind == "limited"
+    estimate = (
+        curvature.Limited(7, 3, np.dtype(float), keep) if is_limited else curvature.Dense(7, kind != "dense", keep)
+    )
+    matrix = np.eye(7)
+    for learns, is_first in [(1, 1), (1, 0), (0, 0), (0, 1), (1, 0), (1, 0), (1, 0), (1, 1), (1, 0)]:
+        s = rng.normal(size=7)
+        y = root @ root.T @ s + rng.uniform() * s
+        pair = curvature.Pair(*map(on_cpu, (s, y, s @ y, s @ np.linalg.solve(matrix, s))))
+        estimate.learn(pair, on_cpu(bool(learns)), on_cpu(bool(is_first)))
+        pairs = [*([] if is_first else pairs), (s, y)] if learns else pairs
+        matrix = np.array([estimate.times(on_cpu(row)).numpy() for row in np.eye(7)])
+        np.testing.assert_allclose(matrix @ pairs[-1][1], pairs[-1][0], atol=1e-10)
+        assert np.linalg.eigvalsh(matrix).min() > 0
+        if kind != "self-scaled":
+            s, y = pairs[-is_limited]
+            np.testing.assert_allclose(matrix, textbook(pairs[-3 * is_limited :], s @ y / (y @ y)), atol=1e-10)
+
+
+@pytest.mark.parametrize("scale", [1e-12, 1e9])
+@pytest.mark.parametrize("method", METHODS, ids=repr)
+def test_the_minimum_is_found_at_any_scale_and_then_the_user_is_told(method, scale):
+    w = start()
+    with pytest.warns(UserWarning, match="no more progress"):
+        losses = cn.Trainer(w, lambda w: scale * (1 + rosenbrock(w)), method).fit(70, progress=False)
+    assert (np.diff(losses) <= 0).all()
+    np.testing.assert_allclose(w.numpy(), 1, atol=1e-6)
+
+
+@pytest.mark.parametrize("method", METHODS[::2], ids=repr)
+def test_captured_steps_are_those_of_numpy_and_skip_a_bad_batch(gpu, method):
+    def run(device):
+        trainer = cn.Trainer(start(device), lambda w, scale: scale * rosenbrock(w), method)
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            return trainer.fit(9, lambda step: (np.nan if step == 4 else 1.0,), progress=False), trainer
+
+    (losses, trainer), (expected, _) = run(gpu), run("cpu")
+    np.testing.assert_allclose(losses, expected, rtol=1e-8)
+    assert trainer.skipped_steps == 1 and losses[-1] < losses[3]
+    assert next(iter(trainer._replayer.signatures.values())).recording.replays >= 7
+
+
+def test_a_trial_sees_the_steps_own_random_numbers_and_the_next_step_new_ones():
+    generator, seen = cn.random.Generator(3, "cpu"), []
+
+    def loss(w):
+        noise = generator.normal() + cn.random.default_generator("cpu").normal()
+        seen.append(float(noise))
+        return rosenbrock(w) + noise
+
+    cn.Trainer(start(), loss, BFGS()).fit(3, progress=False)
+    assert seen[::2] == seen[1::2] and len(set(seen)) == 3
+    with pytest.raises(ValueError, match="random numbers on the host"):
+        cn.Trainer(start(), lambda w: rosenbrock(w) + np.random.rand(), BFGS()).step()
+
+
+@pytest.mark.parametrize("method", METHODS[::2], ids=repr)
+def test_a_trial_outside_the_domain_is_shortened(method):
+    w = cn.asarray([0.01, 0.02], "float64", "cpu")
+    trainer = cn.Trainer(w, lambda w: cn.sum(1000 * w - cn.log(w)), method)
+    quiet_fit(trainer, 40)
+    np.testing.assert_allclose(w.numpy(), 1e-3, rtol=1e-6)
+    assert not trainer.skipped_steps
+
+
+def test_ctrl_c_in_a_trial_leaves_the_best_weights():
+    w = start()
+
+    def loss(traced):
+        if w.numpy()[0] != 0.3:
+            raise KeyboardInterrupt
+        return rosenbrock(traced)
+
+    with pytest.raises(KeyboardInterrupt):
+        cn.Trainer(w, loss, BFGS()).step()
+    assert w.tolist() == start().tolist()
+
+
+@pytest.mark.parametrize("method", [*METHODS[::2], cn.optimizers.SOAP(precondition_frequency=3)], ids=repr)
+def test_a_run_that_changed_its_optimizer_resumes_bit_for_bit(method, tmp_path):
+    x = np.linspace(0, 1, 9)[:, None]
+
+    def new_trainer(optimizer):
+        model = {
+            "field": cn.Field(1, 1, None, cn.MLP(4, 1, "Tanh"), "float64", device="cpu"),
+            "a": start().astype("float32"),
+        }
+        return cn.Trainer(model, lambda m: cn.mean((m["field"](x) * cn.sum(m["a"]) - np.sin(3 * x)) ** 2), optimizer)
+
+    first, second = new_trainer(cn.Adam(1e-2)), new_trainer(method)
+    first.fit(3, progress=False)
+    first.optimizer = method
+    first.fit(7, progress=False)
+    first.save(tmp_path / "run")
+    second.load(tmp_path / "run")
+    losses = first.fit(5, progress=False)
+    assert losses.tolist() == second.fit(5, progress=False).tolist() and second.steps == 15 and losses[-1] < losses[0]
+
+
+def test_16_bits_are_widened_or_refused_and_a_named_loss_works(gpu):
+    field, x = cn.Field(2, 1, None, cn.MLP(16, 1, "Tanh"), device=gpu), np.float32([[0.1, 0.9], [0.7, 0.2]])
+    trainer = cn.Trainer(field, "L2", widen=False)
+    with pytest.raises(ValueError, match="cannot work in 16 bits"):
+        trainer.optimizer = LBFGS(history_size=5)
+    assert isinstance(trainer.optimizer, cn.Adam) and field.precision == "float16"
+    trainer.widen = True
+    with pytest.warns(UserWarning, match="goes on in float32"):
+        trainer.optimizer = LBFGS(history_size=5)
+    losses = quiet_fit(trainer, 12, (x, x[:, :1]))
+    assert losses[-1] < 1e-2 * losses[0]
+    assert np.mean((field(x).numpy() - x[:, :1]) ** 2) == pytest.approx(
+        float(trainer.step(x, x[:, :1])), rel=1e-2, abs=1e-12
+    )
+
+
+@pytest.mark.parametrize(
+    ("size", "optimizer", "options", "message"),
+    [
+        (10**5, BFGS(), {}, "74.5 GiB for 100,000 parameters.*use LBFGS"),
+        (3, EMA(BFGS()), {}, "cannot be nested"),
+        (3, LBFGS(), {"clip_norm": 1}, "does not work with clip_norm"),
+    ],
+)
+def test_what_cannot_work_is_refused(size, optimizer, options, message):
+    with pytest.raises(ValueError, match=message):
+        cn.Trainer(cn.ones(size, device="cpu"), cn.sum, optimizer, **options)
