@@ -19,6 +19,7 @@ MAX_LEVELS = 8
 
 _HALF_SIDE = 0.375  # Of the cameras' distance. instant-ngp's converter puts them 4 away from a cube of ±1.5.
 _MARGIN = 1.04
+_MOST_OUTSIDE = 0.2  # Of the opaque pixels, that may look past the object's sphere without a warning.
 _LEAST_CONVERGENCE = math.radians(5)  # Axes that are more nearly parallel meet where the shaking of a hand puts them.
 _NO_VOLUME = "the cameras see no common volume"
 _CONVENTION = "A pose must be camera-to-world, with x to the right, y up, and the view along -z"
@@ -40,6 +41,7 @@ def frame_scene(scene: Scene) -> Framing:
     focus, views = _focus(frames), outlines(frames)
     if scene.sphere:
         _check_sphere(frames, scene.sphere.centre)
+        _check_outlines(views, *scene.sphere)
         return Framing(*scene.sphere, 1 if views else DEFAULT_LEVELS, _up(frames), bool(views))
     if focus is not None and _share_seeing(frames, focus) >= 0.5:
         centre, half_side = focus, _HALF_SIDE * float(distances(positions(frames), focus).mean())
@@ -64,6 +66,26 @@ def _check_sphere(frames: Sequence[Frame], centre: np.ndarray) -> None:
         raise ValueError(f"{_NO_VOLUME}: seen from the object's sphere, {_all(frames)} all stand at nearly one point")
     if _share_seeing(frames, centre) < 0.5:
         raise ValueError(f"{_NO_VOLUME}: most of {_all(frames)} do not see the middle of the object's sphere")
+
+
+def _check_outlines(views: list[Outline], centre: np.ndarray, radius: float) -> None:
+    """The object is within its sphere, so its opaque pixels look at that."""
+    missing = total = 0
+    for view in views:
+        pose, (rows, columns) = view.frame.pose, np.nonzero(view.opaque)
+        shares = (np.column_stack([columns, rows]) + 0.5) / view.opaque.shape[::-1]
+        x, y = ((shares - view.frame.centre) / view.frame.focal).T
+        rays = unit(np.column_stack([x, -y, -np.ones_like(x)]) @ pose[:, :3].T)
+        missing += int(np.sum(np.linalg.norm(np.cross(rays, centre - pose[:, 3]), axis=1) > radius))
+        total += len(rays)
+    if views and not total:
+        raise ValueError("the masks or the pictures are empty: white must mark the object, and transparency the rest")
+    if missing > _MOST_OUTSIDE * total:
+        Notices().warn(
+            "sphere",
+            f"{missing / total:.0%} of the object's pixels lie outside its sphere, and cannot be fitted. White must "
+            "mark the object in the masks, and scale_mat must take the unit sphere to one that holds it",
+        )
 
 
 def _all(frames: Sequence[Frame]) -> str:

@@ -26,7 +26,8 @@ def read_projections(path: Path) -> tuple[list[Frame], Sphere | None]:
     with naming(str(path)):
         data = read_bytes(path)
         with parsing("a NumPy .npz archive"), np.load(io.BytesIO(data)) as archive:
-            matrices = {key: archive[key] for key in archive if re.fullmatch(r"(world|scale)_mat_\d+", key)}
+            keys = filter(None, (re.fullmatch(r"(world|scale)_mat_(\d+)", key) for key in archive))
+            matrices = {f"{key[1]}_mat_{int(key[2])}": archive[key[0]] for key in keys}
         numbers = sorted(int(key.rpartition("_")[2]) for key in matrices if key.startswith("world"))
         if not numbers:
             raise ValueError("it has no cameras: expected the arrays world_mat_0, world_mat_1 and so on")
@@ -37,7 +38,8 @@ def _matrix(matrices: Mapping[str, np.ndarray], key: str) -> np.ndarray:
     matrix = matrices.get(key, np.empty(0))
     if matrix.shape not in ((4, 4), (3, 4)) or matrix.dtype.kind not in "fiu" or not np.isfinite(matrix).all():
         raise ValueError(f"{key} must be three or four rows of four finite numbers")
-    if len(matrix) == 4 and matrix[3, :3].any():
+    # A projection means the same at any scale.
+    if len(matrix) == 4 and (matrix[3, :3].any() or key.startswith("scale") and abs(matrix[3, 3] - 1) > 1e-6):
         raise ValueError(f"the last row of {key} must be 0, 0, 0, 1; is it transposed?")
     return matrix[:3].astype(np.float64)
 
@@ -94,15 +96,34 @@ def _paired(path: Path, frames: list[Frame], *folders: str) -> dict[str, str]:
     folder = next((each for each in sorted(path.parent.iterdir()) if each.name.lower() in folders), None)
     files = sorted(file for file in folder.glob("[!.]*") if file.suffix.lower() in SUFFIXES) if folder else []
     names, paths = [frame.name for frame in frames], [f"{file.parent.name}/{file.name}" for file in files]
-    digits = [re.findall(r"[0-9]+", file.stem) for file in files]
-    numbered = {f"{int(each[0]):03}": path for each, path in zip(digits, paths, strict=True) if len(each) == 1}
-    if len(numbered) == len(files) and numbered.keys() <= set(names):
-        return numbered
+    numbers, rename = _numbers(files), "name them 000, 001 and so on, after their cameras"
+    if len(set(numbers)) == len(files) and all(len(each) == 1 for each in numbers):
+        numbered = {f"{number:03}": path for (number,), path in zip(numbers, paths, strict=True)}
+        if numbered.keys() <= set(names):
+            if numbered and names[0] not in numbered:
+                raise ValueError(
+                    f"{folder}: it is unclear whether picture {names[0]} is missing, or the pictures are counted from "
+                    f"a later number than the cameras; add that picture, or {rename}"
+                )
+            return numbered
     if len(files) != len(frames):
         raise ValueError(f"{path}: it has {len(frames):,} cameras, but {folder} has {len(files):,} pictures")
-    if len(numbered) == len(files) and [numbered[key] for key in sorted(numbered, key=int)] != paths:
-        raise ValueError(f"{folder}: the order of its pictures is unclear; name them 000, 001 and so on")
+    if sorted(files, key=_natural) != files:
+        raise ValueError(f"{folder}: the order of its pictures is unclear; {rename}")
     return dict(zip(names, paths, strict=True))
+
+
+def _numbers(files: list[Path]) -> list[tuple[int, ...]]:
+    """Those in each name, without any that all the names share, such as the 24 of scan24_7.png."""
+    numbers = [tuple(map(int, re.findall(r"[0-9]+", file.stem))) for file in files]
+    if len(set(numbers)) < 2 or len(set(map(len, numbers))) > 1:
+        return numbers
+    return list(zip(*(column for column in zip(*numbers, strict=True) if len(set(column)) > 1), strict=True))
+
+
+def _natural(file: Path) -> str:
+    """Sorts 9 before 10."""
+    return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), file.name)
 
 
 def checked(frames: list[Frame]) -> list[Frame]:

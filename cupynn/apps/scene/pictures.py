@@ -26,6 +26,7 @@ Loaded = tuple[np.ndarray, np.ndarray | None]  # A picture and its mask.
 _ORIENTATION = 0x0112  # The EXIF tag. From 5 up, it swaps the width and the height.
 _PIXELS_IN_FLIGHT = 100_000_000
 _MAX_THREADS = 16
+_LARGEST_LABEL = 31  # A mask that is no brighter holds the numbers of objects, and not shades.
 
 
 def scaled_size(size: Size, downscale: float) -> Size:
@@ -146,14 +147,15 @@ def _marked(image: Image) -> np.ndarray:
 
 
 def _matte(path: Path, size: Size) -> np.ndarray:
-    """The share of each pixel that the object covers. Its mark is the brightest, which may be 1 as well as 255."""
+    """The share of each pixel that the object covers. The mask is a cut-out, a map of labels, or bright on dark."""
     with _opened(path) as image:
         if image.mode.startswith(("I", "F")):
             values = np.asarray(image)
         else:
-            grey, alpha = np.moveaxis(np.asarray(image.convert("RGBA").convert("LA")), -1, 0)
-            values = grey * (alpha > 127)
-    return _averaged(values > values.max() / 2, size, image.size)
+            red, green, blue, alpha = np.moveaxis(np.asarray(image.convert("RGBA")), -1, 0)
+            values = alpha if alpha.min() < 128 else np.maximum(np.maximum(red, green), blue)
+    are_labels = values.dtype.kind != "f" and values.max() <= _LARGEST_LABEL
+    return _averaged(values > (0 if are_labels else values.max() / 2), size, image.size)
 
 
 def _resized(pixels: np.ndarray, size: Size, extent: Pair) -> np.ndarray:

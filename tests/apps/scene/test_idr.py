@@ -29,7 +29,7 @@ def all_frames(folder):
     return {int(load(frame)[3, 3, 0]): frame for frame in scene.train + scene.test}
 
 
-@pytest.mark.parametrize("name", ["{:06}.png", "{}.png", "scan24_{:03}.PNG"])
+@pytest.mark.parametrize("name", ["{:06}.png", "{}.png", "scan24_{:03}.PNG", "scan24_{}_r5000.png"])
 @pytest.mark.parametrize("factor", [1, -2.5])
 def test_each_picture_gets_its_camera_whatever_the_matrices_scale(tmp_path, name, factor):
     scaled = {f"world_mat_{i}": factor * projection(frame)[:3] for i, frame in enumerate(FRAMES)}
@@ -48,6 +48,8 @@ def test_each_picture_gets_its_camera_whatever_the_matrices_scale(tmp_path, name
         Image.fromarray(np.uint8(3 + 250 * OBJECT)).convert("RGB"),
         Image.fromarray(np.uint16(65535 * OBJECT)),
         Image.fromarray(np.uint8(np.dstack([OBJECT | True, OBJECT]) * 255)),
+        Image.fromarray(np.uint8(np.dstack([np.indices(OBJECT.shape)[1] * 30, OBJECT * 255]))),
+        Image.fromarray(np.uint8(OBJECT * np.arange(8))),
         Image.fromarray(OBJECT).resize((16, 12), Image.NEAREST),
     ],
 )
@@ -70,6 +72,27 @@ def test_a_missing_picture_does_not_shift_the_others(tmp_path):
         np.testing.assert_allclose(all_frames(tmp_path)[3].pose, FRAMES[3].pose, atol=1e-9)
 
 
+def test_pictures_counted_from_one_are_not_shifted_when_one_is_missing(tmp_path):
+    folder = write(tmp_path) / "image"
+    for index in reversed(range(len(FRAMES))):
+        (folder / f"{index:03}.png").rename(folder / f"{index + 1:03}.png")
+    np.testing.assert_allclose(all_frames(tmp_path)[3].pose, FRAMES[3].pose, atol=1e-9)
+    (folder / "011.png").unlink()
+    with pytest.raises(ValueError, match="unclear whether picture 000 is missing"):
+        read_scene(tmp_path)
+
+
+def test_the_arrays_numbers_may_be_padded(tmp_path):
+    np.savez(tmp_path / "cameras.npz", **{f"world_mat_{i:03}": projection(frame) for i, frame in enumerate(FRAMES)})
+    np.testing.assert_allclose(read_cameras(tmp_path)[10].pose, FRAMES[10].pose, atol=1e-9)
+
+
+def test_inverted_masks_are_warned_of(tmp_path):
+    wide = [replace(each, focal=(0.8, 1)) for each in FRAMES]
+    with pytest.warns(UserWarning, match="lie outside its sphere"):
+        frame_scene(read_scene(write(tmp_path, mask=Image.fromarray(~OBJECT), frames=wide)))
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -78,6 +101,9 @@ def test_a_missing_picture_does_not_shift_the_others(tmp_path):
         ({"world_mat_3": np.full((4, 4), np.nan)}, "frame 3: .*finite"),
         ({"world_mat_3": np.array([[9, 1, 4, 0], [0, 9, 3, 0], [0, 0, 1, 4]])}, "frame 3: .*skewed"),
         ({"scale_mat_2": np.eye(4)}, "scale_mat_2 differs"),
+        ({"scale_mat_0": 2 * np.eye(4)}, "last row of scale_mat_0"),
+        ({"mask": Image.new("L", (8, 6))}, "the masks or the pictures are empty"),
+        ({"name": "a{0}_{0}.png"}, "the order of its pictures is unclear"),
         ({"size": (4, 3)}, "frame image/000.png: .*was it scaled"),
         ({"mask": Image.new("L", (6, 6))}, "the size of its mask"),
         (
