@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from cupynn.common import checks
-from cupynn.geometry.lattice import Lattice
+from cupynn.geometry.lattice import Lattice, as_lists
 from cupynn.geometry.marching import march
 from cupynn.geometry.sampling import Sampler
 
@@ -51,6 +51,6 @@ def extract_mesh(
         >>> len(vertices) - len(faces) // 2  # The Euler number of a sphere.
         2
     """
-    lattice, level = Lattice.checked(resolution, bounds), checks.real("level", level)
+    lattice, level = Lattice.checked(resolution, bounds), checks.real("level", as_lists(level))
     sampler = Sampler(field, lattice, output, device)
     return march(sampler, lattice, level, sampler.device)

@@ -31,7 +31,7 @@ class Lattice:
         sides = tuple(checks.integer(2, MOST_POINTS)("resolution", side) for side in _three("resolution", resolution))
         if bounds is None:
             return cls(sides)
-        corners = _as_lists(bounds)
+        corners = as_lists(bounds)
         if not isinstance(corners, list | tuple) or len(corners) != 2:
             raise checks.refusal("bounds", "a pair of the lowest corner and the highest", bounds)
         key = "each corner of bounds"
@@ -51,17 +51,17 @@ class Lattice:
         return axes
 
 
-def _as_lists(values: Any) -> Any:
+def as_lists(values: Any) -> Any:
     return values.tolist() if hasattr(values, "tolist") else values
 
 
 def _three(key: str, values: Any) -> Sequence[Any]:
-    values = _as_lists(values)
+    values = as_lists(values)
     if not isinstance(values, list | tuple):
         return [values] * 3
     if len(values) != 3:
         raise checks.refusal(key, "one number, or one for each of the three axes", values)
-    return [_as_lists(value) for value in values]
+    return [as_lists(value) for value in values]
 
 
 @cache

@@ -90,8 +90,9 @@ def _ways_to_call(field: Any, device: Any) -> tuple[Device, np.dtype, dict[str, 
     if not is_module:
         ways = {"a cupynn array": field, "a NumPy array": lambda x: field(x.numpy())}
     if torch is not None:
-        is_shared = ours.name.startswith("cuda") and torch.cuda.is_available()
-        ways["a tensor"] = _with_tensors(field, torch.device(ours.name if is_shared else "cpu"))
+        if ours.name.startswith("cuda") and torch.cuda.is_available():
+            ways["a tensor on the GPU"] = _with_tensors(field, torch.device(ours.name))
+        ways["a tensor on the CPU"] = _with_tensors(field, torch.device("cpu"))
     return ours, _FLOAT32, ways
 
 
@@ -111,14 +112,16 @@ def _with_tensors(function: Any, device: Any) -> Function:
 
 
 def _first_that_works(ways: dict[str, Function], make_points: Callable[[], Array]) -> tuple[Function, Any]:
-    """And its result. These errors are what a library raises for another's arrays."""
+    """And its result. Libraries raise errors of any type for another's arrays."""
     errors = {}
     for kind, function in ways.items():
+        points = make_points()
         try:
-            return function, function(make_points())
-        except (TypeError, AttributeError, BufferError) as error:
-            if len(ways) == 1:
-                raise
+            return function, function(points)
+        except Exception as error:
             errors[kind] = error
-    causes = "".join(f"\n  for {kind}: {type(error).__name__}: {error}" for kind, error in errors.items())
-    raise TypeError(f"the function failed for every kind of points:{causes}") from next(iter(errors.values()))
+    first, causes = next(iter(errors.values())), [f"{type(error).__name__}: {error}" for error in errors.values()]
+    if len(set(causes)) == 1:  # Then the kind of points is not the cause.
+        raise first
+    listing = "".join(f"\n  for {kind}: {cause}" for kind, cause in zip(errors, causes, strict=True))
+    raise TypeError(f"the function failed for every kind of points:{listing}") from first

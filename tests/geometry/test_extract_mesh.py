@@ -165,13 +165,24 @@ def test_every_kind_of_function():
             return (x - self.centre).norm(dim=1, keepdim=True) - 0.3
 
     def with_tensors(x):
-        return (x - 0.5).norm(dim=1) - 0.3
+        if not isinstance(x, torch.Tensor):
+            raise RuntimeError  # As the drop-in's modules and TorchScript do.
+        return (x.view(-1, 3) - 0.5).norm(dim=1) - 0.3
+
+    def on_the_cpu(x):
+        return torch.dist(x, x) + (x - torch.full((3,), 0.5)).norm(dim=1) - 0.3
 
     place = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     expected = cn.extract_mesh(ball, resolution=12, device="cpu")
-    functions = lambda x: cn.linalg.norm(x - 0.5, axis=1) - 0.3, only_numpy, with_tensors, Module().to(place)
+    functions = (
+        lambda x: cn.linalg.norm(x - 0.5, axis=1) - 0.3,
+        only_numpy,
+        with_tensors,
+        on_the_cpu,
+        Module().to(place),
+    )
     for function, where in [*[(function, None) for function in functions], (with_tensors, place)]:
-        vertices, faces = cn.extract_mesh(function, resolution=12, device=where)
+        vertices, faces = cn.extract_mesh(function, resolution=12, level=torch.zeros(()), device=where)
         assert np.array_equal(faces, expected[1]) and np.allclose(vertices, expected[0], atol=1e-6)
 
     arguments = 3, 1, None, cn.MLP(16, 1, bias=True, init="sphere"), "float32"
@@ -206,6 +217,7 @@ def test_too_many_vertices(device, monkeypatch):
         (lambda x: x[0], {}, ValueError, r"the shape \(5,\) or \(5, outputs\), got \(3,\)"),
         (lambda x: (x, x), {}, TypeError, "to return an array, got tuple"),
         (lambda x: x.absent, {}, TypeError, "for a NumPy array: AttributeError: .*absent"),
+        (lambda x: 1 / 0, {}, ZeroDivisionError, "division by zero"),
         (np.zeros((4, 4, 4)), {}, TypeError, "a field or a function of points, got ndarray"),
         (cn.Field(2, 1, None, cn.MLP(4, 1), device="cpu"), {}, ValueError, "a field of 3 inputs, got one of 2"),
     ],
