@@ -21,6 +21,7 @@ def rendering(
     rgb_sigma_fn: Shader | None = None,
     rgb_alpha_fn: Shader | None = None,
     render_bkgd: Tensor | None = None,
+    expected_depths: bool = True,
 ) -> tuple[Tensor, Tensor, Tensor, dict[str, Tensor]]:
     """Evaluates a radiance field at samples, and blends them.
 
@@ -29,6 +30,7 @@ def rendering(
         ray_indices, n_rays: For flat samples, each one's ray, and the number of rays.
         rgb_sigma_fn, rgb_alpha_fn: Give one. It takes the first three arguments to colours, and densities or alphas.
         render_bkgd: The colour behind the samples.
+        expected_depths: If false, the distances are weighted sums, and are not divided by the opacities.
 
     Returns:
         Colours, opacities, mean distances, and a dict with the samples' weights, trans, alphas, rgbs and any sigmas.
@@ -48,7 +50,8 @@ def rendering(
         weights, trans, alphas = scans.light_from_densities(t_starts, t_ends, x, rays)
         extras = {"alphas": alphas, "sigmas": x}
     colours, opacities, depths = scans.picture(t_starts, t_ends, weights, rgbs, rays, n_rays, render_bkgd)
-    depths = scans.mean_distances(depths, opacities, rgbs.dtype)
+    if expected_depths:
+        depths = scans.mean_distances(depths, opacities, rgbs.dtype)
     return colours, opacities, depths, {"weights": weights, "trans": trans, "rgbs": rgbs, **extras}
 
 

@@ -107,6 +107,12 @@ def test_rendering(place, from_density):
         return v03.rendering(t_starts[:, None], t_ends[:, None], rays, R, render_bkgd=background, **shade)
 
     values = uniform(N, 3, device=place), uniform(N, device=place, seed=1) / 9
+
+    def summed(rgbs, x):
+        shade = {key: lambda *_: (rgbs, x)}
+        return nerfacc.rendering(t_starts, t_ends, rays, R, render_bkgd=background, expected_depths=False, **shade)[:3]
+
+    assert_close(summed(*values), expected(*values), 1e-8)
     for function in new, old:
         assert_close(with_derivatives(function, *values), with_derivatives(expected, *values), 1e-8)
 

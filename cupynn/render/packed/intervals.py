@@ -128,7 +128,8 @@ def shared_edges(found: Intervals) -> tuple[Tensor, Tensor, Tensor, Tensor]:
 def _too_many(steps: Steps) -> ValueError:
     return ValueError(
         f"steps of {steps.least:g} are too short: a ray may take {MOST_STEPS:,} of them from its near plane, and all "
-        f"rays together may keep {TOO_MANY - 1:,}; give a far plane or a box, longer steps or fewer rays"
+        f"rays together may keep {TOO_MANY - 1:,}; give a far plane or a box, a later near plane, longer steps or "
+        "fewer rays, and no direction that is zero"
     )
 
 
