@@ -60,4 +60,5 @@ def _signed_distance(queries: np.ndarray, nearest: np.ndarray, winding: np.ndarr
     beside = sideways - 3 * radius - 0.3 * abs(height)
     column = np.where(beside > 0, np.hypot(np.maximum(through, 0), beside), through)
     column = np.where(height > 0, distance, np.maximum(column, distance - wall))
+    column = np.where((turns > 0.5) & behind, np.minimum(column, solid), column)  # Its root is in the bulk.
     return np.where(np.isinf(wall) | ((turns > 0.5) & (distance > doubt)), solid, column)

@@ -11,7 +11,7 @@ from cupynn.apps.sdf.geometry import Cloud, Mesh
 from cupynn.apps.sdf.sides.clouds import cloud_skin
 from cupynn.apps.sdf.sides.meshes import mesh_skin
 from cupynn.apps.sdf.sides.skin import Skin
-from cupynn.apps.sdf.winding import highest_near
+from cupynn.apps.sdf.winding import CELLS, highest_near
 
 SPAN = 0.8  # Of the unit cube, along the input's longest side.
 MESH_SAMPLES = 200_000
@@ -120,6 +120,10 @@ def _thickened(skin: Skin, transform: Transform, wanted: float | None) -> Shape:
     slender = np.isfinite(skin.thickness) & (sheets | (highest_near(skin.winding, skin.points) < 0.7))
     if skin.areas[slender].sum() < 5e-4 * skin.areas.sum():
         slender = sheets
+    elif not slender[np.isfinite(skin.thickness)].all():  # A wall is slender down to its root.
+        marked = np.zeros_like(skin.winding)
+        marked[tuple(np.rint(skin.points[slender].T * CELLS).astype(np.intp))] = 1
+        slender = np.isfinite(skin.thickness) & (highest_near(marked, skin.points, 4) > 0)
     grown = slender & ~sheets & (skin.thickness < least)
     share = skin.areas[grown].sum() / skin.areas.sum()
     if wanted is None and share > 5e-4:

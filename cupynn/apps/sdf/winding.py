@@ -51,8 +51,8 @@ def interpolate(volume: np.ndarray, points: np.ndarray) -> np.ndarray:
     return map_coordinates(volume, points.T * (len(volume) - 1), order=1, mode="nearest")
 
 
-def highest_near(winding: np.ndarray, points: np.ndarray) -> np.ndarray:
-    """The largest value within about two cells of each point."""
+def highest_near(winding: np.ndarray, points: np.ndarray, cells: int = 2) -> np.ndarray:
+    """The largest value within about so many cells of each point."""
     from scipy.ndimage import maximum_filter
 
-    return maximum_filter(winding, 5)[tuple(np.rint(np.clip(points.T, 0, 1) * CELLS).astype(np.intp))]
+    return maximum_filter(winding, 2 * cells + 1)[tuple(np.rint(np.clip(points.T, 0, 1) * CELLS).astype(np.intp))]

@@ -5,6 +5,7 @@ import io
 import json
 import struct
 import sys
+import zipfile
 
 import laspy
 import numpy as np
@@ -94,6 +95,15 @@ def test_strips(read):
 
 def test_3mf(read):
     assert measures(read("a.3mf", trimesh.Trimesh(BOX.vertices, BOX.faces).export(file_type="3mf"))) == (6, 22)
+    file = io.BytesIO()
+    objects = "".join(
+        f'<object id="{i}"><components>{2 * f"<component objectid={str(i + 1)!r}/>"}</components></object>'
+        for i in range(60)
+    )
+    with zipfile.ZipFile(file, "w") as archive:
+        archive.writestr("3D/3dmodel.model", f'<model>{objects}<build><item objectid="0"/></build></model>')
+    with pytest.raises(ValueError, match="parts, and the limit is 65,536"):
+        read("doubling.3mf", file.getvalue())
 
 
 def test_collada_may_lack_a_material_but_no_geometry(read):

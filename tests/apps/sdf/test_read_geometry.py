@@ -151,6 +151,7 @@ CLOUDS = {
     "points.obj": "".join("v {} {} {}\nvn {} {} {}\n".format(*row) for row in TABLE),
     "points.off": f"NOFF\n{len(TABLE)} 0 0\n{text()}",
     "ascii.ply": ply(kind="float"),
+    "unnamed values.ply": ply(np.hstack([TABLE, COLOURS])),
     "untidy.ply": untidy(ply()),
     "little.ply": ply(encoding="binary_little_endian"),
     "big.ply": ply(encoding="binary_big_endian", names=[*"xyz", "normal_x", "normal_y", "normal_z"]),

@@ -12,8 +12,9 @@ from cupynn.apps.sdf.read.gltf import read_gltf
 from cupynn.apps.sdf.read.lists import read_obj, read_off
 from cupynn.apps.sdf.read.ply import read_ply
 from cupynn.apps.sdf.read.scans import read_las, read_pcd
-from cupynn.apps.sdf.read.scenes import read_3mf, read_collada, read_stl
+from cupynn.apps.sdf.read.scenes import read_collada, read_stl
 from cupynn.apps.sdf.read.table import read_table
+from cupynn.apps.sdf.read.threemf import read_3mf
 from cupynn.common.files import PathLike
 
 

@@ -12,10 +12,9 @@ from urllib.parse import unquote, urlsplit
 from cupynn.apps.files import blaming, check_size, parsing, read_bytes
 from cupynn.apps.sdf.geometry import Cloud, Mesh
 from cupynn.apps.sdf.read.polygons import MOST_ITEMS
-from cupynn.apps.sdf.read.scenes import load_scene
+from cupynn.apps.sdf.read.scenes import MOST_DEPTH, load_scene
 from cupynn.common.text import decode
 
-MOST_DEPTH = 256  # Of nodes inside nodes.
 _ONE = {5120: 127, 5121: 255, 5122: 32767, 5123: 65535}  # What stands for 1 in each type of normalised integer.
 _TRIANGLE_FAN = 6
 

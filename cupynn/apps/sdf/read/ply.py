@@ -5,14 +5,16 @@ from __future__ import annotations
 import re
 import struct
 from array import array
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 
 import numpy as np
 
 from cupynn.apps.files import check_size, plain_text
 from cupynn.apps.sdf.geometry import Cloud, Mesh, spans
 from cupynn.apps.sdf.read.polygons import MOST_ITEMS, from_polygons, from_strips
-from cupynn.apps.sdf.read.text import is_number, pieces, statements, without_comments
+from cupynn.apps.sdf.read.text import statements
 
 _NAMES = "char uchar short ushort int uint float double int8 uint8 int16 uint16 int32 uint32 float32 float64"
 _TYPES = dict(zip(_NAMES.split(), 2 * "bBhHiIfd", strict=True)) | {"int64": "q", "uint64": "Q", "float16": "e"}
@@ -87,14 +89,32 @@ def _parts(data: bytes) -> tuple[list[_Element], memoryview]:
         check_size(element.count, MOST_ITEMS, f"rows of {element.name}")
     if binary:
         return elements, memoryview(data)[binary.end() :]
-    numbers = array("d")
-    for piece in pieces(text, end.end()):
-        words = without_comments(piece).split()
-        try:
-            numbers.frombytes(np.array(words, np.float64).tobytes())
-        except ValueError:
-            raise ValueError(f"expected a number, got {next(w for w in words if not is_number(w))[:40]!r}") from None
+    numbers, rows = array("d"), statements(text, end.end())
+    for element in elements:
+        _add_rows(numbers, element, rows)
+    if next(rows, None):
+        raise ValueError("the file holds more values than its header promises")
     return elements, memoryview(numbers).cast("B")
+
+
+def _add_rows(numbers: array[float], element: _Element, rows: Iterator[list[str]]) -> None:
+    """A row may end in values that the header does not name, and may leave out a last list that is empty."""
+    lists = [index for index, (_, _, counter) in enumerate(element.properties) if counter]
+    done, width = 0, len(element.properties)
+    for done, words in enumerate(islice(rows, max(element.count, 0)), 1):
+        try:
+            items = 0
+            for index in lists:
+                if index + items == len(words):
+                    words.append("0")
+                items += int(words[index + items])
+            if len(words) < width + items:
+                raise IndexError
+            numbers.extend(map(float, words[: width + items]))
+        except (IndexError, ValueError):
+            raise ValueError(f"{element.name} {done} is cut off or damaged: {' '.join(words)[:60]!r}") from None
+    if done < element.count:
+        raise _cut_off(element)
 
 
 def _read_element(element: _Element, body: memoryview, offset: int) -> tuple[dict[str, np.ndarray | _Lists], int]:

@@ -1,20 +1,21 @@
-"""Reads STL and 3MF with trimesh and COLLADA with pycollada, and puts a scene's parts in their places."""
+"""Reads STL with trimesh and COLLADA with pycollada, and puts a scene's parts in their places."""
 
 from __future__ import annotations
 
 import io
-import zipfile
+import re
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from cupynn.apps.files import MOST_BYTES, check_size, parsing, plain_text
+from cupynn.apps.files import check_size, parsing, plain_text
 from cupynn.apps.sdf.geometry import Cloud, Mesh
 from cupynn.apps.sdf.read.polygons import MOST_ITEMS, check_indices, from_polygons
 from cupynn.apps.sdf.read.text import statements
 from cupynn.common.text import decode
 
+MOST_DEPTH = 256  # Of nodes inside nodes.
 _STL_HEADER_BYTES, _STL_FACE_BYTES = 84, 50
 
 
@@ -39,13 +40,6 @@ def _plain_stl(data: bytes) -> bytes:
     if not "".join(last).startswith("endsolid"):
         raise ValueError("the file is cut off: it does not end with `endsolid`")
     return "\n".join([*lines, "endsolid\n"]).encode()
-
-
-def read_3mf(data: bytes) -> Mesh | Cloud:
-    with parsing("3MF"), zipfile.ZipFile(io.BytesIO(data)) as archive:
-        unpacked = sum(member.file_size for member in archive.infolist())
-    check_size(unpacked, MOST_BYTES, "bytes once unpacked")
-    return load_scene(data, "3mf")
 
 
 def load_scene(data: bytes, kind: str, **options: Any) -> Mesh | Cloud:
@@ -96,7 +90,8 @@ def _check_complete(document: Any, skins: int) -> None:
     lost = count("geometry") > len(document.geometries) or (count("instance_controller") and not skins)
     lost = lost or any(word in str(error).lower() for error in document.errors for word in ("geometry", "node"))
     if lost or count("ph"):
-        cause = "a polygon has a hole" if count("ph") else str([*document.errors, "a controller"][0])[:200]
+        causes = [error for error in document.errors if not re.search("effect|material", str(error), re.IGNORECASE)]
+        cause = "a polygon has a hole" if count("ph") else str([*causes, "a controller"][0])[:200]
         raise ValueError(f"some of its geometry cannot be read ({cause}); export it as triangles")
 
 

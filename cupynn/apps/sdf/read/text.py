@@ -16,14 +16,10 @@ def pieces(text: str, start: int = 0) -> Iterator[str]:
         start = end
 
 
-def without_comments(text: str) -> str:
-    return re.sub("#.*", "", text) if "#" in text else text
-
-
-def statements(text: str) -> Iterator[list[str]]:
+def statements(text: str, start: int = 0) -> Iterator[list[str]]:
     """The words of each line that has any, in lower case and without comments."""
-    for piece in pieces(text):
-        yield from filter(None, map(str.split, without_comments(piece).lower().splitlines()))
+    for piece in pieces(text, start):
+        yield from filter(None, map(str.split, re.sub("#.*", "", piece).lower().splitlines()))
 
 
 def is_number(word: str) -> bool:
