@@ -15,8 +15,7 @@ from cupynn.runtime.device import Device
 DISTANCE_WEIGHT, SLOPE_WEIGHT = 10.0, 0.1
 NEAR = 0.02  # The spread of the samples beside the surface.
 _CELLS_TO_A_WALL, _FINEST_MESH = 2, 512
-_SMOOTH_OMEGA, _SMOOTH_RATE = 3.0, 4e-3
-_ROUNDING = 0.003, 0.1  # Of a smooth fit's errors in distance and in the normal.
+_SMOOTH_OMEGA, _SMOOTH_RATE, _SMOOTH_SLOPE_WEIGHT = 4.0, 2e-3, 0.5
 
 
 @dataclass(frozen=True)
@@ -84,7 +83,7 @@ class SurfaceLoss:
         self._start = cn.asarray(np.concatenate([np.arange(count) for count in counts]) * stretch, np.float32, device)
         self._on_surface, self._anywhere = cn.asarray(kind == 0, device=device), cn.asarray(kind == 2, device=device)
         self._spread = cn.asarray(NEAR * (kind == 1), np.float32, device)
-        self._smooth = smooth
+        self._slope_weight = _SMOOTH_SLOPE_WEIGHT if smooth else SLOPE_WEIGHT
         self._guide, self._generator = Lattice(guide[..., None], device), cn.random.default_generator(device)
 
     def draw(self) -> tuple[cn.Array, cn.Array]:
@@ -103,12 +102,9 @@ class SurfaceLoss:
         # By now the points are in memory, so the look-up's kernel does not work them out again for each corner.
         distances = cn.where(self._on_surface, known, self._guide.at([points[:, axis, None] for axis in range(3)]))
         length = cn.linalg.norm(slope - normals, axis=1, keepdims=True)
-        error, normal_error = abs(value - distances), length
-        if self._smooth:  # Small errors are mostly a mesh's facets. Rounded off like this, they average out.
-            error, normal_error = cn.sqrt(error**2 + _ROUNDING[0] ** 2), cn.sqrt(length**2 + _ROUNDING[1] ** 2)
-        slope_error = cn.where(self._on_surface, normal_error, cn.square(length - 1))
+        slope_error = cn.where(self._on_surface, length, cn.square(length - 1))
         # The sum of two means, each over half of the rows.
-        return cn.sum((DISTANCE_WEIGHT * error + SLOPE_WEIGHT * slope_error) * (2 / len(points)))
+        return cn.sum((DISTANCE_WEIGHT * abs(value - distances) + self._slope_weight * slope_error) * (2 / len(points)))
 
 
 def _targets(shape: Shape) -> np.ndarray:
@@ -135,7 +131,7 @@ def _z_order(points: np.ndarray, bits: int = 8) -> np.ndarray:
 
 def _field(recipe: Recipe, device: Device) -> cn.Field:
     if recipe.smooth:  # A grid is linear within its cells, so all its curvature lies on their walls.
-        network = cn.MLP(2 * recipe.neurons, 3, cn.Sine(omega=_SMOOTH_OMEGA), bias=True, init="siren")
+        network = cn.MLP(64, 3, cn.Sine(omega=_SMOOTH_OMEGA), bias=True, init="siren")
         return cn.Field(3, 1, cn.Identity(scale=2.0, offset=-1.0), network, precision="float32", device=device)
     encoding = cn.HashGrid(
         n_levels=recipe.levels,

@@ -147,6 +147,7 @@ CLOUDS = {
     + "".join(
         f"{note},{line}\n" for note, line in zip(["", '"a, b"', "c d"] * 14, text(delimiter=",").split(), strict=True)
     ),
+    "total.csv": text(INDEXED, ",", "id,x,y,z,nx,ny,nz") + "Total,210,210,210,0,0,0\n",
     "pandas.csv": text(INDEXED, ",", ",0,1,2,3,4,5"),
     "points.obj": "".join("v {} {} {}\nvn {} {} {}\n".format(*row) for row in TABLE),
     "points.off": f"NOFF\n{len(TABLE)} 0 0\n{text()}",
@@ -219,6 +220,7 @@ REFUSED = {
     "cut.xyz": (text().rsplit(" ", 2)[0], f"line {len(TABLE)} has"),
     "word.xyz": (text() + "1 2 3 4 five 6\n", f"line {len(TABLE) + 1}: expected a number, got 'five'"),
     "first.csv": ("n/a,2,3,0,0,1\n" + text(delimiter=","), "line 1: expected a number, got 'n/a'"),
+    "first of three.csv": ("x,y,z\nn/a,2,3\n" + text(TABLE[:, :3], ","), "line 2: expected a number, got 'n/a'"),
     "sheet.csv": (text(delimiter=",") + "#DIV/0!,2,3,0,0,1\n", "expected a number, got '#DIV/0!'"),
     "points.obj": (TRIANGLE, "at least 32 different points, got 3"),
     "index.obj": (TRIANGLE + "f 1 2 9\n", "not among the file's 3"),

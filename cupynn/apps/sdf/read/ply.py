@@ -49,8 +49,9 @@ def read_ply(data: bytes) -> Mesh | Cloud:
         raise ValueError("the file has no points: expected vertices with the properties x, y and z")
     for name, build in (("face", from_polygons), ("tristrips", from_strips)):
         if found.get(name):
-            lists = [value for key, value in found[name].items() if key.startswith("vertex_ind")]
-            if not lists or not isinstance(lists[0], tuple):
+            every = {key: value for key, value in found[name].items() if isinstance(value, tuple)}
+            lists = [value for key, value in every.items() if key.startswith("vertex_ind") or len(every) == 1]
+            if not lists:
                 raise ValueError(f"its element {name!r} has no list named vertex_indices")
             return build(points, lists[0][0], _whole(lists[0][1]))
     return Cloud(points, vectors("nx", "ny", "nz"))

@@ -19,6 +19,7 @@ from cupynn.apps.sdf.read.text import is_number, pieces
 
 MOST_COLUMNS = 4096
 _LONGEST_LINE = 2**17
+_SUMMARY = re.compile(r"(grand |sub)?(totals?|sum|mean|average):?", re.IGNORECASE)  # Labels a row that is no point.
 _SAMPLES = 1000  # Rows from which the dialect is told.
 
 
@@ -52,6 +53,7 @@ def read_table(data: bytes) -> Cloud:
     start = sum(len(line) + 1 for line in head[:first])
     rows = _sample(text, start)
     dialect = sniff(rows)
+    _check_above(head[:first], dialect, rows[0])
     header, has_gaps = _header(head[:first], dialect, rows[0])
     cells = [[cell for cell in dialect.cells(row) if cell or has_gaps] for row in rows]
     width = len(header) if has_gaps else len(cells[0])
@@ -87,6 +89,14 @@ def _sample(text: str, start: int) -> list[str]:
     starts = {text.find("\n", at) + 1 for at in np.linspace(start, len(text), _SAMPLES, dtype=int).tolist()}
     lines = (text[at : text.find("\n", at) + 1 or None].rstrip("\n") for at in [start, *sorted(starts - {0})])
     return [COMMENT.sub("", line) for line in lines if _is_row(line)]
+
+
+def _check_above(preamble: list[str], dialect: Dialect, row: str) -> None:
+    """A first row of three cells, of which one is bad, must not pass for a title."""
+    cells = dialect.cells(COMMENT.sub("", preamble[-1])) if preamble else []
+    bad = [cell for cell in cells if not is_number(dialect.plain(cell))]
+    if len(cells) == len(dialect.cells(row)) == 3 and len(bad) == 1:
+        raise ValueError(f"line {len(preamble)}: expected a number, got {bad[0][:40]!r}")
 
 
 def _header(preamble: list[str], dialect: Dialect, row: str) -> tuple[list[str], bool]:
@@ -146,7 +156,7 @@ def _parse_piece(piece: str, first: int, layout: _Layout) -> np.ndarray:
     values = array("d")
     for number, line in enumerate(piece.split("\n"), first):
         cells = layout.cells(line)
-        if not cells or line.strip() in layout.preamble:
+        if not cells or line.strip() in layout.preamble or _SUMMARY.fullmatch(cells[0]):
             continue
         if len(cells) != layout.width:
             if len(cells) == 1 and cells[0].isdigit() and any(map(str.isdigit, layout.preamble)):
