@@ -12,7 +12,7 @@ from cupynn.apps.sdf.winding import BLUR
 
 FAR = 0.015 * SPAN
 MOST_FAR = 0.05  # Of either surface.
-_SAMPLES = 2**15
+_SAMPLES = 2**14
 _SPECK = 0.02  # The largest share of the area that one can have. A larger piece stays, for the comparison to report.
 
 

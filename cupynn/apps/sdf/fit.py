@@ -159,8 +159,9 @@ def _surface(field: cn.Field, shape: Shape) -> tuple[np.ndarray, Mesh, dict[str,
         return field(points.astype(np.float32)).numpy()[:, 0]
 
     recipe = GPU_RECIPE if isinstance(field.device, Gpu) else CPU_RECIPE
-    volume = sample(field, recipe.mesh_side)
-    for _ in range(doublings(shape, recipe)):
+    spared = 0 if isinstance(field.device, Gpu) else 1  # The CPU takes too long over the points far from the surface.
+    volume = sample(field, (recipe.mesh_side >> spared) + spared)
+    for _ in range(spared + doublings(shape, recipe)):
         volume = refined(volume, distance, band=2.5)
     # The solid around a room reaches the cube's walls, which are no part of its surface.
     mesh = extract(-volume if shape.is_hollow else volume, field.device)

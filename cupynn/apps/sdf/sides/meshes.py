@@ -70,9 +70,10 @@ def mesh_skin(mesh: Mesh, count: int, rng: np.random.Generator, *, keep_sides: b
 def _faces_inward(lines: Crossings) -> bool:
     """A back that has a front in the same place does not count: that face is double-sided."""
     front_seen, back_seen = lines.seen()
-    fronts = 2 * lines.stop[front_seen] + lines.entering[front_seen]
-    backs = 2 * lines.stop[back_seen] + ~lines.entering[back_seen]
-    return len(np.setdiff1d(backs, fronts)) > _INWARD * 2 * int(lines.line[-1] + 1)
+    backs = np.zeros(2 * len(lines.stop), bool)  # For each stop, as seen from either end of its line.
+    backs[(2 * lines.stop + ~lines.entering)[back_seen]] = True
+    backs[(2 * lines.stop + lines.entering)[front_seen]] = False
+    return int(backs.sum()) > _INWARD * 2 * int(lines.line[-1] + 1)
 
 
 def _first_at_stop(lines: Crossings, chosen: np.ndarray, sides: np.ndarray | int) -> np.ndarray:
