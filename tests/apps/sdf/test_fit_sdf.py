@@ -4,6 +4,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import trimesh
+from click.testing import CliRunner
 from PIL import Image
 
 import cupynn as cn
@@ -13,6 +14,7 @@ from cupynn.apps.sdf import fit
 from cupynn.apps.sdf.geometry import Cloud, gear
 from cupynn.apps.sdf.shape import normalise
 from cupynn.apps.sdf.training import NEAR, SurfaceLoss
+from cupynn.cli import main
 from cupynn.runtime.device import CPU
 from tests.older import require
 
@@ -49,6 +51,25 @@ def test_a_small_ring_far_from_the_origin(tmp_path, small_recipes):
     assert in_the_hole * transform["scale"] == pytest.approx(0.55 * size, rel=0.3)
     assert np.asarray(Image.open(out / "preview.png"))[100:500, 100:500, 2].min() < 150  # The clay.
     assert len(list(out.iterdir())) == 5
+
+
+def test_a_full_run_that_misses_its_input_fails_and_keeps_its_files(tmp_path, small_recipes, monkeypatch):
+    monkeypatch.setattr(fit, "CPU_RECIPE", replace(fit.CPU_RECIPE, steps=2, batch_size=64))
+    monkeypatch.setattr(fit, "write_preview", lambda path, *_: path.touch())
+    (tmp_path / "room.stl").write_bytes(trimesh.Trimesh(RING.vertices, RING.faces[:, ::-1]).export(file_type="stl"))
+
+    def run(*options):
+        command = ["fit", "sdf", tmp_path / "room.stl", "--out", tmp_path / "out", "--device", "cpu", "-q", *options]
+        return CliRunner().invoke(main, list(map(str, command)))
+
+    short = run("--steps", 1, "--smooth")
+    assert short.exit_code == 0 and "--keep-sides" in short.output and "does not match the input" in short.output
+    changed = run("--resume", "--keep-sides")
+    assert changed.exit_code == 1 and "began with another --keep-sides" in changed.output
+    assert run("--resume", "--steps", 2).exit_code == 3 and len(list((tmp_path / "out").iterdir())) == 5
+    report = json.loads((tmp_path / "out" / "report.json").read_text())
+    assert report["turned"] and report["input_missed"] > 0.5 and not report["matches_input"]
+    assert not any("level" in name for name in cn.load(tmp_path / "out" / "field.safetensors").views())
 
 
 def test_the_loss_is_the_documented_one():

@@ -24,6 +24,8 @@ BOXES = {
     "loose panels": joined(*PANELS[::2], *map(turned, PANELS[1::2])),
     "loose panels around a wall": joined(*PANELS, WALL),
     "touching": joined(box(high=(1.5, 2, 1)), turned(box(low=(1.5, 0, 0)))),
+    "six cubes": joined(*(box(corner, np.add(corner, 1)) for corner in np.ndindex(3, 2, 1))),
+    "mirrored halves with a hole": joined((box(high=(1.5, 2, 1))[0], SIDES[:-1]), turned(box(low=(1.5, 0, 0)))),
     "sharing one wall": joined(box(high=(1, 2, 1)), (box(low=(1, 0, 0))[0], SIDES[:-1])),
     "overlapping": joined(box(high=(2, 2, 1)), box(low=(1, 0, 0)), box((0.5, 0.5, 0.2), (2.5, 1, 0.8))),
     "double-sided with a hole": joined((CORNERS, SIDES[:-1]), turned((CORNERS, SIDES[:-1]))),
@@ -95,6 +97,21 @@ def test_scans_are_not_closed():
     cap = normalise(Cloud(np.array(BALL.vertices[BALL.vertices[:, 2] > 0.1])))
     assert cap.skin.seen_only and dot(cap.normals, cap.transform.to_input(cap.points)).min() > 0.95
     assert guide_at(cap, [[0, 0, 0.5]]) > 0.3
+
+
+def test_the_seen_part_of_a_slab_is_its_front():
+    shape = normalise(Cloud(np.pad(np.indices((60, 40)).reshape(2, -1).T / 20, [(0, 0), (0, 1)])))
+    slab = trimesh.creation.box((2.95, 1.95, 0.075)).subdivide_to_size(0.08)
+    vertices = slab.vertices + [1.475, 0.975, -0.0375 * shape.normals[0, 2]]
+    seen = check.seen_part(Mesh(shape.transform.to_unit(vertices), np.array(slab.faces)), shape)
+    assert abs(shape.transform.to_input(seen.vertices)[:, 2]).max() < 0.02
+    assert abs(seen.area_vectors().sum(axis=0)[2]) * shape.transform.scale**2 == pytest.approx(2.95 * 1.95, rel=0.02)
+
+
+def test_the_normals_of_balls_that_cross_are_left_alone():
+    points = np.vstack([BALL.vertices, BALL.vertices + [1, 0, 0]])
+    shape = normalise(Cloud(points, np.tile(BALL.vertices, (2, 1))))
+    np.testing.assert_allclose(guide_at(shape, [[0.5, 0, 0.3], [-0.5, 0, 0]]), [-0.57, -0.5], atol=0.07)
 
 
 def test_distant_points_and_placeholder_normals_are_dropped_with_a_word():

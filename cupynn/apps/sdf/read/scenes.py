@@ -66,7 +66,7 @@ def read_collada(data: bytes) -> Mesh:
 
     meshes = []
     with parsing("COLLADA"):
-        document = collada.Collada(io.BytesIO(data), ignore=[collada.DaeError])
+        document = collada.Collada(io.BytesIO(data), ignore=[collada.DaeError, *collada.DaeError.__subclasses__()])
         scene = document.scene or next(iter(document.scenes), None)
         shapes = [*scene.objects("geometry")] if scene else []
         skins = [*scene.objects("controller")] if scene else []

@@ -10,7 +10,7 @@ import numpy as np
 from cupynn.apps.sdf.geometry import Cloud, dot
 from cupynn.apps.sdf.sides.normals import agree, estimate, stand_on_surface, voxels
 from cupynn.apps.sdf.sides.skin import Skin, one_sidedness, skin, wall_gaps
-from cupynn.apps.sdf.winding import interpolate, winding_numbers
+from cupynn.apps.sdf.winding import BLUR, interpolate, winding_numbers
 
 VOXELS = 512  # Along each axis: two to a cell of the finest grid.
 FEWEST_POINTS = 32
@@ -25,19 +25,20 @@ def cloud_skin(cloud: Cloud, rng: np.random.Generator, *, keep_sides: bool, keep
     if keep_sides and not given:
         raise ValueError("the points have no normals, so they have no sides to keep")
     points, normals, areas, group = _measured(points, normals, given)
-    guessed = group is not None
     if group is not None and not keep_sides:
         normals = _outward(points, normals, areas, group)
     inward = bool(areas @ dot(points - np.average(points, axis=0, weights=areas), normals) < 0)
     one_sided = one_sidedness(normals, areas) > _ONE_SIDED
-    if not keep_open and not one_sided:
+    is_room = not one_sided and group is not None and not keep_sides
+    if not one_sided and (is_room or not keep_open):
         found = _solid(points, -normals if inward and not keep_sides else normals, areas, int(inward and keep_sides))
         # A scanner sees nothing inside a solid. Outward normals vouch for one, though, if it is not all gaps.
-        vouched = not guessed and not inward
-        unbacked = 1 - np.count_nonzero(found.thickness) / len(points)
-        if found.lid_share < (0.6 if vouched else 0.4) and (vouched or unbacked < 0.04):
+        is_backed = np.count_nonzero(found.thickness) > 0.96 * len(points)
+        is_solid = found.lid_share < 0.6 if group is None and not inward else is_backed and found.lid_share < 0.1
+        if is_solid and not keep_open:
             return replace(found, turned=inward and not keep_sides)
-    if group is not None and not one_sided and not keep_sides:
+        is_room &= not is_backed
+    if is_room and group is not None:
         normals = _facing(points, normals, group, np.median(cloud.points[:: 1 + len(cloud.points) // 2**16], axis=0))
     everywhere = np.ones(len(points), bool)
     found = skin(points, normals, areas, buried=points[:0], sheets=everywhere, doubtful=~everywhere, beyond=0)
@@ -80,9 +81,20 @@ def _measured(
     heights = dot(points[lonely, None] - points[neighbour[lonely]], normals[neighbour[lonely]])
     keep = np.ones(len(points), bool)
     keep[lonely] = np.mean(abs(heights) / distance[lonely], axis=1) < 0.25
-    normals, group = agree(points, normals * keep[:, None], neighbour, given=given) or (normals, None)
-    areas = np.pi * distance[keep, -1] ** 2 / _NEIGHBOURS
-    return points[keep], normals[keep], areas, None if group is None else group[keep]
+    for _ in range(3):  # By chance, one may seem to lie on the planes of other strays.
+        keep[lonely] &= keep[neighbour[lonely]].mean(axis=1) > 0.6
+    agreed = agree(points, normals * keep[:, None], neighbour, given=given)
+    points, normals, areas = points[keep], normals[keep], np.pi * distance[keep, -1] ** 2 / _NEIGHBOURS
+    if not agreed or (given and _enclose_solids(points, normals, areas)):
+        return points, normals, areas, None
+    return points, agreed[0][keep], areas, agreed[1][keep]
+
+
+def _enclose_solids(points: np.ndarray, normals: np.ndarray, areas: np.ndarray) -> bool:
+    """Neighbours also disagree where parts cross or touch. Then the winding number still has one sign."""
+    winding = winding_numbers(points, areas[:, None] * normals)
+    winding *= np.sign(winding.sum())
+    return bool(winding.max() > 0.8 and np.sum(winding < -0.25) < 1e-3 * np.sum(winding > 0.5))
 
 
 def _outward(points: np.ndarray, normals: np.ndarray, areas: np.ndarray, group: np.ndarray) -> np.ndarray:
@@ -114,9 +126,10 @@ def _solid(points: np.ndarray, normals: np.ndarray, areas: np.ndarray, beyond: i
     # The lower quartile is at most 1/2, unless the surface is there several times over or noise has swollen the areas.
     excess = max(1.0, 2 * float(np.quantile(on_surface, 0.25)))
     on_surface = beyond + on_surface / excess
-    keep = on_surface < _BURIED
-    if (between := np.flatnonzero(keep & (on_surface > 0.8))).size:  # Two parts that touch, or the sides of a slit.
-        keep[between] = abs(wall_gaps(points[between], normals[between])) > 1 / VOXELS
+    in_front = beyond + interpolate(winding, points + BLUR * normals) / excess
+    keep = (on_surface < _BURIED) & ((on_surface < 1.05) | (in_front < 0.8))
+    if (between := np.flatnonzero(keep & (on_surface > 0.55))).size:  # Two parts that touch, or the sides of a slit.
+        keep[between] = abs(wall_gaps(points[between], normals[between])) > 0.5 / VOXELS
     everywhere = np.ones(keep.sum(), bool)
     return skin(
         points[keep],

@@ -32,14 +32,14 @@ class Crossings:
     area: float  # That each one stands for.
 
     def counts(self, sides: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The winding number before and after each crossing, and whether its line leaves all that it enters.
+        """The winding number before and after each crossing, and at its line's end, where a hole can leave some.
 
         A side is 1 for a face as it is, -1 for one turned over, and 0 for one that is left out.
         """
         steps = np.where(self.entering, sides, -sides)
         by_stop, by_line = np.bincount(self.stop, steps), np.bincount(self.line, steps)
         after = np.cumsum(by_stop)[self.stop] - (np.cumsum(by_line) - by_line)[self.line]
-        return after - by_stop[self.stop], after, by_line[self.line] == 0
+        return after - by_stop[self.stop], after, by_line[self.line]
 
     def seen(self) -> tuple[np.ndarray, np.ndarray]:
         """Whether nothing hides the front of each crossing along its line, and likewise its back."""

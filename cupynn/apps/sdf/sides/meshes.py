@@ -48,9 +48,10 @@ def mesh_skin(mesh: Mesh, count: int, rng: np.random.Generator, *, keep_sides: b
     buried = front > 0
     if loose.any():
         # A line that passes through a hole miscounts, and the blurred number cannot see into a narrow slit.
-        before, after, balanced = lines.counts(sides * loose)
-        counted, blurred = np.where(forward, before, after), interpolate(winding, lines.points + BLUR * normals)
-        buried = np.where(balanced, (front + counted > 0) & (front + blurred > 0.25), front + blurred > 0.6)
+        before, after, left_over = lines.counts(sides * loose)
+        counted = front + np.where(forward, before, after - left_over)  # From the end of the line that the front faces.
+        blurred = front + interpolate(winding, lines.points + BLUR * normals)
+        buried = ((counted > 0) & (blurred > 0.25)) | ((left_over != 0) & (blurred > 0.6))
     buried |= sides == 0
     kept = rng.permutation(np.flatnonzero(_first_at_stop(lines, lines.steep & ~buried, 0)))
     if not len(kept):

@@ -11,8 +11,8 @@ from cupynn.apps.sdf.sides.signs import agreeing
 
 _WELD_BITS = 21  # Three coordinates fill one 64-bit key.
 _FOLDED = -0.995  # The cosine between a face and its own back, or less.
-_MOST_AT_AN_EDGE = 8
-_DISAGREEMENT = 0.6  # How much flatter two faces must be to count as neighbours although one is turned over.
+_MOST_AT_AN_EDGE = 16
+_SHARPEST = 150  # Degrees.
 
 
 @dataclass(frozen=True)
@@ -26,13 +26,13 @@ class Parts:
 
 def split(mesh: Mesh) -> Parts:
     """`mesh` lies in the unit cube. Each part keeps the side that most of its area had."""
-    mesh = _welded(mesh)
+    mesh, unwelded = _welded(mesh)
     vectors = mesh.area_vectors()
     if not vectors.any():
         raise ValueError("the input has no surface: none of its faces has any area")
     start, end = mesh.faces.ravel(), np.roll(mesh.faces, -1, axis=1).ravel()
     rising, edges = start < end, np.minimum(start, end) * len(mesh.vertices) + np.maximum(start, end)
-    one, other = _neighbours(edges, rising, unit(vectors).astype(np.float32))
+    one, other = _neighbours(mesh, unwelded, edges, rising, unit(vectors).astype(np.float32))
     turn, part = agreeing(one // 3, other // 3, rising[one] == rising[other], np.sqrt(dot(vectors, vectors)))
     vectors[turn] *= -1
 
@@ -46,15 +46,18 @@ def split(mesh: Mesh) -> Parts:
     return Parts(mesh, vectors, part, np.bincount(rims, minlength=len(volumes)) == 0, volumes)
 
 
-def _welded(mesh: Mesh) -> Mesh:
-    """Merges vertices that coincide, and drops the faces that this collapses."""
+def _welded(mesh: Mesh) -> tuple[Mesh, np.ndarray]:
+    """Merges vertices that coincide, and drops the faces that this collapses. Also gives the rest as they were."""
     keys = np.rint(mesh.vertices * 2**_WELD_BITS).astype(np.int64) @ (1 << _WELD_BITS * np.arange(3))
     _, first, merged = np.unique(keys, return_index=True, return_inverse=True)
     faces = merged[mesh.faces]
-    return Mesh(mesh.vertices[first], faces[(faces != np.roll(faces, 1, axis=1)).all(axis=1)])
+    whole = (faces != np.roll(faces, 1, axis=1)).all(axis=1)
+    return Mesh(mesh.vertices[first], faces[whole]), mesh.faces[whole]
 
 
-def _neighbours(edges: np.ndarray, rising: np.ndarray, normals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _neighbours(
+    mesh: Mesh, unwelded: np.ndarray, edges: np.ndarray, rising: np.ndarray, normals: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     """The pairs of half-edges at which one face continues another. Half-edge h belongs to face h // 3."""
     order = np.argsort(edges)
     bounds = np.flatnonzero(np.diff(edges[order], prepend=-1, append=-1))
@@ -63,17 +66,22 @@ def _neighbours(edges: np.ndarray, rising: np.ndarray, normals: np.ndarray) -> t
     folded = (dot(normals[one // 3], normals[other // 3]) < _FOLDED) & (rising[one] != rising[other])
     pairs = [(one[~folded], other[~folded])]
 
-    # Where more faces meet, the flattest pair goes first. That keeps fronts apart from backs, and skins from walls.
+    # Where more faces meet, each goes with the next one behind it. That parts solids that touch, and fronts from backs.
     crowded = (sizes > 2) & (sizes <= _MOST_AT_AN_EDGE)
     starts, sizes = starts[crowded], sizes[crowded]
     edge, place = spans(sizes**2)
     one, other = (order[starts[edge] + index] for index in np.divmod(place, sizes[edge]))
-    possible = one < other
-    edge, one, other = edge[possible], one[possible], other[possible]
+    edge, one, other = edge[one < other], one[one < other], other[one < other]
+    face, corner = np.divmod(one, 3)
+    way = unit(mesh.vertices[mesh.faces[face, (corner + 1) % 3]] - mesh.vertices[mesh.faces[face, corner]])
     disagree = rising[one] == rising[other]
-    flatness = np.where(disagree, -1, 1) * dot(normals[one // 3], normals[other // 3])
-    left, taken = np.lexsort((_DISAGREEMENT * disagree - flatness, edge)), np.zeros(len(edges), bool)
-    left = left[flatness[left] >= _FOLDED]
+    mine, theirs = normals[face], np.where(disagree[:, None], -normals[other // 3], normals[other // 3])
+    bend = np.rint(np.degrees(np.arctan2(dot(np.cross(mine, theirs), way), dot(mine, theirs))) / 10) * 10
+    is_last = abs(bend) > _SHARPEST  # It is most likely the face's own back, which may be split another way.
+    # Of faces in one place, the likeliest to be of the same part shares vertices in the file, or else is nearest in it.
+    apart = ~(unwelded[other // 3] == unwelded[face, corner, None]).any(axis=1)
+    left = np.lexsort((abs(face - other // 3), apart, np.where(disagree, abs(bend), -bend), disagree, is_last, edge))
+    left, taken = left[~(is_last & disagree)[left]], np.zeros(len(edges), bool)
     while len(left):
         best = left[np.diff(edge[left], prepend=-1) != 0]
         pairs.append((one[best], other[best]))

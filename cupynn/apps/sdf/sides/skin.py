@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from cupynn.apps.sdf.geometry import dot
+from cupynn.apps.sdf.sides.lines import TOUCHING
 from cupynn.apps.sdf.winding import BLUR, CELLS, highest_near, winding_numbers
 
 _THICK = 0.03  # Thicker walls are not measured.
@@ -58,7 +59,7 @@ def skin(
         return beyond + winding_numbers(points[chosen], areas[chosen, None] * normals[chosen])
 
     gaps = np.full(len(points), np.inf) if sheets.all() else wall_gaps(points, normals)
-    thickness = np.where(gaps > 0, gaps, np.inf)
+    thickness = np.where(gaps > TOUCHING, gaps, np.inf)
     winding = solid(~sheets) if winding is None or sheets.any() else winding
     if doubtful.any():
         # The number is near 0 in front of a solid and 1 behind it. Around a sheet it goes from -1/2 to 1/2.
