@@ -51,7 +51,8 @@ def mesh_skin(mesh: Mesh, count: int, rng: np.random.Generator, *, keep_sides: b
         before, after, left_over = lines.counts(sides * loose)
         counted = front + np.where(forward, before, after - left_over)  # From the end of the line that the front faces.
         blurred = front + interpolate(winding, lines.points + BLUR * normals)
-        buried = ((counted > 0) & (blurred > 0.25)) | ((left_over != 0) & (blurred > 0.6))
+        is_sure = (left_over == 0) | (closed & (not beyond))  # A closed part may itself be the lid of an open one.
+        buried = (is_sure & (counted > 0) & (blurred > 0.25)) | ((left_over != 0) & (blurred > 0.6))
     buried |= sides == 0
     kept = rng.permutation(np.flatnonzero(_first_at_stop(lines, lines.steep & ~buried, 0)))
     if not len(kept):
