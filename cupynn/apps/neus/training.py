@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from dataclasses import replace
 
 import numpy as np
@@ -26,7 +27,8 @@ CPU_RECIPE = replace(
 )
 
 FEATURES = 13  # With the normal, they fill 16 of the colour field's inputs.
-RADIUS = 0.3  # Of the sphere at the start.
+RADIUS, LEAST_RADIUS, ROOM_RADIUS = 0.3, 0.1, 0.45  # Of the sphere at the start.
+CLEARANCE = 0.05  # Between that and a camera.
 TABLE_WEIGHT = 0.1
 FIRST_BLUR = 0.025
 LEAST_BLUR = 0.1  # In cells of the finest level in use. A sharp surface could no longer grow what it still lacks.
@@ -43,7 +45,7 @@ class SurfaceTraining(Training):
         space = nerf.space_of(replace(framing, levels=1, transparent=True), recipe)
         photos = photos_in(space)
         device = photos.cameras.poses.device
-        self.surface = Surface(_new_parts(space, recipe, device), space, space.grid(recipe.cells, device))
+        self.surface = Surface(_new_parts(space, recipe, photos.cameras), space, space.grid(recipe.cells, device))
         self._cell_middles = cn.asarray(
             (np.indices((recipe.cells,) * 3).reshape(3, -1).T.copy() + 0.5) / recipe.cells, "float32", device
         )
@@ -111,8 +113,25 @@ def _cross_entropy(opacity: cn.Array, alpha: cn.Array) -> cn.Array:
     return -alpha * cn.log(opacity + 1e-3) - (1 - alpha) * cn.log(1 - opacity + 1e-3)
 
 
-def _new_parts(space: Space, recipe: Recipe, device: Device) -> Parts:
-    network = cn.MLP(recipe.neurons, 1, cn.Softplus(100), bias=True, init="sphere")
+def _sphere(cameras: render.Cameras) -> tuple[float, bool]:
+    """Its radius, and whether it is inside out, as a room is. A camera in the solid could not see its way out."""
+    distances = np.linalg.norm(cameras.poses.numpy()[:, :3, 3] - 0.5, axis=1)
+    if distances.max() < ROOM_RADIUS - CLEARANCE:
+        return ROOM_RADIUS, True
+    if distances.min() < LEAST_RADIUS + CLEARANCE:
+        warnings.warn(
+            "some cameras stand in the middle of what the others look at, so the surface may come out wrong there; "
+            "`cupynn fit nerf` suits such a scene better",
+            stacklevel=6,
+        )
+    return float(np.clip(distances.min() - CLEARANCE, LEAST_RADIUS, RADIUS)), False
+
+
+def _new_parts(space: Space, recipe: Recipe, cameras: render.Cameras) -> Parts:
+    (radius, inside_out), device = _sphere(cameras), cameras.poses.device
+    network = cn.MLP(
+        recipe.neurons, 1, cn.Softplus(100), bias=True, init="sphere", sphere_radius=radius, inside_out=inside_out
+    )
     distance = cn.Field(3, FEATURES, recipe.hash_grid(space, include_input=True), network, device=device)
     distance.max_level = FIRST_LEVELS
     # The sphere's network ignores the tables, which would then learn slowly. They start near zero, so it may read them.

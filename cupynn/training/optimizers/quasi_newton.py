@@ -36,7 +36,7 @@ class BFGS(QuasiNewton):
     matrix takes 8 bytes for each pair of parameters, of which there may be 32,768. It cannot be nested in a wrapper.
 
     Args:
-        learning_rate: The length of a line search's first trial, as a share of the quasi-Newton step.
+        learning_rate: The greatest length of a line search's first trial, as a share of the quasi-Newton step.
         self_scaled: Whether to use the self-scaled Broyden update, which is usually much faster, or the classic one.
 
     Example:
@@ -67,7 +67,7 @@ class LBFGS(QuasiNewton):
     """BFGS with limited memory, for models whose dense matrix would not fit. Its steps work as those of `BFGS` do.
 
     Args:
-        learning_rate: The length of a line search's first trial, as a share of the quasi-Newton step.
+        learning_rate: The greatest length of a line search's first trial, as a share of the quasi-Newton step.
         history_size: How many of the latest steps it keeps, up to 1,024. Each costs two copies of the parameters.
 
     Example:

@@ -24,6 +24,9 @@ from cupynn.training.search.curvature import Pair
 
 ARMIJO = 1e-4  # The share of the slope's promise that a trial must keep.
 MOST_TRIALS = 20  # Of one search. Then the estimate is dropped.
+# A trial that is too long costs a whole step, and self-scaling would make four in ten so. Each shortens the next
+# searches' first trials, and each good one lengthens them, which settles where about one in ten is too long.
+_CAUTION, _DARING, _MOST_CAUTION = 0.2, 0.02, 1.5
 _ROUNDING = 4  # Units in the last place of the loss. A smaller fall is no progress.
 
 
@@ -31,7 +34,8 @@ class Progress(NamedTuple):
     """It starts as zeros."""
 
     has_estimate: Array
-    log_length: Array  # Of the next trial, beside the usual one.
+    log_first: Array  # The length of a search's first trial, beside the learning rate.
+    log_length: Array  # That of the next trial, beside the first.
     trials: Array  # That were too long, in this search.
     failures: Array  # Searches in a row that found nothing.
 
@@ -65,7 +69,7 @@ class LineSearch:
         start, progress = _joined(self.weights), Progress(*ad.copy(self._progress))
         with fusion.deferred():
             direction = self._direction(gradient, progress)
-            length, is_sound = self._rate() * ad.exp(progress.log_length), self._is_sound()
+            length, is_sound = self._rate() * ad.exp(progress.log_first + progress.log_length), self._is_sound()
             trial = ad.where(is_sound, start + length * direction, start)
         kept = start
         try:
@@ -111,8 +115,10 @@ class LineSearch:
         fails = ~is_accepted & ((old.trials + 1 >= MOST_TRIALS) | (slope >= -noise))
         # Toward the minimum of the parabola through both losses. A step that met no curvature was too short.
         shorter = ad.clip(ad.nan_to_num(slope / (2 * (slope - rise))), 0.1, 0.5)
+        caution = ad.where(is_accepted, -_DARING, ad.where(old.trials == 0, _CAUTION, 0.0))
         new = Progress(
             has_estimate=ad.where(fails, 0, ad.where(learns, 1, old.has_estimate)),
+            log_first=ad.clip(old.log_first - caution, -_MOST_CAUTION, 0),
             log_length=ad.where(learns | fails, 0, old.log_length + ad.log(ad.where(is_accepted, 4, shorter))),
             trials=ad.where(is_accepted | fails, 0, old.trials + 1),
             failures=ad.where(is_accepted, 0, old.failures + fails),

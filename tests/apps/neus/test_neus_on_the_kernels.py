@@ -4,6 +4,7 @@ import warnings
 from dataclasses import replace
 
 import numpy as np
+import pytest
 from scipy.special import expit
 
 from cupynn.apps.neus.model import DEEP
@@ -54,3 +55,11 @@ def test_the_background_begins_where_a_ray_leaves_the_cube():
     points = rays.origins.numpy() + background.start(rays).numpy()[:, None] * rays.directions.numpy()
     reach = abs(points - 0.5).max(1) / (background.space.inner_side / 2)
     assert reach.min() > 1 - 1e-5 and np.mean(reach < 1 + 1e-5) > 0.9
+
+
+@pytest.mark.parametrize(("half_side", "is_room"), [(1.3, False), (8.0, True), (4.5, False)])
+def test_the_cameras_start_outside_the_solid(half_side, is_room):
+    framing = Framing(np.zeros(3), half_side, 1, np.eye(3)[2], True)
+    training = SurfaceTraining(framing, replace(TINY, neurons=64), photos_in(SCENE, 1, "cpu"))
+    assert float(training.surface.distance(training.photos.cameras.poses[:, :3, 3]).min()) > 0.05
+    assert (float(training.surface.distance(np.full((1, 3), 0.5))[0]) > 0) == is_room
