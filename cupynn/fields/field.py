@@ -15,7 +15,7 @@ from cupynn.autodiff.capture.replay import Replayer
 from cupynn.autodiff.ops import conversion, inplace
 from cupynn.common import checks
 from cupynn.common.files import PathLike
-from cupynn.fields import explanation, files, queries, widening
+from cupynn.fields import explanation, files, queries, strays, widening
 from cupynn.fields.arrays import MaxLevel, as_count, as_levels
 from cupynn.fields.cuda.device_function import device_function
 from cupynn.fields.evaluation import Evaluation
@@ -30,7 +30,8 @@ from cupynn.fields.summary import html_table
 from cupynn.runtime.device import Device, Gpu
 from cupynn.runtime.discovery import DeviceLike, resolve
 
-_FORMAT, _VERSION = "field", 1
+_FORMAT, _VERSION, _BOUNDED_VERSION = "field", 1, 2
+_CONFIG_KEYS = *FIELD_KEYS, "bounds"  # A config has the last only if the field has bounds.
 _ONE_UPLOAD = 2**26  # Parameters. More are made and sent in pieces.
 
 
@@ -41,7 +42,8 @@ class Field(Evaluation, DeviceState):
     the parameters. Train it with `cupynn.Trainer`.
 
     Args:
-        n_input_dims: The number of coordinates of a point, D. Encodings expect each of them to be between 0 and 1.
+        n_input_dims: The number of coordinates of a point, D. Without `bounds`, encodings expect each of them to be
+            between 0 and 1.
         n_output_dims: The number of outputs of the network, O. Without a network it is None, and the outputs are the
             encoding's features.
         encoding: An encoding such as `cupynn.HashGrid()`, or tiny-cuda-nn's dict for one. With None, the network reads
@@ -50,6 +52,8 @@ class Field(Evaluation, DeviceState):
         precision: The type in which a GPU multiplies the network's matrices: "float16", "bfloat16", "float32" or
             "float64". The CPU computes both 16-bit types in float32. Parameters and outputs are float32, unless this
             is "float64".
+        bounds: `(low, high)`: the lowest and the highest corner of the domain, each as one number or one for each
+            input. The field maps that box to the unit cube. Points and derivatives stay in your own units.
         seed: Decides the initial parameters, which are the same on every device.
         deterministic: Gives its gradients, and every step of a `Trainer` that trains it, the same bits on every run.
             That is slower on a GPU.
@@ -72,20 +76,28 @@ class Field(Evaluation, DeviceState):
         network: NetworkLike = None,
         precision: str = "float16",
         *,
+        bounds: Any = None,
         seed: int = 1337,
         deterministic: bool = False,
         device: DeviceLike = None,
     ) -> None:
-        self._configure(n_input_dims, n_output_dims, encoding, network, precision)
+        self._configure(n_input_dims, n_output_dims, encoding, network, precision, bounds)
         seed, init = checks.seed("seed", seed), self._network.init if self._network else "xavier"
         self._place(resolve(device), checks.boolean("deterministic", deterministic))
         self._params = _initial_params(self._model, seed, init, self._device)
 
     def _configure(
-        self, n_inputs: int, n_outputs: int | None, encoding: EncodingLike, network: NetworkLike, precision: str
+        self,
+        n_inputs: int,
+        n_outputs: int | None,
+        encoding: EncodingLike,
+        network: NetworkLike,
+        precision: str,
+        bounds: Any = None,
     ) -> None:
         self._encoding, self._network = parse_encoding(encoding), parse_network(network)
-        self._model = self._given_model = build_model(n_inputs, n_outputs, self._encoding, self._network, precision)
+        self._model = build_model(n_inputs, n_outputs, self._encoding, self._network, precision, bounds)
+        self._given_model = self._model
         self._dtype = np.dtype(self._model.dtype)
         self.metadata: dict[str, Any] = {}
 
@@ -94,6 +106,7 @@ class Field(Evaluation, DeviceState):
         has_levels = self._model.n_levels > 0
         self._levels = MaxLevel(self._checked_max_level(max_level), self._dtype, device) if has_levels else None
         self._request = Request(self._model, y=(0,), has_max_level=has_levels, deterministic=deterministic)
+        self._strays = strays.watch_for(self._model)
 
     def views(self, params: ArrayLike | None = None) -> dict[str, Array]:
         """Splits the parameters into each matrix, bias and grid level, by name. Writing to a view changes the field.
@@ -154,6 +167,8 @@ class Field(Evaluation, DeviceState):
     ) -> tuple[Any, ...]:
         """The request for values, and its inputs. This is the only place where a caller's values are converted."""
         x, params = conversion.as_operand(x, self._dtype, self._device), self._checked_params(params)
+        if self._strays and x.shape not in self._strays.shapes and count is None:
+            self._strays.inspect(x)
         if max_level is None:
             request, inputs = self._request, (x, params) if self._levels is None else (x, params, self._levels.array)
         else:
@@ -224,6 +239,12 @@ class Field(Evaluation, DeviceState):
     def n_params(self) -> int:
         """The length of `params`, padding included."""
         return self._model.n_params
+
+    @property
+    def bounds(self) -> tuple[tuple[float, ...], tuple[float, ...]] | None:
+        """The lowest and the highest corner of the domain, each with a number for each input, or None."""
+        bounds = self._model.bounds
+        return bounds.corners if bounds else None
 
     @property
     def precision(self) -> str:
@@ -298,10 +319,10 @@ class Field(Evaluation, DeviceState):
     @classmethod
     def _unplaced(cls, config: Mapping[str, Any]) -> Field:
         """Checks `config`, and allocates nothing."""
-        if not isinstance(config, Mapping) or set(config) != set(FIELD_KEYS):
+        if not isinstance(config, Mapping) or set(config) - {"bounds"} != set(FIELD_KEYS):
             raise checks.refusal("a field's config", f"a dict with the keys {', '.join(FIELD_KEYS)}", config)
         field = object.__new__(cls)
-        field._configure(*(config[key] for key in FIELD_KEYS))
+        field._configure(*(config.get(key) for key in _CONFIG_KEYS))
         return field
 
     def _adopt(
@@ -333,11 +354,13 @@ class Field(Evaluation, DeviceState):
             "deterministic": self._deterministic,
             "metadata": dict(metadata),
         }
-        files.write(path, _FORMAT, _VERSION, header, {"params": np.asarray(self._params)})
+        version = _BOUNDED_VERSION if self._model.bounds else _VERSION
+        files.write(path, _FORMAT, version, header, {"params": np.asarray(self._params)})
 
     def __getstate__(self) -> dict[str, Any]:
+        # Releases without bounds would ignore them in "config". They fail on a pickle that lacks that key.
         return {
-            "config": self._config(),
+            "config_with_bounds" if self._model.bounds else "config": self._config(),
             "params": self._params,
             "max_level": self.max_level,
             "deterministic": self._deterministic,
@@ -345,7 +368,8 @@ class Field(Evaluation, DeviceState):
         }
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
-        self._configure(*(state["config"][key] for key in FIELD_KEYS))
+        config = state.get("config_with_bounds") or state["config"]
+        self._configure(*(config.get(key) for key in _CONFIG_KEYS))
         self._adopt(state["params"].device, state["params"], state["max_level"], state["deterministic"])
         self.metadata = state["metadata"]
 
@@ -354,9 +378,8 @@ class Field(Evaluation, DeviceState):
 
     def __repr__(self) -> str:
         parts = [str(self.n_input_dims), str(self.n_output_dims)]
-        parts += [
-            f"{key}={value!r}" for key, value in (("encoding", self._encoding), ("network", self._network)) if value
-        ]
+        named = {"encoding": self._encoding, "network": self._network, "bounds": self.bounds}
+        parts += [f"{key}={value!r}" for key, value in named.items() if value]
         parts += [f"precision={self.precision!r}", f"device={self._device.name!r}", f"n_params={self.n_params:_}"]
         return f"Field({', '.join(parts)})"
 
@@ -380,7 +403,7 @@ def load(path: PathLike, device: DeviceLike = None) -> Field:
         (3,)
     """
     device = resolve(device)
-    with files.reading(path, _FORMAT, _VERSION) as contents:
+    with files.reading(path, _FORMAT, _BOUNDED_VERSION) as contents:
         field = Field._unplaced(contents.entry("config"))
         field.metadata = contents.entry("metadata", dict)
         params = contents.tensor("params", (field.n_params,), field._dtype)

@@ -10,7 +10,7 @@ import numpy as np
 from cupynn.common import checks
 from cupynn.geometry.lattice import Lattice, as_lists
 from cupynn.geometry.marching import march
-from cupynn.geometry.sampling import Sampler
+from cupynn.geometry.sampling import Sampler, own_bounds
 
 
 def extract_mesh(
@@ -33,8 +33,8 @@ def extract_mesh(
         resolution: The number of points along each axis, from 2 to 4,096, as one number or three. The first and the
             last lie on the bounds.
         level: The value on the surface.
-        bounds: The lowest and the highest corner of the box to search, each as one number or three. By default, the
-            unit cube.
+        bounds: The lowest and the highest corner of the box to search, each as one number or three. By default, a
+            field's own bounds, or else the unit cube.
         output: Which of the O outputs to use.
         device: Where the work is done: "cpu", "cuda" or "cuda:N". By default, where a field or a module is, and else
             the GPU if there is one. With a `torch.device`, a function gets tensors on it.
@@ -51,6 +51,7 @@ def extract_mesh(
         >>> len(vertices) - len(faces) // 2  # The Euler number of a sphere.
         2
     """
+    bounds = own_bounds(field) if bounds is None else bounds
     lattice, level = Lattice.checked(resolution, bounds), checks.real("level", as_lists(level))
     sampler = Sampler(field, lattice, output, device)
     return march(sampler, lattice, level, sampler.device)

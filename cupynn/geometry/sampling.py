@@ -65,6 +65,13 @@ class Sampler:
         return values[:, None] if len(shape) == 1 else values
 
 
+def own_bounds(field: Any) -> Any:
+    """Those of a field of three inputs, in either library. Another object's `bounds` could mean anything."""
+    bridge = sys.modules.get("cupynn.torch.field")
+    is_field = isinstance(field, Field) or (bridge is not None and isinstance(field, bridge.Field))
+    return field.bounds if is_field and field.n_input_dims == 3 else None
+
+
 def _ways_to_call(field: Any, device: Any) -> tuple[Device, np.dtype, dict[str, Function]]:
     """Where the points are made, their dtype, and the function for each kind of array that it may want."""
     if not callable(field):

@@ -30,7 +30,8 @@ class Field(torch.nn.Module):
     differentiable in the points and in `params`, up to the fifth order. Autocast does not change its arithmetic.
 
     Args:
-        n_input_dims: The number of coordinates of a point, D. Encodings expect each of them to be between 0 and 1.
+        n_input_dims: The number of coordinates of a point, D. Without `bounds`, encodings expect each of them to be
+            between 0 and 1.
         n_output_dims: The number of outputs of the network, O. Without a network it is None, and the outputs are the
             encoding's features.
         encoding: An encoding such as `cupynn.HashGrid()`, or tiny-cuda-nn's dict for one. With None, the network reads
@@ -39,6 +40,8 @@ class Field(torch.nn.Module):
         precision: The type in which a GPU multiplies the network's matrices: "float16", "bfloat16", "float32" or
             "float64". The CPU computes both 16-bit types in float32. Parameters and outputs are float32, unless this
             is "float64".
+        bounds: `(low, high)`: the lowest and the highest corner of the domain, each as one number or one for each
+            input. The field maps that box to the unit cube. Points and derivatives stay in your own units.
         seed: Decides the initial parameters, which are the same on every device.
         deterministic: Gives its gradients the same bits on every run. That is slower on a GPU.
         device: A PyTorch device. By default the current CUDA device, or the CPU if PyTorch has no GPU.
@@ -65,11 +68,12 @@ class Field(torch.nn.Module):
         network: NetworkLike = None,
         precision: str = "float16",
         *,
+        bounds: Any = None,
         seed: int = 1337,
         deterministic: bool = False,
         device: DeviceLike = None,
     ) -> None:
-        spec = describe(n_input_dims, n_output_dims, encoding, network, precision, deterministic=deterministic)
+        spec = describe(n_input_dims, n_output_dims, encoding, network, precision, bounds, deterministic=deterministic)
         self._adopt(spec, initial_params(read(spec).model, seed, _resolve(device)))
 
     def _adopt(self, spec: str, params: Tensor) -> None:
@@ -340,6 +344,12 @@ class Field(torch.nn.Module):
         return self
 
     @property
+    def bounds(self) -> tuple[tuple[float, ...], tuple[float, ...]] | None:
+        """The lowest and the highest corner of the domain, each with a number for each input, or None."""
+        bounds = read(self._spec).model.bounds
+        return bounds.corners if bounds else None
+
+    @property
     def precision(self) -> str:
         """The name of the type in which a GPU multiplies the network's matrices."""
         return read(self._spec).model.precision
@@ -387,7 +397,8 @@ class Field(torch.nn.Module):
     def extra_repr(self) -> str:
         config = self._config()
         parts = {"encoding": parse_encoding(config["encoding"]), "network": parse_network(config["network"])}
-        named = [f"{key}={value!r}" for key, value in {**parts, "precision": self.precision}.items() if value]
+        settings = {**parts, "bounds": self.bounds, "precision": self.precision}
+        named = [f"{key}={value!r}" for key, value in settings.items() if value]
         return ", ".join([str(self.n_input_dims), str(self.n_output_dims), *named])
 
 

@@ -21,7 +21,7 @@ from cupynn.fields.spec.model import Model
 from cupynn.torch import backend
 from cupynn.torch.queue import DTYPES
 
-_VERSION = 1
+_VERSION, _BOUNDED_VERSION = 1, 2
 
 
 def describe(
@@ -30,14 +30,15 @@ def describe(
     encoding: EncodingLike,
     network: NetworkLike,
     precision: str,
+    bounds: Any = None,
     *,
     narrow_output: bool = False,
     deterministic: bool = False,
 ) -> str:
     """Checks a field's arguments. With `narrow_output`, a half precision is the type of the outputs too."""
-    model = build_model(n_input_dims, n_output_dims, encoding, network, precision)
+    model = build_model(n_input_dims, n_output_dims, encoding, network, precision, bounds)
     entries = {
-        "version": _VERSION,
+        "version": _BOUNDED_VERSION if model.bounds else _VERSION,
         "config": model.config,
         "narrow_output": model.precision if narrow_output and model.precision != model.dtype else None,
         "deterministic": checks.boolean("deterministic", deterministic),
@@ -49,10 +50,10 @@ def describe(
 def read(spec: str) -> Request:
     """The request for the module's values."""
     entries = json.loads(spec)
-    if entries["version"] > _VERSION:
+    if entries["version"] > _BOUNDED_VERSION:
         raise ValueError(
-            f"this module was saved in format version {entries['version']}, and this cupynn reads up to {_VERSION}; "
-            "upgrade cupynn"
+            f"this module was saved in format version {entries['version']}, and this cupynn reads up to "
+            f"{_BOUNDED_VERSION}; upgrade cupynn"
         )
     model = build_model(**entries["config"])
     return Request(model, y=(0,), output_dtype=entries["narrow_output"], deterministic=entries["deterministic"])

@@ -15,6 +15,7 @@ from cupynn.fields.encodings.grid.encoding import Grid
 from cupynn.fields.encodings.harmonics import Harmonics
 from cupynn.fields.encodings.per_input import FrequencyBasis, IdentityBasis, OneBlobBasis, TriangleWaveBasis
 from cupynn.fields.encodings.planes import PlaneProduct
+from cupynn.fields.encodings.waves import FourierFeatures, PeriodicBasis
 
 WORD = 2**32 - 1
 PRIMES = (1958374283, 2654435761, 805459861, 3674653429, 2097192037, 1434869437, 2165219737)
@@ -41,7 +42,7 @@ def evaluate(model, x, params, max_level=None):
     Unless the model is float64, grid positions are rounded to float32, and that rounding has derivative 1.
     """
     x, params = x.double(), params.double()
-    features = _encode(model.encoding, x, params, model.dtype, max_level)
+    features = _features(model, x, params, max_level)
     if model.network is None:
         return features
     return _activate(model.network.output_activation, _preactivations(model.network, features, params)[-1])
@@ -60,7 +61,7 @@ def kink_distance(model, x, params, max_level=None):
     x, params = x.double(), params.double()
     distance = torch.full((len(x),), math.inf, dtype=x.dtype, device=x.device)
     if network := model.network:
-        *hidden, last = _preactivations(network, _encode(model.encoding, x, params, model.dtype, max_level), params)
+        *hidden, last = _preactivations(network, _features(model, x, params, max_level), params)
         for z in hidden * (network.activation.name in KINKED) + [last] * (network.output_activation.name in KINKED):
             relative = z.abs() / z.square().mean().sqrt()
             distance = torch.minimum(distance, relative.masked_fill(z == 0, math.inf).amin(1))
@@ -93,12 +94,27 @@ def _preactivations(network, features, params):
     return results
 
 
-def _encode(node, x, params, dtype, max_level):
+def _features(model, given, params, max_level):
+    x = given
+    if model.bounds:
+        low, high = given.new_tensor(model.config["bounds"])
+        x = (given - low) / (high - low)
+    return _encode(model.encoding, x, given, params, model.dtype, max_level)
+
+
+def _encode(node, x, given, params, dtype, max_level):
     match node:
+        case FourierFeatures():
+            angle = 2 * math.pi * x[:, node.begin : node.begin + node.n_dims] @ x.new_tensor(node.matrix).T
+            return torch.stack([angle.sin(), angle.cos()], -1).flatten(1)
+        case PeriodicBasis():
+            harmonics = x.new_tensor(range(1, node.n_harmonics + 1))
+            angle = 2 * math.pi * harmonics * given[:, node.begin : node.begin + node.n_dims, None] / node.period
+            return torch.stack([angle.sin(), angle.cos()], -1).flatten(1)
         case Constant():
             return x.new_full((len(x), node.width), node.value)
         case Concatenation() | Reduction():
-            children = [_encode(child, x, params, dtype, max_level) for child in node.children]
+            children = [_encode(child, x, given, params, dtype, max_level) for child in node.children]
             if isinstance(node, Concatenation):
                 return torch.cat([x[:, :0], *children], 1)
             return sum(children) if node.operation == "Sum" else math.prod(children)

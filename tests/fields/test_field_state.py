@@ -209,7 +209,7 @@ DAMAGE = {
     "header must be a JSON object": lambda path: save_file({"a": np.zeros(1)}, path, {"cupynn": "[]"}),
     "lacks 'config'": lambda path: files.write(path, "field", 1, {}, {"a": np.zeros(1)}),
     "holds a checkpoint, not a field": rewritten(format="checkpoint"),
-    "version is 2, and this cupynn reads up to 1": rewritten(version=2),
+    "version is 3, and this cupynn reads up to 2": rewritten(version=3),
     "version must be an integer": rewritten(version="1"),
     "'metadata' must be of type dict": rewritten(metadata=[]),
     "max_level must be a number": rewritten(max_level=-1),

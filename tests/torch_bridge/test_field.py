@@ -140,8 +140,8 @@ def test_a_pickle_of_format_version_1():
     assert_close(field(x), Twin(expected)(x), 1e-6)
     field.max_level = expected.max_level = 0.5
     assert_close(field(x), Twin(expected)(x), 1e-6)
-    field._spec = field._spec.replace('"version": 1', '"version": 2')
-    with pytest.raises(ValueError, match="version 2.*up to 1"):
+    field._spec = field._spec.replace('"version": 1', '"version": 3')
+    with pytest.raises(ValueError, match="version 3.*up to 2"):
         pickle.loads(pickle.dumps(field))
 
 

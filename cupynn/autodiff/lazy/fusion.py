@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import reduce as fold
@@ -177,9 +178,44 @@ def copied(array: Array) -> Array:
     return Array(memory, array.device)
 
 
+class _Unread(NamedTuple):
+    gpu: Gpu
+    stream: int
+    memory: Memory
+    reader: Callable[[np.ndarray], None]
+
+
+_unread: deque[_Unread] = deque(maxlen=256)  # A program that never reads anything loses the oldest.
+
+
 def on_host(array: Array) -> np.ndarray:
     """It waits for a GPU. On the CPU it is the array's own memory."""
-    return array.device.download(contiguous(array).memory) if isinstance(array.device, Gpu) else array.memory
+    if not isinstance(array.device, Gpu):
+        return array.memory
+    values = array.device.download(contiguous(array).memory)
+    if _unread:
+        _read_finished(array.device)
+    return values
+
+
+def read_later(array: Array, reader: Callable[[np.ndarray], None]) -> None:
+    """Computes a small array on a GPU. `reader` gets it once `on_host` has had to wait for this stream anyway."""
+    gpu: Any = array.device
+    _unread.append(_Unread(gpu, gpu.stream(), contiguous(array).memory, reader))
+
+
+def _read_finished(gpu: Gpu) -> None:
+    """What another stream computes may not be ready."""
+    stream = gpu.stream()
+    for _ in range(len(_unread)):
+        try:
+            each = _unread.popleft()
+        except IndexError:  # Another thread has taken the rest.
+            return
+        if each.gpu is gpu and each.stream == stream:
+            each.reader(gpu.download(each.memory))
+        else:
+            _unread.append(each)
 
 
 def _result(shape: Shape, dtype: np.dtype, device: Device, expression: Expression) -> Array:

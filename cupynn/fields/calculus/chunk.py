@@ -15,7 +15,9 @@ Pullback = Callable[[Jet], None]  # Takes the gradient in some features, and add
 
 @dataclass
 class Chunk:
-    x: Jet  # (n_inputs, rows)
+    x: Jet  # (n_inputs, rows), mapped from the field's bounds to the unit cube.
+    given_x: Jet  # In the user's units.
+    factors: np.ndarray | None  # (n_inputs, 1): the slopes of that map. None is for a field without bounds.
     params: Jet
     max_level: np.ndarray | None  # One, or one for each row.
     first_row: int
@@ -50,6 +52,12 @@ class Chunk:
         return self.memo[key]
 
     def add_dx(self, begin: int, gradient: Jet) -> None:
-        """`gradient` is (n, rows), for n inputs from `begin`."""
+        """`gradient` is (n, rows), in n inputs of `x` from `begin`."""
+        if (factors := self.factors) is not None:
+            gradient = gradient.map(lambda part: part * factors[begin : begin + len(part)])
+        self.add_given_dx(begin, gradient)
+
+    def add_given_dx(self, begin: int, gradient: Jet) -> None:
+        """Likewise, in `given_x`."""
         for k, part in gradient.only(self.dx).parts.items():
             self.dx[k][begin : begin + len(part)] += part

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from math import log2
 
-from cupynn.fields.encodings.base import Constant
+from cupynn.fields.encodings.base import Constant, Encoding
 from cupynn.fields.encodings.composite import side_by_side
-from cupynn.fields.encodings.per_input import IdentityBasis
+from cupynn.fields.encodings.per_input import IdentityBasis, PerInput
 from cupynn.fields.spec import model
 
 BITS = 22  # Below its scale, a value still has about two digits.
@@ -72,6 +72,13 @@ def _flattening(network: model.Network) -> float:
 
 
 def _distance(field: model.Model, network: model.Network, order: int) -> float:
-    steepest = max(1.0, field.encoding.steepness)
+    steepest = max([1.0, *[_steepness(field, leaf) for leaf in field.encoding.leaves()]])
     curvature = network.activation.kind.curvature(network.activation.parameter)
     return order * log2(steepest) + max(order, 1) * _flattening(network) + (order > 1) * log2(max(curvature, 1))
+
+
+def _steepness(field: model.Model, leaf: Encoding) -> float:
+    """In the unit cube. A row's scales take up the map to it."""
+    if field.bounds and isinstance(leaf, PerInput) and leaf.reads_given_x:
+        return leaf.steepness / min(field.bounds.factors[leaf.begin : leaf.begin + leaf.n_dims])
+    return leaf.steepness

@@ -47,9 +47,20 @@ class FieldSource(Source):
         growth = half_range.growth_bits(variant.model, variant.request.algebra.order) * variant.scaled
         self.define(GROWTH_BITS=growth, SMALL_ROW_SIZE=variant.small_row_size, HAS_BIAS=variant.has_bias)
 
+    def domain(self) -> None:
+        """Declares the `Domain` of fields/domain.cuh."""
+        self.include("fields/domain.cuh")
+        if (bounds := self.variant.model.bounds) is None:
+            self.alias(Domain="UnitCube")
+            return
+        self.table("BoxSide", "BOX_SIDES", zip(bounds.origins, bounds.factors, strict=True))
+        settings = self.settings("static DEVICE BoxSide side(int input) { return BOX_SIDES[input]; }")
+        self.alias(Domain=f"BoundingBox<{settings}>")
+
     def coordinates(self) -> None:
         """What mlp/coordinates.cuh needs. C++ has no empty arrays."""
         self.include("fields/mlp/layer_shape.cuh")
+        self.domain()
         self.define(N_COORDINATES=len(self.variant.coordinates))
         self.table("Coordinate", "COORDINATES", self.variant.coordinates or [(0, 0, 0.0, 0.0)])
 

@@ -5,6 +5,7 @@ from cupynn.fields.encodings.grid.configs import DenseGrid, HashGrid, TiledGrid
 from cupynn.fields.encodings.harmonics import SphericalHarmonics
 from cupynn.fields.encodings.per_input import Frequency, Identity, OneBlob, TriangleWave
 from cupynn.fields.encodings.planes import Planes
+from cupynn.fields.encodings.waves import Fourier, Periodic
 
 # Each of these is public, and is an "otype" in dicts and files.
 __all__ = [
@@ -12,10 +13,12 @@ __all__ = [
     "Composite",
     "DenseGrid",
     "Empty",
+    "Fourier",
     "Frequency",
     "HashGrid",
     "Identity",
     "OneBlob",
+    "Periodic",
     "Planes",
     "SphericalHarmonics",
     "TiledGrid",

@@ -6,6 +6,7 @@ import math
 from abc import abstractmethod
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import ClassVar
 
 import numpy as np
 
@@ -18,13 +19,15 @@ from cupynn.fields.calculus.jets import Derivatives, Jet, Series, polynomial
 from cupynn.fields.encodings.base import Encoded, Encoding, EncodingConfig, QuirkyConfig, to_float32
 from cupynn.runtime.source import Source
 
-_BASES = "fields/encodings/bases.cuh"
+BASES = "fields/encodings/bases.cuh"
 BLOB_INTEGRAL = np.array([8, 15, 0, -10, 0, 3]) / 16  # The coefficients of OneBlob's C(u), for |u| ≤ 1.
 
 
 @dataclass(frozen=True)
 class PerInput(Encoding):
     """A basis of `count` functions, applied to each of `n_dims` inputs from `begin` on."""
+
+    reads_given_x: ClassVar[bool] = False  # Whether it ignores a field's bounds.
 
     begin: int
     n_dims: int
@@ -46,20 +49,21 @@ class PerInput(Encoding):
         return self.n_dims * self.count
 
     def twin(self, chunk: Chunk) -> Encoded:
-        x = chunk.x[self.begin : self.begin + self.n_dims, None]
+        inputs, add_dx = (chunk.given_x, chunk.add_given_dx) if self.reads_given_x else (chunk.x, chunk.add_dx)
+        x = inputs[self.begin : self.begin + self.n_dims, None]
         series = Series(self.derivatives(x.real), x)
         features = series.value()
 
         def pull(g: Jet) -> None:
             if chunk.dx:
                 terms = g.reshape(*features.real.shape).product(series.slope(), np.multiply, chunk.dx)
-                chunk.add_dx(self.begin, terms.sum(1))
+                add_dx(self.begin, terms.sum(1))
 
         return features.reshape(self.width, chunk.rows), pull
 
     def cuda_type(self, source: Source) -> str:
-        basis = self.basis_type(source)
-        return source.template("fields/encodings/per_input.cuh", "PerInput", self.begin, self.n_dims, basis)
+        arguments = self.begin, self.n_dims, self.basis_type(source), self.reads_given_x
+        return source.template("fields/encodings/per_input.cuh", "PerInput", *arguments)
 
 
 @dataclass(frozen=True)
@@ -79,7 +83,7 @@ class IdentityBasis(PerInput):
         return polynomial(np.array([self.offset, self.scale]), x)
 
     def basis_type(self, source: Source) -> str:
-        return source.template(_BASES, "Identity", source.number(self.scale), source.number(self.offset))
+        return source.template(BASES, "Identity", source.number(self.scale), source.number(self.offset))
 
 
 @dataclass(frozen=True, repr=False)
@@ -125,7 +129,7 @@ class FrequencyBasis(PerInput):
             yield pairs.reshape(self.n_dims, 2 * self.n_frequencies, x.shape[-1])
 
     def basis_type(self, source: Source) -> str:
-        return source.template(_BASES, "Frequency", self.n_frequencies)
+        return source.template(BASES, "Frequency", self.n_frequencies)
 
 
 @dataclass(frozen=True, repr=False)
@@ -172,7 +176,7 @@ class TriangleWaveBasis(PerInput):
         yield np.copysign(4 * rate, phase - 0.5)
 
     def basis_type(self, source: Source) -> str:
-        return source.template(_BASES, "TriangleWave", self.n_frequencies)
+        return source.template(BASES, "TriangleWave", self.n_frequencies)
 
 
 @dataclass(frozen=True, repr=False)
@@ -228,7 +232,7 @@ class OneBlobBasis(PerInput):
             yield columns
 
     def basis_type(self, source: Source) -> str:
-        return source.template(_BASES, "OneBlob", self.n_bins, self.wrap)
+        return source.template(BASES, "OneBlob", self.n_bins, self.wrap)
 
 
 @dataclass(frozen=True, repr=False)

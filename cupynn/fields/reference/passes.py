@@ -71,8 +71,12 @@ def _run(
     step = _chunk_rows(model)
     for first in range(0, count, step):
         rows = slice(first, min(first + step, count))
+        given_x = _columns(x[rows], model)
+        unit_x, factors = _in_unit_cube(given_x, model)
         chunk = Chunk(
-            x=_columns(x[rows], model),
+            x=unit_x,
+            given_x=given_x,
+            factors=factors,
             params=params,
             max_level=inputs.max_level[rows, 0] if request.levels_by_row else inputs.max_level,
             first_row=first,
@@ -108,6 +112,14 @@ def _run_chunk(request: Request, mlp: Mlp | None, chunk: Chunk, g: Jet) -> Jet:
 def _columns(number: Jet, model: Model) -> Jet:
     """Always a copy, so that a residual holds none of the caller's memory."""
     return number.map(lambda part: np.array(part.T, model.dtype, order="C"))
+
+
+def _in_unit_cube(x: Jet, model: Model) -> tuple[Jet, np.ndarray | None]:
+    """And the slopes of that map."""
+    if model.bounds is None:
+        return x, None
+    origins, factors = np.array([model.bounds.origins, model.bounds.factors], model.dtype)[..., None]
+    return (x + Jet(x.ring, {0: -origins})) * factors, factors
 
 
 def _chunk_rows(model: Model) -> int:

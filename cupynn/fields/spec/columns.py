@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -122,14 +122,20 @@ def prefers_rows(part: Part) -> bool:
     return part.config._prefers_rows
 
 
-def find_coordinates(encoding: Encoding) -> list[tuple[int, IdentityBasis]]:
+class Coordinate(NamedTuple):
+    input: int
+    column: int
+    identity: IdentityBasis
+
+
+def find_coordinates(encoding: Encoding) -> list[Coordinate]:
     """For each input that reaches the network as it is, one column that holds it, and that column's encoding."""
     found, column = {}, 0
     for child in side_by_side(encoding):
         if isinstance(child, IdentityBasis) and child.scale:
             found.update({child.begin + axis: (column + axis, child) for axis in range(child.n_dims)})
         column += child.width
-    return list(found.values())
+    return [Coordinate(index, *place) for index, place in found.items()]
 
 
 def padding(encoding: Encoding) -> np.ndarray:

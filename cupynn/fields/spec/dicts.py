@@ -73,7 +73,8 @@ def field_dict(model: Model, encoding: EncodingConfig | None, network: MLP | Non
     """A field's arguments, as its file holds them."""
     n_outputs = model.n_outputs if network else None
     values = model.n_inputs, n_outputs, to_dict(encoding), to_dict(network), model.precision
-    return dict(zip(FIELD_KEYS, values, strict=True))
+    entries: dict[str, Any] = dict(zip(FIELD_KEYS, values, strict=True))
+    return entries | {"bounds": list(map(list, model.bounds.corners))} if model.bounds else entries
 
 
 def to_dict(source: EncodingConfig | MLP | None) -> dict[str, Any] | None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from cupynn.common.checks import MAX_PARAMS
 from cupynn.fields.calculus import pcg
-from cupynn.fields.encodings.base import Encoding, Piece
+from cupynn.fields.encodings.base import Piece
 from cupynn.fields.spec.columns import find_coordinates, padding
 from cupynn.fields.spec.dicts import parse_network
 from cupynn.fields.spec.model import Activation, Layer, Model, Network
@@ -68,7 +68,7 @@ def _root(fan: int) -> np.floating:
 
 def _network(model: Model, network: Network, seed: int, init: str) -> list[_LayerValues]:
     scheme = {"siren": _siren, "sphere": _sphere, "tcnn": _tcnn, "xavier": _xavier}[init]
-    layers = [scheme(model.encoding, network, index, seed) for index in range(len(network.layers))]
+    layers = [scheme(model, network, index, seed) for index in range(len(network.layers))]
     if init == "sphere":
         _fit_sphere(model, network, layers, seed)
     return layers
@@ -81,26 +81,26 @@ def _shapes(network: Network, index: int) -> tuple[tuple[int, int], tuple[int, i
     return (rows, layer.n_in), (layer.n_out, 0 if layer.skip is None else network.layers[0].n_in)
 
 
-def _xavier(encoding: Encoding, network: Network, index: int, seed: int) -> _LayerValues:
+def _xavier(model: Model, network: Network, index: int, seed: int) -> _LayerValues:
     layer, (shape, skip_shape) = network.layers[index], _shapes(network, index)
     weights = _uniform(seed, layer.weights, shape, _root(sum(shape)))
     skip = _uniform(seed, layer.skip, skip_shape, _root(sum(skip_shape)))
     return _LayerValues(weights, skip, np.zeros(layer.n_out, np.float32))
 
 
-def _tcnn(encoding: Encoding, network: Network, index: int, seed: int) -> _LayerValues:
+def _tcnn(model: Model, network: Network, index: int, seed: int) -> _LayerValues:
     """Xavier, but for Sine: there the first matrix carries a frequency of 30."""
-    values, layer = _xavier(encoding, network, index, seed), network.layers[index]
+    values, layer = _xavier(model, network, index, seed), network.layers[index]
     if network.activation.name == "Sine":
         bound = _root(layer.n_in) if index else np.float32(30) / np.float32(max(layer.n_in, 1))
         values.weights = _uniform(seed, layer.weights, values.weights.shape, bound)
     return values
 
 
-def _siren(encoding: Encoding, network: Network, index: int, seed: int) -> _LayerValues:
+def _siren(model: Model, network: Network, index: int, seed: int) -> _LayerValues:
     """Sitzmann et al.'s scheme: the argument of every sine after the first layer's has unit variance."""
     layer, (shape, skip_shape) = network.layers[index], _shapes(network, index)
-    varying = ~padding(encoding)
+    varying = ~padding(model.encoding)
     n_features = int(varying.sum())
     fan = max(layer.n_in + n_features * (layer.skip is not None) if index else n_features, 1)
     bound = _root(fan) / network.activation.parameter if index else 1 / fan
@@ -116,9 +116,16 @@ def _magnification(activation: Activation) -> float:
     return activation.kind.magnification(activation.parameter)
 
 
-def _sphere(encoding: Encoding, network: Network, index: int, seed: int) -> _LayerValues:
+def _shape(model: Model) -> tuple[float, np.ndarray]:
+    """The shortest side of the coordinates' box, which is the sphere's unit, and each side in that unit."""
+    inputs = [coordinate.input for coordinate in find_coordinates(model.encoding)]
+    sides = 1 / np.array(model.bounds.factors)[inputs] if model.bounds else np.ones(len(inputs))
+    return float(sides.min()), sides / sides.min()
+
+
+def _sphere(model: Model, network: Network, index: int, seed: int) -> _LayerValues:
     """Atzmon and Lipman's scheme: hidden layers see only x - centre, and keep its length on average."""
-    layer, values = network.layers[index], _xavier(encoding, network, index, seed)
+    layer, values = network.layers[index], _xavier(model, network, index, seed)
     if index == len(network.layers) - 1:
         values.skip[:] = 0
         return values
@@ -128,9 +135,10 @@ def _sphere(encoding: Encoding, network: Network, index: int, seed: int) -> _Lay
     values.skip = _uniform(seed, layer.skip, values.skip.shape, bound)
     if index == 0 or layer.skip is not None:
         reader = values.skip if index else values.weights
-        factors, centre = np.zeros((2, encoding.width))
-        for column, identity in find_coordinates(encoding):
-            factors[column], centre[column] = 1 / identity.scale, SPHERE_CENTRE * identity.scale + identity.offset
+        factors, centre = np.zeros((2, model.encoding.width))
+        for (_, column, identity), stretch in zip(find_coordinates(model.encoding), _shape(model)[1], strict=True):
+            factors[column] = stretch / identity.scale
+            centre[column] = SPHERE_CENTRE * identity.scale + identity.offset
         reader *= factors * _magnification(network.activation)
         values.bias = -(reader * centre).sum(axis=1).astype(np.float32)
     return values
@@ -146,9 +154,10 @@ def _fit_sphere(model: Model, network: Network, layers: list[_LayerValues], seed
     draws = pcg.uniform(seed, MAX_PARAMS, 2 * len(coordinates) * _FIT_POINTS).reshape(2, _FIT_POINTS, -1)
     directions = np.sqrt(-2 * np.log1p(-draws[0], dtype=np.float64)) * np.cos(2 * np.pi * draws[1].astype(np.float64))
     radii = np.linspace(0, max(0.9, 1.5 * mlp.sphere_radius), _FIT_POINTS)  # A cube's corners are at 0.87.
-    points = SPHERE_CENTRE + directions * (radii / (np.linalg.norm(directions, axis=1) + 1e-30))[:, None]
+    unit, stretches = _shape(model)
+    points = SPHERE_CENTRE + directions * (radii / (np.linalg.norm(directions, axis=1) + 1e-30))[:, None] / stretches
     features = np.zeros((_FIT_POINTS, model.encoding.width))
-    for axis, (column, identity) in enumerate(coordinates):
+    for axis, (_, column, identity) in enumerate(coordinates):
         features[:, column] = points[:, axis] * identity.scale + identity.offset
 
     hidden, activation = features, network.activation
@@ -163,6 +172,6 @@ def _fit_sphere(model: Model, network: Network, layers: list[_LayerValues], seed
     centred = hidden - hidden.mean(axis=0)
     gram = centred @ centred.T + _FIT_RIDGE * np.eye(_FIT_POINTS)
     weights += centred.T @ np.linalg.solve(gram, distances - distances.mean() - centred @ weights)
-    sign = -1 if mlp.inside_out else 1
-    layers[-1].weights[0] = sign * weights / magnification
-    layers[-1].bias[0] = sign * np.mean(distances - hidden @ weights)
+    to_user = -unit if mlp.inside_out else unit
+    layers[-1].weights[0] = to_user * weights / magnification
+    layers[-1].bias[0] = to_user * np.mean(distances - hidden @ weights)

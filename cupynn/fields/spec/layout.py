@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import Any
 
 from cupynn.common import checks
 from cupynn.fields.activations import ACTIVATIONS
 from cupynn.fields.encodings import Identity
 from cupynn.fields.encodings.base import EncodingConfig
+from cupynn.fields.encodings.waves import check_fourier_entries
 from cupynn.fields.spec import columns, config
+from cupynn.fields.spec.bounds import parse_bounds
 from cupynn.fields.spec.config import MLP, EncodingLike, NetworkLike
 from cupynn.fields.spec.dicts import field_dict, parse_encoding, parse_network
 from cupynn.fields.spec.model import Activation, Layer, Model, Network, Precision
@@ -27,6 +30,7 @@ def build_model(
     encoding: EncodingLike,
     network: NetworkLike,
     precision: str = "float16",
+    bounds: Any = None,
     *,
     lenient: bool = False,
 ) -> Model:
@@ -43,7 +47,8 @@ def build_model(
     else:
         n_outputs = _check_columns("with a network, n_output_dims", n_output_dims)
         model = _with_network(part, mlp, n_outputs, checked_precision)
-    return replace(_within_limit(model), config=field_dict(model, parsed, mlp))
+    model = replace(_within_limit(model), bounds=parse_bounds(bounds, n_inputs, model.dtype))
+    return replace(model, config=field_dict(model, parsed, mlp))
 
 
 def _without_network(part: columns.Part, n_output_dims: int | None, precision: Precision) -> Model:
@@ -122,6 +127,7 @@ def _activation(activation: str | config.Softplus | config.Sine | None) -> Activ
 
 
 def _within_limit(model: Model) -> Model:
+    check_fourier_entries(model.encoding)
     if model.n_params > checks.MAX_PARAMS:
         raise ValueError(
             f"a field may have at most {checks.MAX_PARAMS:,} parameters, got {model.n_params:,}; lower a grid's "

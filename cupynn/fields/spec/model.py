@@ -14,6 +14,7 @@ import numpy as np
 from cupynn.fields.activations import ACTIVATIONS, ActivationKind
 from cupynn.fields.calculus.jets import Derivatives
 from cupynn.fields.encodings.base import Encoding
+from cupynn.fields.spec.bounds import Bounds
 
 Precision = Literal["float16", "bfloat16", "float32", "float64"]
 
@@ -66,6 +67,7 @@ class Model:
     network: Network | None
     precision: Precision
     config: dict[str, Any] = field(default_factory=dict, repr=False)  # `build_model`'s arguments, as files hold them.
+    bounds: Bounds | None = None
 
     @property
     def dtype(self) -> str:

@@ -32,6 +32,19 @@ struct Frequency {
     }
 };
 
+// The remainder is exact, so points that are whole periods apart give the same bits, however far out they are.
+template <int HARMONICS, class Period>
+struct Periodic {
+    static constexpr int COUNT = 2 * HARMONICS;
+    template <int N>
+    static DEVICE void derivatives(int k, Real x, Real (&d)[N]) {
+        constexpr Real LENGTH = Period::VALUE;
+        const Real signed_rest = fmod(x, LENGTH), rest = signed_rest < 0 ? signed_rest + LENGTH : signed_rest;
+        const Real rate = (k / 2 + 1) * (2 / LENGTH), sine = sinpi(rate * rest), cosine = cospi(rate * rest);
+        activations::sine_wave(k % 2 ? cosine : sine, k % 2 ? -sine : cosine, rate * Real(3.141592653589793), d);
+    }
+};
+
 template <int OCTAVES>
 struct TriangleWave {
     static constexpr int COUNT = OCTAVES;

@@ -22,7 +22,7 @@ struct FewInputs {
     DEVICE void finish() const {
         #pragma unroll (unroll_up_to(64, N_INPUTS))
         for (int i = 0; i < N_INPUTS; ++i) {
-            if (sample.writes()) args.dx.put(sample.row, i, sums[i]);
+            if (sample.writes()) args.dx.put(sample.row, i, Domain::gradient_to_given(i, sums[i]));
         }
     }
 };
@@ -36,7 +36,8 @@ struct ManyInputs {
         for (int i = 0; sample.writes() && i < N_INPUTS; ++i) args.dx.put(sample.row, i, Number{});
     }
 
-    DEVICE void add(int input, const Number& value) const {
+    DEVICE void add(int input, const Number& in_unit_cube) const {
+        const Number value = Domain::gradient_to_given(input, in_unit_cube);
         #pragma unroll
         for (int i = 0; i < PARTS; ++i) {
             if (has_part(WANTED_DX, i) && sample.writes()) args.dx.parts[i][sample.row * N_INPUTS + input] += value[i];

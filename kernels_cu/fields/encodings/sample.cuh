@@ -4,9 +4,11 @@
 //   pull_input<COLUMN>(sample, g, dx)       gives Jᵀg to dx.add(input, value), where g(column) is the cotangent;
 //   pull_parameters<COLUMN>(sample, g, to)  adds Jᵀg to a target of table_gradients.cuh.
 //
+// Inputs, and the gradients that go to dx, are those of the unit cube.
+//
 // A row belongs to LANES adjacent lanes. They hold the same values throughout; only a grid divides work among them.
 //
-// Generated: LANES, LEVELS_BY_ROW, N_INPUTS, X_PARTS, PARAMETER_PARTS, WANTED_DPARAMS.
+// Generated: Domain, LANES, LEVELS_BY_ROW, N_INPUTS, X_PARTS, PARAMETER_PARTS, WANTED_DPARAMS.
 #pragma once
 #include "fields/buffers.cuh"
 
@@ -17,6 +19,8 @@ struct EncodingArguments {
     ChunkRows rows;
     int64 whole_batch;
     int64 first_level;  // shared_tables.cu has the levels before the first.
+
+    DEVICE Number input(int64 row, int index) const { return Domain::to_unit(index, x.get(row, index)); }
 
     DEVICE bool is_idle_block() const { return rows.end_before(int64(blockIdx.x) * THREADS / LANES); }
 
@@ -61,7 +65,8 @@ struct Sample {
         : arguments(arguments), row(0), in_batch(true), first_level(slice), level_step(slices),
           whole_levels(arguments.whole_levels()) {}
 
-    DEVICE Number input(int index) const { return arguments.x.get(row, index); }
+    DEVICE Number input(int index) const { return arguments.input(row, index); }
+    DEVICE Number given_input(int index) const { return arguments.x.get(row, index); }  // In the user's units.
     DEVICE bool in_first_slice() const { return first_level == int(arguments.first_level); }
     DEVICE bool writes() const { return in_batch && threadIdx.x % LANES == 0; }
 

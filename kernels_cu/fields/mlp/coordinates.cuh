@@ -2,7 +2,7 @@
 // reads them adds what rounding took from its product. With x = x_high + x_low, and w likewise, the ordinary product is
 // x_high·w_high. One more block, of eight coordinates twice, gives x_low·w_high + x_high·w_low.
 //
-// Generated: N_COORDINATES, COORDINATES.
+// Generated: Domain, N_COORDINATES, COORDINATES.
 #pragma once
 #include "fields/mlp/inputs.cuh"
 #include "fields/mlp/products.cuh"
@@ -32,7 +32,8 @@ DEVICE Fragment split_coordinates(const Matrix<Real>& x, int64 rows, int64 tile,
     #pragma unroll
     for (int half = 0; half < 2; ++half) {
         const HighAndLow parts = split_pair(block, [&](const Coordinate& coordinate) {
-            const Real input = x.get(clamped_row(tile, half, rows), coordinate.input);
+            const Real given = x.get(clamped_row(tile, half, rows), coordinate.input);
+            const Real input = Domain::to_unit(coordinate.input, given);
             return fma(input, Real(coordinate.scale), Real(coordinate.offset)) * scales.inverse_of_real(half);
         });
         fragment.quarters[half] = parts.low;

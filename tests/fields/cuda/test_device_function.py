@@ -22,6 +22,7 @@ SPHERE = cn.MLP(32, 2, cn.Softplus(beta=100), bias=True, init="sphere")
 PLANES = cn.Composite([cn.Planes((4, 9, 5), 4, n_dims_to_encode=3), cn.Identity(2, -1)])
 MANY_CORNERS = cn.HashGrid(n_levels=5, log2_hashmap_size=7, base_resolution=2, interpolation="Cubic")
 WHOLE_GRID = replace(GRID, n_dims_to_encode=3, dims_to_encode_begin=0)
+WAVES = cn.Composite([cn.Periodic(0.7, 2, n_dims_to_encode=1), cn.Fourier(6, n_dims_to_encode=2), GRID])
 CASES = {
     "paired layers": (3, 3, GRID, cn.MLP(64, 2, output_activation="Sigmoid")),
     "sphere": (3, 1, replace(GRID, include_input=True, interpolation="Smoothstep"), SPHERE),
@@ -29,6 +30,7 @@ CASES = {
     "odd widths": (2, 3, None, cn.MLP(5, 3, "LeakyReLU", cn.Sine(3), bias=True), "float32"),
     "wide": (3, 2, MANY_CORNERS, cn.MLP(132, 2, "Tanh", skips=[1])),
     "float64": (8, 2, EVERY_ENCODING, cn.MLP(20, 1, "SiLU", bias=True), "float64"),
+    "bounds": (6, 2, WAVES, cn.MLP(5, 1, "Tanh"), "float32", ([-1, -2, -3, -0.1, -5, -6], 1.1)),
     "no hidden layer": (9, 2, cn.NRC(2), cn.MLP(16, 0, output_activation="Exponential")),
     "no network": (3, None, cn.Composite([WHOLE_GRID, replace(WHOLE_GRID, interpolation="Nearest")], "Sum"), None),
 }
@@ -72,8 +74,8 @@ using cupynn_TwinOperand = TwinOperand;
 """
 
 
-def trained(*config, device="cpu"):
-    field = cn.Field(*config, device=device)
+def trained(n_inputs, n_outputs, encoding, network, precision="float16", bounds=None, device="cpu"):
+    field = cn.Field(n_inputs, n_outputs, encoding, network, precision, bounds=bounds, device=device)
     field.params = random_params(field._model, np.random.default_rng(0))
     return field
 

@@ -28,6 +28,8 @@ class DirectFeatures(NamedTuple):
 
 
 def direct_features(variant: Variant) -> DirectFeatures | None:
+    if variant.model.bounds:  # Only an encoding's own kernels map them.
+        return None
     n_inputs = variant.model.n_inputs
     first, *rest = side_by_side(variant.model.encoding)
     if not isinstance(first, PerInput) or first.n_dims != n_inputs or not first.width:

@@ -17,6 +17,7 @@ def encoding_source(
     )
     source.define(LEVELS_BY_ROW=variant.request.levels_by_row)
     source.include("fields/buffers.cuh")
+    source.domain()
     source.alias(Output="Real" if has_network else c_type(variant.output))
     if reads_g:
         source.alias(Cotangent="FeatureGradients" if has_network else f"InputMatrix<Output, {mask(variant.request.g)}>")

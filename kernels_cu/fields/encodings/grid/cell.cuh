@@ -13,7 +13,7 @@ struct Point {
 
     DEVICE Point(const EncodingArguments& arguments, int64 row) {
         #pragma unroll
-        for (int d = 0; d < Settings::DIMS; ++d) at[d] = arguments.x.get(row, Settings::BEGIN + d);
+        for (int d = 0; d < Settings::DIMS; ++d) at[d] = arguments.input(row, Settings::BEGIN + d);
     }
 };
 
