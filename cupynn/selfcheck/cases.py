@@ -173,6 +173,7 @@ CASES = (
     _field("eikonal, 256x3", 3, None, _mlp(256, 3), algebra=EIKONAL),
     _field("eikonal, skips + weight norm", 3, None, _mlp(144, 2, "Softplus", skips=(1,)), algebra=EIKONAL),
     _field("Laplacian, 64x3", 3, None, _mlp(64, 3), algebra=LAPLACIAN),
+    _field("Laplacian, 20x4", 2, None, _mlp(20, 4), "float64", Algebra(2, 0)),
     _field("third derivative, 24x2", 3, None, _mlp(24, 2, "Sine"), "float32", Algebra(0, 2)),
     _field("eikonal, planes + GELU", 3, cn.Planes((5, 9), 4), _mlp(32, 1, "GELU"), algebra=EIKONAL),
     _field("eikonal, a fading level", 3, GRID, _mlp(64, 2, "Softplus"), algebra=EIKONAL, max_level=_ONE_LEVEL),

@@ -43,6 +43,11 @@ class Variant:
         return self.request.is_backward
 
     @cached_property
+    def has_real_weights(self) -> bool:
+        """Whether the parameters are real, and at most the top part of their gradient is wanted."""
+        return self.request.params == (0,) and self.request.dparams in ((), (self.parts - 1,))
+
+    @cached_property
     def why_wider(self) -> str | None:
         """Why 16 bits will not do for this pass, if the model asks for them."""
         precision, order = self.model.precision, self.request.algebra.order
@@ -50,7 +55,7 @@ class Variant:
             return None
         if order > HIGHEST_HALF_ORDER:
             return "16 bits hold derivatives only up to the third"
-        if self.request.params != (0,) or self.request.dparams not in ((), (self.parts - 1,)):
+        if not self.has_real_weights:
             return "it differentiates a parameter gradient, or along the parameters"
         if precision == "float16":
             return half_range.beyond_float16(self.model, order)
