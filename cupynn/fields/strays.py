@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
 from types import FrameType
 
@@ -15,13 +15,15 @@ from cupynn.autodiff.tape import innermost
 from cupynn.common.notices import Notices
 from cupynn.fields.encodings.grid.encoding import Grid
 from cupynn.fields.spec.model import Model
-from cupynn.runtime.device import Gpu, Memory, Shape
+from cupynn.runtime.device import Gpu, Shape
 from cupynn.runtime.kernel import Kernel, c_type
 from cupynn.runtime.transfers import THREADS, striding_blocks
 
 MARGIN = 0.02  # Of a side. Finite differences and jitter reach a little way out on purpose.
 MOST_SHAPES = 16
 _OWN_PROGRAMS = "cupynn.apps.", "cupynn.selfcheck."  # Their users do not choose the points.
+
+Interval = tuple[int, float, float]  # An input, and its lowest and highest value.
 
 
 class Watch:
@@ -32,41 +34,24 @@ class Watch:
         self.shapes: set[Shape] = set()  # Those that need no other look.
 
     def inspect(self, x: Array) -> None:
-        if self.notices.given or len(self.shapes) >= MOST_SHAPES or x.shape[-1:] != (self.model.n_inputs,):
+        device, n_inputs = x.device, self.model.n_inputs
+        if len(self.shapes) >= MOST_SHAPES or x.shape[-1:] != (n_inputs,):
             return
-        points, device = innermost(x), x.device
-        if not points.size or _is_own_call():
+        if isinstance(device, Gpu) and device.capturing:
+            return
+        is_exempt = self.notices.given or not x.size or _is_own_call()
+        if is_exempt or isinstance(device, Gpu):
             self.shapes.add(x.shape)
-        elif not isinstance(device, Gpu):
-            columns = ((points.memory[..., axis], low, high) for axis, low, high in self._intervals())
-            self._report(any(((column < low) | (column > high)).any() for column, low, high in columns))
-        elif not device.capturing:
-            self.shapes.add(x.shape)
-            fusion.read_later(self._search(device, points.reshape(-1, x.shape[-1]).memory), self._report)
+        if not is_exempt:
+            fusion.read_later(search(innermost(x).reshape(-1, n_inputs), self._intervals()), self._report)
 
-    def _intervals(self) -> Iterator[tuple[int, float, float]]:
+    def _intervals(self) -> Iterator[Interval]:
         bounds = self.model.bounds
         for axis in self.inputs:
             low, high = (bounds.low[axis], bounds.high[axis]) if bounds else (0.0, 1.0)
             yield axis, low - MARGIN * (high - low), high + MARGIN * (high - low)
 
-    def _search(self, gpu: Gpu, rows: Memory) -> Array:
-        """It has a kernel of its own, since array operations would compile again for some sizes and strides."""
-        found, (row_stride, column_stride) = gpu.zeros((1,), np.int32), gpu.strides(rows)
-        for axis, low, high in self._intervals():
-            gpu.launch(
-                _kernel(self.model.dtype),
-                striding_blocks(gpu, len(rows)),
-                column=gpu.address(rows) + axis * column_stride * rows.itemsize,
-                stride=row_stride,
-                rows=len(rows),
-                low=low,
-                high=high,
-                found=gpu.address(found),
-            )
-        return Array(found, gpu)
-
-    def _report(self, found: np.ndarray | bool) -> None:
+    def _report(self, found: np.ndarray) -> None:
         if not found:
             return
         if bounds := self.model.bounds:
@@ -87,8 +72,33 @@ def watch_for(model: Model) -> Watch | None:
     return Watch(model, inputs) if inputs else None
 
 
+def search(points: Array, intervals: Iterable[Interval]) -> Array:
+    """One int32: whether any row of `points` is outside any of the intervals.
+
+    It has a kernel of its own, since array operations would compile again for some sizes and strides.
+    """
+    device, rows = points.device, points.memory
+    found = device.zeros((1,), np.int32)
+    for axis, low, high in intervals:
+        if not isinstance(device, Gpu):
+            found |= ((rows[:, axis] < low) | (rows[:, axis] > high)).any()
+            continue
+        row_stride, column_stride = device.strides(rows)
+        device.launch(
+            _kernel(points.dtype),
+            striding_blocks(device, len(points)),
+            column=device.address(rows) + axis * column_stride * rows.itemsize,
+            stride=row_stride,
+            rows=len(points),
+            low=low,
+            high=high,
+            found=device.address(found),
+        )
+    return Array(found, device)
+
+
 @cache
-def _kernel(dtype: str) -> Kernel:
+def _kernel(dtype: np.dtype) -> Kernel:
     return Kernel("fields/strays.cu", "find_strays", f"using Real = {c_type(dtype)};", THREADS)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import cupynn as cn
 from cupynn import render
 from cupynn.autodiff.lazy.fusion import deferred
+from cupynn.fields import strays
 from cupynn.fields.calculus.numbers import REAL, Algebra
 from cupynn.fields.cuda.mlp.paths import Path
 from cupynn.fields.request import Request
@@ -56,9 +57,10 @@ def _field(
     trains: bool = True,
     deterministic: bool = False,
     max_level: np.ndarray | None = None,
+    bounds: tuple[float, list[float]] | None = None,
 ) -> Case:
     def compute(device: Device) -> Named:
-        model = build_model(inputs, 3, encoding, network, precision)
+        model = build_model(inputs, 3, encoding, network, precision, bounds)
         request = passes.training_pass(model, algebra) if trains else Request(model, algebra, y=(0,))
         operands = passes.random_operands(model, algebra, np.random.default_rng(0), batch)
         operands = passes.upload(device, replace(operands, deterministic=deterministic, max_level=max_level))
@@ -119,6 +121,12 @@ def _rendering(device: Device) -> Named:
     return {"gradient": cn.grad(loss)(field.params).numpy(), "first samples": few.positions.numpy()}
 
 
+def _strays(device: Device) -> Named:
+    points = cn.asarray(np.arange(3003, dtype=np.float32).reshape(1001, 3), device=device)
+    intervals = (1, 1.0, 3001.0), (1, 1.5, 3001.0), (1, 1.0, 3000.5)
+    return {"found": np.array([strays.search(points, [each]).item() for each in intervals], np.float32)}
+
+
 def _meshing(device: Device) -> Named:
     """The function is rough and is worked out on the host, so every device meets the same hundreds of cases."""
 
@@ -159,6 +167,7 @@ def _mlp(width: int, depth: int, activation: str = "Tanh", *, skips: tuple[int, 
 
 
 _ONE_LEVEL, _LEVELS = np.array([2.3], np.float32), np.linspace(0, 8, 1001, dtype=np.float32)[:, None]
+_WAVES = cn.Composite([cn.Fourier(6, n_dims_to_encode=1), cn.Periodic(0.7, 2)])
 _SPLIT = optimizers.Composite((optimizers.Novograd(1e-2), optimizers.SGD(0.1)), (256, 200))
 CASES = (
     _field("inference, grid + 64x2", 3, GRID, cn.MLP(64, 2), trains=False),
@@ -173,7 +182,7 @@ CASES = (
     _field("eikonal, 256x3", 3, None, _mlp(256, 3), algebra=EIKONAL),
     _field("eikonal, skips + weight norm", 3, None, _mlp(144, 2, "Softplus", skips=(1,)), algebra=EIKONAL),
     _field("Laplacian, 64x3", 3, None, _mlp(64, 3), algebra=LAPLACIAN),
-    _field("Laplacian, 20x4", 2, None, _mlp(20, 4), "float64", Algebra(2, 0)),
+    _field("Laplacian, waves + 20x4", 2, _WAVES, _mlp(20, 4), "float64", Algebra(2, 0), bounds=(-1, [2, 3])),
     _field("third derivative, 24x2", 3, None, _mlp(24, 2, "Sine"), "float32", Algebra(0, 2)),
     _field("eikonal, planes + GELU", 3, cn.Planes((5, 9), 4), _mlp(32, 1, "GELU"), algebra=EIKONAL),
     _field("eikonal, a fading level", 3, GRID, _mlp(64, 2, "Softplus"), algebra=EIKONAL, max_level=_ONE_LEVEL),
@@ -181,6 +190,7 @@ CASES = (
     Case("arrays and random numbers", _arrays, TOLERANCES["float32"]),
     Case("sorting and linear algebra", _sorts_and_factors, TOLERANCES["float32"]),
     Case("volume rendering", _rendering, TOLERANCES["float32"]),
+    Case("points outside a grid", _strays, TOLERANCES["float32"]),
     Case("marching cubes", _meshing, 1e-12),
     _training("Adam on a grid", optimizers.EMA(optimizers.Adam(1e-2)), GRID),
     _training("Shampoo", optimizers.Lookahead(optimizers.Shampoo(1e-2), n_steps=4)),

@@ -159,6 +159,7 @@ def points(value, rows, device):
 
 def test_a_grid_warns_once_outside_the_unit_cube(device):
     field = cn.Field(2, None, GRID, device=device)
+    points(0, 1, device).numpy()  # Earlier fields' warnings come here.
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         field(points(1.01, 3, device)).numpy()

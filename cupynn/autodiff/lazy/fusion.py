@@ -199,9 +199,11 @@ def on_host(array: Array) -> np.ndarray:
 
 
 def read_later(array: Array, reader: Callable[[np.ndarray], None]) -> None:
-    """Computes a small array on a GPU. `reader` gets it once `on_host` has had to wait for this stream anyway."""
-    gpu: Any = array.device
-    _unread.append(_Unread(gpu, gpu.stream(), contiguous(array).memory, reader))
+    """`reader` gets a small array's values: from a GPU, only once `on_host` has had to wait for this stream anyway."""
+    if isinstance(device := array.device, Gpu):
+        _unread.append(_Unread(device, device.stream(), contiguous(array).memory, reader))
+    else:
+        reader(array.memory)
 
 
 def _read_finished(gpu: Gpu) -> None:

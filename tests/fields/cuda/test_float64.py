@@ -21,19 +21,16 @@ PLAIN = build_model(2, 3, None, cn.MLP(30, 3, "SiLU", "Sigmoid", bias=True, weig
 GRIDDED = build_model(3, 2, replace(GRID, n_levels=9, per_level_scale=1.2), cn.MLP(7, 1, "ReLU"), "float64")
 
 
-def slow(*case):
-    return pytest.param(*case, marks=pytest.mark.gpu)
-
-
+@pytest.mark.gpu  # The host build is slow to compile, and has one such case among those of `cupynn check`.
 @pytest.mark.parametrize(
     "model, algebra, path, wanted",
     [
         (BURGERS, Algebra(2, 0), "resident", "dparams"),
-        slow(BURGERS, Algebra(1, 0), "streamed", "dparams"),
-        slow(BURGERS, Algebra(1, 0), "resident", "y"),
-        slow(BURGERS, DUAL, "resident", "dx"),
-        slow(PLAIN, Algebra(0, 2), "resident", "dparams"),
-        slow(GRIDDED, DUAL, "resident", "dparams"),
+        (BURGERS, Algebra(1, 0), "streamed", "dparams"),
+        (BURGERS, Algebra(1, 0), "resident", "y"),
+        (BURGERS, DUAL, "resident", "dx"),
+        (PLAIN, Algebra(0, 2), "resident", "dparams"),
+        (GRIDDED, DUAL, "resident", "dparams"),
     ],
 )
 def test_it_matches_numpy(gpu, model, algebra, path, wanted):
