@@ -1,5 +1,6 @@
 import pytest
 
+from cupynn.autodiff.lazy import fusion
 from cupynn.runtime.device import CPU
 from cupynn.runtime.discovery import gpu_problem, resolve
 from tests.host.device import HostGpu
@@ -29,6 +30,12 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and gpu_problem():
         pytest.skip(gpu_problem())
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_warnings():
+    """A GPU's warning about stray points comes at the next read, which could be another test's."""
+    fusion._unread.clear()
 
 
 @pytest.fixture

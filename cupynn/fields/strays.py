@@ -37,9 +37,9 @@ class Watch:
         device, n_inputs = x.device, self.model.n_inputs
         if len(self.shapes) >= MOST_SHAPES or x.shape[-1:] != (n_inputs,):
             return
-        if isinstance(device, Gpu) and device.capturing:
+        if (isinstance(device, Gpu) and device.capturing) or _is_own_call():
             return
-        is_exempt = self.notices.given or not x.size or _is_own_call()
+        is_exempt = self.notices.given or not x.size
         if is_exempt or isinstance(device, Gpu):
             self.shapes.add(x.shape)
         if not is_exempt:

@@ -159,7 +159,6 @@ def points(value, rows, device):
 
 def test_a_grid_warns_once_outside_the_unit_cube(device):
     field = cn.Field(2, None, GRID, device=device)
-    points(0, 1, device).numpy()  # Earlier fields' warnings come here.
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         field(points(1.01, 3, device)).numpy()
@@ -186,6 +185,7 @@ def test_the_warning_knows_the_bounds_and_what_the_grid_reads():
         warnings.simplefilter("error")
         field([[99.0, -5.0], [0.0, np.nan]])
         field([[0.0, 0.0], [0.0, 99.0]], count=1)
+        eval("field([0.0, 99.0])", {"__name__": "cupynn.apps.sdf.fit", "field": field})
         cupynn.torch.Field(2, None, GRID, device="cpu")(torch.full((3, 2), 9.0))
     with pytest.warns(UserWarning, match="outside its bounds"):
         cn.grad(lambda x: cn.sum(cn.vmap(field)(x)))(points(6, 2, "cpu"))
