@@ -322,7 +322,7 @@ class Field(Evaluation, DeviceState):
         if not isinstance(config, Mapping) or set(config) - {"bounds"} != set(FIELD_KEYS):
             raise checks.refusal("a field's config", f"a dict with the keys {', '.join(FIELD_KEYS)}", config)
         field = object.__new__(cls)
-        field._configure(*(config.get(key) for key in _CONFIG_KEYS))
+        field._configure(*[config[key] for key in _CONFIG_KEYS if key in config])
         return field
 
     def _adopt(
@@ -369,7 +369,7 @@ class Field(Evaluation, DeviceState):
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         config = state.get("config_with_bounds") or state["config"]
-        self._configure(*(config.get(key) for key in _CONFIG_KEYS))
+        self._configure(*[config[key] for key in _CONFIG_KEYS if key in config])
         self._adopt(state["params"].device, state["params"], state["max_level"], state["deterministic"])
         self.metadata = state["metadata"]
 
