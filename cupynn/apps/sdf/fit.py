@@ -98,7 +98,7 @@ def fit_sdf(
     with run.trained(trainer, {"transform": asdict(shape.transform)}, progress) as field:
         volume, mesh, figures = _surface(field, shape)
         write_ply(run.folder / SURFACE, Mesh(shape.transform.to_input(mesh.vertices), mesh.faces))
-        write_preview(run.folder / PREVIEW, -volume if shape.is_hollow else volume, mesh, shape.transform, run.losses)
+        write_preview(run.folder / PREVIEW, volume, mesh, shape, run.losses)
         figures |= {"turned": shape.skin.turned, "full_run": trainer.steps >= max(steps, recipe.steps)}
         result = run.report(field, points=len(shape.points), **_errors(field, shape), **figures)
     if not figures["matches_input"]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from cupynn.apps.figure import PANEL, preview
 from cupynn.apps.sdf.geometry import Mesh
-from cupynn.apps.sdf.shape import Transform
+from cupynn.apps.sdf.shape import Shape, Transform
 from cupynn.apps.sdf.winding import interpolate
 
 if TYPE_CHECKING:
@@ -23,15 +23,15 @@ _MOST_MARCHES = 96
 
 
 def write_preview(
-    path: Path, volume: np.ndarray, mesh: Mesh, transform: Transform, losses: Sequence[tuple[int, float]]
+    path: Path, volume: np.ndarray, mesh: Mesh, shape: Shape, losses: Sequence[tuple[int, float]]
 ) -> None:
-    """`mesh` is the zero set of `volume`, in the unit cube."""
+    """`mesh` is the zero set of `volume`, in the unit cube. A room is drawn as seen from outside."""
     with preview(path, 2, losses) as (view, section):
         view.set_title("Surface" if len(mesh.faces) else "No surface")
         view.set_axis_off()
         if len(mesh.faces):
-            view.imshow(render(volume, mesh.vertices), interpolation="none")
-        _draw_slice(section, volume, transform)
+            view.imshow(render(-volume if shape.is_hollow else volume, mesh.vertices), interpolation="none")
+        _draw_slice(section, volume, shape.transform)
 
 
 def render(volume: np.ndarray, vertices: np.ndarray) -> np.ndarray:

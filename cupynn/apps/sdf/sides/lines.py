@@ -16,6 +16,7 @@ TOUCHING = 1e-4  # Parallel faces that are closer than this are in one place.
 _DIRECTIONS = 24
 _GRAZING = 0.15  # A crossing at a smaller cosine is counted, but cannot tell touching faces from a curved one.
 _FACES_AT_ONCE = 2**14
+_CLOSEST = 3e-4  # Between lines. A long face is met by every row of them, however little area it has.
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class Crossings:
 def cross(mesh: Mesh, vectors: np.ndarray, count: int, rng: np.random.Generator) -> Crossings:
     """About `count` crossings, spread evenly by area. `vectors` are the faces' normals, times their areas."""
     area = float(np.sqrt(dot(vectors, vectors)).sum())
-    spacing = np.sqrt(_DIRECTIONS * area / (2 * count))
+    spacing = max(np.sqrt(_DIRECTIONS * area / (2 * count)), _CLOSEST)
     found = []
     for number, direction in enumerate(_directions()):
         across = unit(np.cross(direction, rng.normal(size=3)))
@@ -63,6 +64,8 @@ def cross(mesh: Mesh, vectors: np.ndarray, count: int, rng: np.random.Generator)
         is_new = np.diff(places[:2], prepend=np.inf).any(axis=0)
         found.append((faces, (places.T - shift) * spacing @ frame, is_new, np.full(len(faces), number)))
     faces, points, is_new, numbers = (np.concatenate(column) for column in zip(*found, strict=True))
+    if len(faces) < 100:
+        raise ValueError("the input has no surface: its faces have next to no area for their length")
     normals = unit(vectors[faces])
     cosines = dot(normals, _directions()[numbers])
     gaps = abs(dot(np.diff(points, axis=0, prepend=0), normals))

@@ -24,6 +24,13 @@ _HIDDEN = 0.05  # A part is hidden if less of it can be seen.
 def mesh_skin(mesh: Mesh, count: int, rng: np.random.Generator, *, keep_sides: bool, keep_open: bool) -> Skin:
     """About `count` points, less those that are buried. `mesh` lies in the unit cube."""
     parts = split(mesh)
+    found = _skin(parts, count, rng, keep_sides, keep_open)
+    if len(found.points) < count / 4:  # Most faces are buried, as in a heap of cubes.
+        found = _skin(parts, count * min(count // (2 * len(found.points)), 16), rng, keep_sides, keep_open)
+    return found
+
+
+def _skin(parts: Parts, count: int, rng: np.random.Generator, keep_sides: bool, keep_open: bool) -> Skin:
     lines = cross(parts.mesh, parts.vectors, count, rng)
     part = parts.part[lines.faces]
     closed, inward = parts.closed[part], _faces_inward(lines)

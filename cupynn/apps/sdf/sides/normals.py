@@ -27,10 +27,7 @@ def estimate(points: np.ndarray, fewest: int) -> tuple[np.ndarray, np.ndarray]:
     than lumps of noise or pieces of one scan line.
     """
     for cells in _LATTICES:
-        keys = voxels(points, cells)
-        used = np.zeros(cells**3, bool)
-        used[keys] = True
-        cell = (np.cumsum(used, dtype=np.int32) - 1)[keys]
+        cell = np.unique(voxels(points, cells), return_inverse=True)[1]
         means = np.column_stack([np.bincount(cell, column) for column in points.T]) / np.bincount(cell)[:, None]
         if len(means) < fewest:
             if cells == _LATTICES[0]:
