@@ -14,7 +14,7 @@ class Mesh:
 
     def area_vectors(self) -> np.ndarray:
         """Each face's normal, times its area."""
-        a, b, c = (self.vertices[corner] for corner in self.faces.T)
+        a, b, c = (self.vertices.take(corner, axis=0) for corner in self.faces.T)
         return np.cross(b - a, c - a) / 2
 
 

@@ -78,7 +78,7 @@ def normalise(geometry: Mesh | Cloud, choices: Choices | None = None, *, frame_s
         skin = mesh_skin(Mesh(transform.to_unit(vertices), faces), MESH_SAMPLES, rng, **sides)
     else:
         transform = enclose(geometry.points)
-        if not frame_strays and (near := _without_distant(geometry)) is not geometry:
+        if not frame_strays and (near := _without_distant(geometry, SPAN * transform.scale)) is not geometry:
             geometry, transform = near, enclose(near.points)
         skin = cloud_skin(Cloud(transform.to_unit(geometry.points), geometry.normals), rng, **sides)
     return _thickened(skin, transform, choices.thickness)
@@ -86,9 +86,10 @@ def normalise(geometry: Mesh | Cloud, choices: Choices | None = None, *, frame_s
 
 def enclose(points: np.ndarray) -> Transform:
     """Centres the points in the unit cube."""
-    if bad := np.count_nonzero(~np.isfinite(points).all(axis=1)):
+    low, high = np.array([(column.min(), column.max()) for column in points.T]).T
+    if not np.isfinite([low, high]).all():
+        bad = np.count_nonzero(~np.isfinite(points).all(axis=1))
         raise ValueError(f"{bad:,} of the {len(points):,} points have a NaN or infinite coordinate")
-    low, high = points.min(axis=0), points.max(axis=0)
     if max(-low.min(), high.max()) > 1e300:
         raise ValueError("the coordinates are too large: they pass 1e300")
     scale = float((high - low).max()) / SPAN
@@ -97,12 +98,14 @@ def enclose(points: np.ndarray) -> Transform:
     return Transform(tuple(((low + high - scale) / 2).tolist()), scale)
 
 
-def _without_distant(cloud: Cloud) -> Cloud:
+def _without_distant(cloud: Cloud, extent: float) -> Cloud:
     """A few points that lie further from the rest than those are long would leave them little room in the cube."""
     low, high = np.quantile(cloud.points[:: 1 + len(cloud.points) // 2**16], [0.005, 0.995], axis=0)
     length = (high - low).max()
+    if not length or extent < 1.5 * length:
+        return cloud
     near = ((cloud.points >= low - length) & (cloud.points <= high + length)).all(axis=1)
-    if near.all() or not length:
+    if near.all():
         return cloud
     warnings.warn(
         f"{len(near) - near.sum():,} of the {len(near):,} points lie far from the rest, and were left out", stacklevel=2

@@ -53,12 +53,12 @@ def cross(mesh: Mesh, vectors: np.ndarray, count: int, rng: np.random.Generator)
     """About `count` crossings, spread evenly by area. `vectors` are the faces' normals, times their areas."""
     area = float(np.sqrt(dot(vectors, vectors)).sum())
     spacing = max(np.sqrt(_DIRECTIONS * area / (2 * count)), _CLOSEST)
-    found = []
+    vertices, corners, found = np.ascontiguousarray(mesh.vertices.T), np.ascontiguousarray(mesh.faces.T), []
     for number, direction in enumerate(_directions()):
         across = unit(np.cross(direction, rng.normal(size=3)))
         frame = np.array([across, np.cross(direction, across), direction])
         shift = rng.random(3)
-        faces, places = _pierce(frame / spacing @ mesh.vertices.T + shift[:, None], mesh.faces)
+        faces, places = _pierce(frame / spacing @ vertices + shift[:, None], corners)
         order = np.lexsort(places[::-1])
         faces, places = faces[order], places[:, order]
         is_new = np.diff(places[:2], prepend=np.inf).any(axis=0)
@@ -84,13 +84,15 @@ def _directions() -> np.ndarray:
 
 
 def _pierce(vertices: np.ndarray, faces: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The faces that lines along z through whole x and y cross, and where. `vertices` and the places are (3, N)."""
-    rows = np.ceil(vertices[1]).astype(np.int32)
+    """The faces that lines along z through whole x and y cross, and where. All but the first result are (3, N)."""
+    columns, rows = np.ceil(vertices[:2]).astype(np.int32)
+    # Most faces of a fine mesh lie between two rows of lines, or between two columns. One number tells both.
+    a, b, c = ((columns << 16) | (rows & 0xFFFF)).take(faces)
+    differences = (a ^ b) | (a ^ c)
+    candidates = np.flatnonzero((differences >> 16 != 0) & (differences & 0xFFFF != 0))
     found = []
-    for first in range(0, len(faces), _FACES_AT_ONCE):
-        a, b, c = rows[faces[first : first + _FACES_AT_ONCE].T]
-        chosen = first + np.flatnonzero((a != b) | (a != c))
-        corners = faces[chosen]
+    for chosen in np.split(candidates, range(_FACES_AT_ONCE, len(candidates), _FACES_AT_ONCE)):
+        corners = faces[:, chosen].T
         ranked: np.ndarray = np.take_along_axis(corners, np.argsort(vertices[1, corners], axis=1), axis=1).T
         # Each row of lines meets a face in a stretch, from its longest edge to one of the other two.
         face, row = spans(rows[ranked[2]] - rows[ranked[0]])
@@ -101,7 +103,7 @@ def _pierce(vertices: np.ndarray, faces: np.ndarray) -> tuple[np.ndarray, np.nda
         end = _along(vertices, np.where(below, low, middle), np.where(below, middle, high), y)
         left, right = np.ceil(np.minimum(start[0], end[0])), np.ceil(np.maximum(start[0], end[0]))
         stretch, column = spans((right - left).astype(np.intp))
-        x, start, end = left[stretch] + column, start[:, stretch], end[:, stretch]
+        x, start, end = left[stretch] + column, start.take(stretch, axis=1), end.take(stretch, axis=1)
         z = start[2] + (x - start[0]) / (end[0] - start[0]) * (end[2] - start[2])
         found.append((chosen[face[stretch]], np.stack([x, y[stretch], z])))
     return np.concatenate([hit for hit, _ in found]), np.concatenate([places for _, places in found], axis=1)
@@ -109,5 +111,5 @@ def _pierce(vertices: np.ndarray, faces: np.ndarray) -> tuple[np.ndarray, np.nda
 
 def _along(vertices: np.ndarray, low: np.ndarray, high: np.ndarray, y: np.ndarray) -> np.ndarray:
     """Both faces at an edge get the very same point, so that no line slips between them."""
-    start, end = vertices[:, low], vertices[:, high]
+    start, end = vertices.take(low, axis=1), vertices.take(high, axis=1)
     return start + (y - start[1]) / (end[1] - start[1]) * (end - start)

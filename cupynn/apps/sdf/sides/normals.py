@@ -73,24 +73,33 @@ def _planes(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def agree(points: np.ndarray, normals: np.ndarray, neighbours: np.ndarray, *, given: bool) -> tuple[np.ndarray, ...]:
     """Normals that agree with their neighbours, and the group of each point; or nothing, if `given` ones already do."""
-    points, directions = points.astype(np.float32), normals.astype(np.float32)
-    votes, gaps = np.empty((2, *neighbours.shape), np.float32)
-    for column, other in enumerate(neighbours.T):
-        way, theirs = unit((points[other] - points).astype(np.float64)), directions[other]
-        cosine, here, there = dot(directions, theirs), dot(directions, way), dot(theirs, way)
-        # On a smooth surface or across an edge, one normal is the other's mirror image in the plane between the two.
-        # A neighbour straight above may be noise or the far side of a wall, so it has little say.
-        votes[:, column] = (cosine - 2 * here * there) ** 3 * (1 - np.maximum(here**2, there**2)) ** 2
-        gaps[:, column] = np.where(cosine < -0.7, there - here, np.nan)
-    opposite = np.isfinite(gaps)
-    if given and opposite.any() and abs(np.mean(np.sign(gaps[opposite]) * (abs(gaps[opposite]) > 0.01))) > 0.8:
-        votes[opposite] = 0  # Each lies behind the other, so they are the two sides of a thin wall.
+    if given:
+        votes = _votes(points, normals, neighbours[:_ROWS_AT_ONCE], given)  # The points are in random order.
+        if -votes[votes < 0].sum() <= 1e-4 * abs(votes).sum():
+            return ()
+    votes = _votes(points, normals, neighbours, given)
     conflict = -votes[votes < 0].sum()
-    if given and conflict <= 1e-4 * abs(votes).sum():
-        return ()
     rows = np.repeat(np.arange(len(points)), neighbours.shape[1])
     turn, group = by_majority(rows, neighbours.ravel(), votes.ravel(), len(points))
     votes[turn[:, None] != turn[neighbours]] *= -1
     if given and (-votes[votes < 0].sum() > 0.5 * conflict or turn.mean() < 0.002):
         return ()
     return np.where(turn[:, None], -normals, normals), group
+
+
+def _votes(points: np.ndarray, normals: np.ndarray, neighbours: np.ndarray, given: bool) -> np.ndarray:
+    """From -1 to 1 for each neighbour of the first points: how sure it is that the two normals agree."""
+    places, mine = points[: len(neighbours)], normals[: len(neighbours)]
+    votes, gaps = np.empty((2, *neighbours.shape), np.float32)
+    for column, other in enumerate(neighbours.T):
+        way, theirs = unit(points.take(other, axis=0) - places), normals.take(other, axis=0)
+        cosine, here, there = dot(mine, theirs), dot(mine, way), dot(theirs, way)
+        # On a smooth surface or across an edge, one normal is the other's mirror image in the plane between the two.
+        # A neighbour straight above may be noise or the far side of a wall, so it has little say.
+        mirrored = cosine - 2 * here * there
+        votes[:, column] = mirrored * (mirrored * (1 - np.maximum(here**2, there**2))) ** 2
+        gaps[:, column] = np.where(cosine < -0.7, there - here, np.nan)
+    opposite = np.isfinite(gaps)
+    if given and opposite.any() and abs(np.mean(np.sign(gaps[opposite]) * (abs(gaps[opposite]) > 0.01))) > 0.8:
+        votes[opposite] = 0  # Each lies behind the other, so they are the two sides of a thin wall.
+    return votes

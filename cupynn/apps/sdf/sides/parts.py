@@ -50,8 +50,8 @@ def _welded(mesh: Mesh) -> tuple[Mesh, np.ndarray]:
     """Merges vertices that coincide, and drops the faces that this collapses. Also gives the rest as they were."""
     keys = np.rint(mesh.vertices * 2**_WELD_BITS).astype(np.int64) @ (1 << _WELD_BITS * np.arange(3))
     _, first, merged = np.unique(keys, return_index=True, return_inverse=True)
-    faces = merged[mesh.faces]
-    whole = (faces != np.roll(faces, 1, axis=1)).all(axis=1)
+    faces = merged.take(mesh.faces)
+    whole = (faces[:, 0] != faces[:, 1]) & (faces[:, 1] != faces[:, 2]) & (faces[:, 2] != faces[:, 0])
     return Mesh(mesh.vertices[first], faces[whole]), mesh.faces[whole]
 
 
@@ -63,7 +63,9 @@ def _neighbours(
     bounds = np.flatnonzero(np.diff(edges[order], prepend=-1, append=-1))
     starts, sizes = bounds[:-1], np.diff(bounds)
     one, other = order[starts[sizes == 2]], order[starts[sizes == 2] + 1]
-    folded = (dot(normals[one // 3], normals[other // 3]) < _FOLDED) & (rising[one] != rising[other])
+    folded = (dot(normals.take(one // 3, axis=0), normals.take(other // 3, axis=0)) < _FOLDED) & (
+        rising[one] != rising[other]
+    )
     pairs = [(one[~folded], other[~folded])]
 
     # Where more faces meet, each goes with the next one behind it. That parts solids that touch, and fronts from backs.
