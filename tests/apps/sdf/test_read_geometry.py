@@ -247,7 +247,7 @@ REFUSED = {
     "nan.xyz": (text(changed(3, 1, np.nan)), "1 of the 42 points have a NaN"),
     "inf.ply": (ply(changed(3, 1, np.inf), "binary_little_endian"), "NaN or infinite"),
     "nan.obj": (TRIANGLE + "v nan 0 0\nf 1 2 3\nf 1 2 4\n", "NaN"),
-    "needle.obj": ("v 0 0 0\nv 1 0 0\nv 1 3e-6 0\nf 1 2 3\n", "next to no area"),
+    "needle.obj": ("v 0 0 0\nv 1 0 0\nv 1 1e-6 0\nf 1 2 3\n", "next to no area"),
     "dot.obj": ("v 1 1 1\nv 1 1 1\nv 1 1 1\nf 1 2 3\n", "in one place"),
     "lines.obj": (TRIANGLE + "v 5 0 0\nf 1 1 2\nf 3 3 4\n", "none of its faces has any area"),
 }
