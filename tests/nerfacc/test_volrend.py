@@ -198,3 +198,8 @@ X, RAYS = torch.ones(4), torch.zeros(4, dtype=torch.int64)
 def test_bad_input_is_named(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+def test_a_ray_at_infinity_leaves_the_next_ones_distortion_alone():
+    t = torch.tensor([0, torch.inf, 0, 3])
+    assert nerfacc.distortion(torch.ones(4), t, t + 3, torch.tensor([0, 0, 1, 1]), 2)[1].item() == 8

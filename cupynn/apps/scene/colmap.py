@@ -76,17 +76,24 @@ class _Cursor:
         return self.data[start:end].decode(errors="replace")
 
 
-def is_model(folder: Path) -> bool:
-    return any((folder / f"cameras{suffix}").is_file() for suffix in (".bin", ".txt"))
+def cameras_file(folder: Path) -> Path | None:
+    """That of the folder's model, binary before text, if it has one."""
+    return next(filter(Path.is_file, (_file(folder, f"cameras{suffix}") for suffix in (".bin", ".txt"))), None)
+
+
+def _file(folder: Path, name: str) -> Path:
+    """Its name may be in any case, as on Windows."""
+    others = (path for path in sorted(folder.glob("*.*")) if path.name.lower() == name.lower())
+    return folder / name if (folder / name).exists() else next(others, folder / name)
 
 
 def read_model(folder: Path, suffix: str) -> list[Frame]:
     """The frames in name order. Their names are the paths that the model gives, and they have no pictures yet."""
-    images = sorted(_rows(folder / f"images{suffix}", _binary_image, _text_image))
+    images = sorted(_rows(_file(folder, f"images{suffix}"), _binary_image, _text_image))
     if not images:
         raise ValueError(f"{folder}: the model has no images")
     cameras: dict[int, _Camera] = {}
-    for camera in _rows(folder / f"cameras{suffix}", _binary_camera, _text_camera):
+    for camera in _rows(_file(folder, f"cameras{suffix}"), _binary_camera, _text_camera):
         if cameras.setdefault(camera.id, camera) != camera:
             raise ValueError(f"{folder}: two different cameras have the id {camera.id}")
         if not _MODELS.get(camera.model):  # Its length is unknown, so nothing after it can be read.
@@ -99,7 +106,7 @@ def read_model(folder: Path, suffix: str) -> list[Frame]:
 
 def read_points(folder: Path, suffix: str) -> np.ndarray | None:
     """A model that was written from known poses has none."""
-    path = folder / f"points3D{suffix}"
+    path = _file(folder, f"points3D{suffix}")
     if not path.is_file() or path.stat().st_size < 8:
         return None
     points = np.array(list(_rows(path, _binary_point, _text_point)), np.float64).reshape(-1, 3)
@@ -110,7 +117,7 @@ def read_points(folder: Path, suffix: str) -> np.ndarray | None:
 def _rows(path: Path, binary: Callable[[_Cursor], Row], text: Callable[[str], Row | None]) -> Iterator[Row]:
     with naming(str(path)):
         data = read_bytes(path)
-        if path.suffix == ".bin":
+        if path.suffix.lower() == ".bin":
             cursor = _Cursor(data)
             yield from (binary(cursor) for _ in range(cursor.take("Q")[0]))
             return

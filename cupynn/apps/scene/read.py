@@ -10,7 +10,7 @@ from pathlib import Path
 
 from cupynn.apps.scene import idr
 from cupynn.apps.scene.album import Album
-from cupynn.apps.scene.colmap import is_model, read_model, read_points
+from cupynn.apps.scene.colmap import cameras_file, read_model, read_points
 from cupynn.apps.scene.frames import Frame, Scene
 from cupynn.apps.scene.names import renamed, stem
 from cupynn.apps.scene.transforms import read_transforms
@@ -20,7 +20,7 @@ from cupynn.common.notices import Notices
 HOLD_OUT_EVERY = 8
 
 _MODEL_FOLDERS = (".", "0", "sparse/0", "sparse", "colmap/sparse/0", "colmap/sparse", "dense/0/sparse", "dense/sparse")
-_MODEL_FILES = ("cameras", "images", "points3D", "frames", "rigs")
+_MODEL_FILES = ("cameras", "images", "points3d", "frames", "rigs")
 
 
 def read_scene(path: PathLike) -> Scene:
@@ -50,7 +50,7 @@ def read_cameras(path: PathLike) -> list[Frame]:
 
 
 def _is_colmap(path: Path) -> bool:
-    return path.stem in _MODEL_FILES and path.suffix in (".bin", ".txt")
+    return path.stem.lower() in _MODEL_FILES and path.suffix.lower() in (".bin", ".txt")
 
 
 def _is_idr(path: Path) -> bool:
@@ -67,8 +67,8 @@ def _sources(path: Path) -> list[Path]:
         return _first_of(usual, usual)
     if archives := [path / name for name in idr.NAMES if (path / name).is_file()]:
         return archives[:1]
-    if models := [folder for folder in (path / name for name in _MODEL_FOLDERS) if is_model(folder)]:
-        return [folder / ("cameras.bin" if (folder / "cameras.bin").is_file() else "cameras.txt") for folder in models]
+    if models := list(filter(None, (cameras_file(path / name) for name in _MODEL_FOLDERS))):
+        return models
     others = sorted(path.glob("transforms*.json"))
     if len(others) > 1:
         raise ValueError(f"{path}: it holds {', '.join(file.name for file in others)}; give the path of the one to use")
@@ -133,7 +133,7 @@ def _read_colmap(sources: list[Path]) -> tuple[Album, Scene]:
         album, frames = Album(_colmap_root(folder)), read_model(folder, source.suffix)
         frames = [replace(frame, name=f"images/{frame.name}", mask=album.colmap_mask(frame.name)) for frame in frames]
         if train := album.attach(frames, may_shrink=True):
-            if folder.name == "0" and is_model(folder.with_name("1")):
+            if folder.name == "0" and cameras_file(folder.with_name("1")):
                 _first_of([folder], [folder.with_name("1")])
             return album, Scene(train, [], points=read_points(folder, source.suffix))
         failures.append(album)

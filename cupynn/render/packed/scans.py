@@ -114,6 +114,7 @@ def mean_distances(depths: Tensor, opacities: Tensor, dtype: torch.dtype) -> Ten
 def distortion(weights: Tensor, t_starts: Tensor, t_ends: Tensor, rays: Tensor, n_rays: int) -> Tensor:
     """Of shape (R, 1). A sample's distance from those before it is built up from the gaps, so nothing cancels."""
     middles = (t_starts + t_ends) / 2
-    (mass,) = _scan(SUM, weights, rays, "before")  # It is zero where a gap is between two rays.
-    (spread,) = _scan(SUM, mass * (middles - middles.roll(1)), rays, "own")
+    (mass,) = _scan(SUM, weights, rays, "before")
+    gaps = torch.where(rays == rays.roll(1), middles - middles.roll(1), 0)  # A NaN must not reach the next ray.
+    (spread,) = _scan(SUM, mass * gaps, rays, "own")
     return ray_sums((weights * (2 * spread + weights * (t_ends - t_starts) / 3))[:, None], rays, n_rays)

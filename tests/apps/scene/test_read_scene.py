@@ -289,3 +289,15 @@ def test_written_cameras_are_read_back(tmp_path):
     write_cameras(tmp_path / "out.json", frames)
     for before, after in zip(frames, read_cameras(tmp_path / "out.json"), strict=True):
         np.testing.assert_equal(vars(after), vars(before))
+
+
+@pytest.mark.parametrize("suffix", [".txt", ".bin"])
+def test_a_colmap_models_files_may_be_in_upper_case(tmp_path, suffix):
+    colmap(tmp_path / "sparse", suffix)
+    for path in list((tmp_path / "sparse").iterdir()):
+        path.rename(path.with_name(path.name.upper()))
+    for name in "a.png", "b c.png":
+        picture(tmp_path / "images" / name)
+    for given in tmp_path, tmp_path / "sparse" / f"images{suffix}".upper():
+        scene = read_scene(given)
+        assert len(scene.train) == 2 and scene.points.tolist() == [[1, 2, 3]]
