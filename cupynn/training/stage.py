@@ -118,8 +118,9 @@ def _check_nesting(outer: Optimizer) -> None:
 
 
 def _clip(gradients: list[Array], most: float) -> None:
+    """The factor is never NaN. That would stay in the buffers' padding, which nothing clears, and spoil every step."""
     with fusion.deferred():
         norm = ad.sqrt(sum(ad.sum(each.astype("float64") ** 2) for each in gradients))
-        factor = most / ad.maximum(norm, most)
+        factor = ad.where(norm > most, most / norm, 1)
         for gradient in gradients:
             gradient[...] = gradient * factor.astype(gradient.dtype)

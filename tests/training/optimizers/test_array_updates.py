@@ -95,3 +95,11 @@ def test_a_gradient_is_clipped_by_its_length_over_all_parts(device, most):
         length = np.hypot(np.linalg.norm(2 * error @ batch[0] / len(error)), 2 * error.mean())
         plain.step(*batch, min(1, most / length))
     plain.check(trainer.model)
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_clipped_run_goes_on_after_a_skipped_step(device, bad):
+    w = cn.ones(1, device=device)
+    trainer = cn.Trainer(w, lambda w, scale: scale * cn.sum(w), SGD(0.125, l2_reg=0), clip_norm=1)
+    trainer.fit(5, lambda step: (bad if step == 1 else 4.0,), progress=False)
+    assert (trainer.skipped_steps, w.tolist()) == (1, [0.5])
