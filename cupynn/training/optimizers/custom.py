@@ -113,7 +113,12 @@ class CustomUpdate(ArrayUpdate[Custom]):
         return {f"state{number}_": shape for number in range(self.settings.n_states)}
 
     def updated(self, block: Block, rate: Array, step: Array) -> Sequence[Array]:
-        result = self.settings.update(block.weights, block.gradient, tuple(block.state.values()), rate, step)
+        state = tuple(block.state.values())
+        given = block.weights, block.gradient, *state, rate, step
+        writes = [array._writes[0] for array in given]
+        result = self.settings.update(block.weights, block.gradient, state, rate, step)
+        if writes != [array._writes[0] for array in given]:  # A GPU would make them in a skipped step too.
+            raise ValueError("Custom's update must not write into its arguments; return new arrays instead")
         is_pair = isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], tuple | list)
         if not is_pair or len(result[1]) != len(block.state):
             raise TypeError(f"Custom's update must return the weights and a tuple of {len(block.state)} state array(s)")

@@ -103,3 +103,12 @@ def test_a_clipped_run_goes_on_after_a_skipped_step(device, bad):
     trainer = cn.Trainer(w, lambda w, scale: scale * cn.sum(w), SGD(0.125, l2_reg=0), clip_norm=1)
     trainer.fit(5, lambda step: (bad if step == 1 else 4.0,), progress=False)
     assert (trainer.skipped_steps, w.tolist()) == (1, [0.5])
+
+
+def test_an_update_that_writes_in_place_is_refused(device):
+    def update(weights, gradient, state, rate, step):
+        state[0][:1] += gradient[:1]
+        return weights - rate * state[0], state
+
+    with pytest.raises(ValueError, match="must not write into its arguments"):
+        cn.Trainer(cn.ones(2, device=device), cn.sum, Custom(update, 1)).step()
