@@ -110,9 +110,7 @@ class Trainer:
     def _begin(self, optimizer: Optimizer | Mapping[str, Any]) -> None:
         """A failure changes nothing."""
         stage, device = self._new_stage(as_optimizer("optimizer", optimizer)), self._device
-        reason = f"the line search of {type(stage.optimizer).__name__} cannot work in 16 bits"
-        if (must_widen := stage.search and self._parts.rounding()) and not self.widen:
-            raise ValueError(f'{reason}; give the fields precision="float64" or "float32", or pass widen=True')
+        self._widen_for(stage)
         self._stage, self._nest, self._clock = stage, stage.nest, stage.nest.clock
         self._replayer = (
             Replayer(device, self._float_type, stage.watched, self._notices, _WORDING)
@@ -120,8 +118,15 @@ class Trainer:
             else None
         )
         self._skips = health.SkipWatch(self._clock, self._parts, stage.function, self._notices)
-        if must_widen:
-            self._widen(reason, 'Give it precision="float64" from the start, to reach the smallest errors')
+        self._notices.given.discard("stalled")
+
+    def _widen_for(self, stage: Stage) -> None:
+        if not (stage.search and self._parts.rounding()):
+            return
+        reason = f"the line search of {type(stage.optimizer).__name__} cannot work in 16 bits"
+        if not self.widen:
+            raise ValueError(f'{reason}; give the fields precision="float64" or "float32", or pass widen=True')
+        self._widen(reason, 'Give it precision="float64" from the start, to reach the smallest errors')
 
     @classmethod
     def from_config(
@@ -264,6 +269,7 @@ class Trainer:
 
     def _advance(self, arguments: Arguments) -> Array:
         self._recover()
+        self._widen_for(self._stage)  # Loading a checkpoint may have brought 16 bits back.
         for array in self._parts.arrays:
             writable(array)  # A tape that still needs the old values will then say so.
         if health.is_look(self._clock.steps):
@@ -300,6 +306,7 @@ class Trainer:
             errors = [errors[0].averaged(shared.reducer, self._device)]
         if errors and (complaint := errors[0].complaint()):
             advice = 'Give it precision="float32" from the start, or pass widen=False to Trainer to keep 16 bits'
+            self._skips.restart(self._clock.read()[1])
             self._widen(f"at step {self._earlier[0] + steps:,} {complaint}", advice)
         else:
             self._look(arguments, skipped)
@@ -319,7 +326,6 @@ class Trainer:
         precisions = " and ".join(sorted({field.precision for field in fields}))
         for field in fields:
             field._set_widened(True)
-        self._skips.restart(self._clock.read()[1])
         self._notices.warn(
             "widened",
             f"the model goes on in float32 instead of {precisions}, which is slower, because {reason}. {advice}",

@@ -173,3 +173,24 @@ def test_16_bits_are_widened_or_refused_and_a_named_loss_works(gpu):
 def test_what_cannot_work_is_refused(size, optimizer, options, message):
     with pytest.raises(ValueError, match=message):
         cn.Trainer(cn.ones(size, device="cpu"), cn.sum, optimizer, **options)
+
+
+def test_a_checkpoint_from_the_cpu_does_not_bring_16_bits_back(gpu, tmp_path):
+    def new_trainer(device):
+        return cn.Trainer(cn.Field(2, 1, None, cn.MLP(16, 1, "Tanh"), device=device), "L2", LBFGS(history_size=5))
+
+    new_trainer("cpu").save(tmp_path / "run")
+    with pytest.warns(UserWarning, match="goes on in float32"):
+        trainer = new_trainer(gpu)
+    trainer.load(tmp_path / "run")
+    x = np.float32([[0.1, 0.9], [0.7, 0.2]])
+    trainer.step(x, x[:, :1])
+    assert trainer.model.precision == "float32"
+
+
+def test_each_optimizer_of_a_run_says_when_it_stalls():
+    trainer = cn.Trainer(start(), lambda w: cn.sum(0 * w))
+    for method in METHODS[::2]:
+        trainer.optimizer = method
+        with pytest.warns(UserWarning, match=f" {type(method).__name__} can make no more progress"):
+            trainer.fit(3, progress=False)
