@@ -9,6 +9,8 @@ import cupynn.autodiff as ad
 from cupynn.autodiff import Array
 from cupynn.autodiff.capture.frozen import Surroundings
 from cupynn.autodiff.lazy import fusion
+from cupynn.autodiff.ops.random import rewinding
+from cupynn.common.notices import Notices
 from cupynn.runtime.device import Memory
 from cupynn.training.losses import Loss
 from cupynn.training.objectives import FunctionObjective, named_objective
@@ -24,6 +26,8 @@ from cupynn.training.ranks import Reducer, SharedUpdate
 from cupynn.training.rounding import Errors
 from cupynn.training.search.line_search import LineSearch
 from cupynn.training.terms import Terms
+
+_SAME_LOSS = 1e-5  # Relative. A GPU may add up in another order.
 
 
 class Stage:
@@ -59,11 +63,12 @@ class Stage:
         updates = (slot.optimizer.update for slot in nest.slots if isinstance(slot.optimizer, Custom))
         self.watched = self.function or next(updates, None)  # The user's code, which may read values that change.
         self.in_loss = False
+        self.needs_check = bool(self.search) and self.function is not None
 
     def work(self, args: list[Any], kwargs: dict[str, Any], errors: list[Errors] | None = None) -> None:
         """The part of a step that a graph can hold. With a list for its `errors`, it is compared with float32."""
         if self.search:
-            self.search.step(lambda: self._repeatable(args, kwargs), lambda: self._trial(args, kwargs))
+            self.search.step(lambda: self._backward(args, kwargs), lambda: self._trial(args, kwargs))
             return
         loss = self._backward(args, kwargs, errors)
         if self.shared:
@@ -82,18 +87,23 @@ class Stage:
         finally:
             self.in_loss = False
 
-    def _repeatable(self, args: list[Any], kwargs: dict[str, Any]) -> Memory:
-        """Only our own generators can be rewound for the trial."""
-        if self.function is None or self.nest.clock.steps:
-            return self._backward(args, kwargs)
-        surroundings = Surroundings(self.function)
-        before, loss = surroundings.host_random_state(), self._backward(args, kwargs)
+    def check_repeatable(self, args: list[Any], kwargs: dict[str, Any], notices: Notices) -> None:
+        """Runs the loss twice at the same weights, and waits for it. Only our own generators can be rewound."""
+        surroundings, losses = Surroundings(self.function), []
+        before = surroundings.host_random_state()
+        for _ in range(2):
+            with rewinding():
+                losses.append(float(Array(self._backward(args, kwargs), self.nest.clock.device)))
+        for buffer in self.nest.buffers:
+            Array(buffer, self.nest.clock.device)[...] = 0
+        need = f"{type(self.optimizer).__name__} needs the same loss on each evaluation, but this one"
+        advice = "use cupynn.random, or pass the points to step"
         if surroundings.host_random_state() != before:
-            raise ValueError(
-                f"{type(self.optimizer).__name__} needs the same loss on each evaluation, but this one draws random "
-                "numbers on the host; use cupynn.random, or pass the points to step"
-            )
-        return loss
+            raise ValueError(f"{need} draws random numbers on the host; {advice}")
+        self.needs_check = False
+        if abs(losses[0] - losses[1]) > _SAME_LOSS * abs(losses[0]):
+            found = f"gave {losses[0]:.7g} and then {losses[1]:.7g} for the same weights and arguments"
+            notices.warn("unrepeatable", f"{need} {found}, so it will train badly. If it draws its points, {advice}")
 
     def _trial(self, args: list[Any], kwargs: dict[str, Any]) -> Memory:
         if not self.terms:

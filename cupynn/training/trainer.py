@@ -283,6 +283,9 @@ class Trainer:
         """With a list for its `errors`, the step is compared with float32."""
         self._unfinished = True
         loss, stage = self._clock.next_cell(), self._stage
+        if stage.needs_check:
+            check = partial(stage.check_repeatable, notices=self._notices)
+            run_eagerly(check, arguments, self._device, self._float_type)
         if errors is not None:
             run_eagerly(partial(stage.work, errors=errors), arguments, self._device, self._float_type)
         elif self.capture and self._replayer:

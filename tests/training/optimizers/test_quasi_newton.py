@@ -98,7 +98,7 @@ def test_a_trial_sees_the_steps_own_random_numbers_and_the_next_step_new_ones():
         return rosenbrock(w) + noise
 
     cn.Trainer(start(), loss, BFGS()).fit(3, progress=False)
-    assert seen[::2] == seen[1::2] and len(set(seen)) == 3
+    assert seen[::2] == seen[1::2] and seen[0] == seen[2] and len(set(seen)) == 3
     with pytest.raises(ValueError, match="random numbers on the host"):
         cn.Trainer(start(), lambda w: rosenbrock(w) + np.random.rand(), BFGS()).step()
 
@@ -194,3 +194,22 @@ def test_each_optimizer_of_a_run_says_when_it_stalls():
         trainer.optimizer = method
         with pytest.warns(UserWarning, match=f" {type(method).__name__} can make no more progress"):
             trainer.fit(3, progress=False)
+
+
+def test_a_loss_that_differs_for_a_hidden_reason_gets_a_warning():
+    rng = np.random.RandomState(0)
+
+    def sample():
+        return rng.rand(3)
+
+    with pytest.warns(UserWarning, match="needs the same loss on each evaluation, but this one gave"):
+        cn.Trainer(start(), lambda w: cn.sum((w - sample()) ** 2), BFGS()).step()
+
+
+def test_a_captured_trial_sees_the_steps_own_random_numbers(gpu):
+    def run(device):
+        generator = cn.random.Generator(3, device)
+        trainer = cn.Trainer(start(device), lambda w: rosenbrock(w) + generator.uniform(dtype="float64"), BFGS())
+        return trainer.fit(8, progress=False)
+
+    np.testing.assert_allclose(run(gpu), run("cpu"), rtol=1e-8)
