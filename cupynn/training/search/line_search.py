@@ -28,6 +28,7 @@ MOST_TRIALS = 20  # Of one search. Then the estimate is dropped.
 # searches' first trials, and each good one lengthens them, which settles where about one in ten is too long.
 _CAUTION, _DARING, _MOST_CAUTION = 0.2, 0.02, 1.5
 _ROUNDING = 4  # Units in the last place of the loss. A smaller fall is no progress.
+_LEAST_SHARE = 1e-3  # Of the weights, that a first move along the gradient covers. Less could be lost in rounding.
 
 
 class Progress(NamedTuple):
@@ -68,7 +69,7 @@ class LineSearch:
         self._clear([self.total])
         start, progress = _joined(self.weights), Progress(*ad.copy(self._progress))
         with fusion.deferred():
-            direction = self._direction(gradient, progress)
+            direction = self._direction(start, gradient, progress)
             length, is_sound = self._rate() * ad.exp(progress.log_first + progress.log_length), self._is_sound()
             trial = ad.where(is_sound, start + length * direction, start)
         kept = start
@@ -86,10 +87,11 @@ class LineSearch:
         finally:
             self._place(kept)
 
-    def _direction(self, gradient: Array, progress: Progress) -> Array:
-        """Without an estimate it has length 1, whatever the scale of the loss."""
+    def _direction(self, weights: Array, gradient: Array, progress: Progress) -> Array:
+        """Without an estimate it has length 1, whatever the scale of the loss, or more if the weights are large."""
         downhill = gradient / ad.maximum(ad.max(abs(gradient)), 1e-300)
         downhill = downhill / ad.maximum(ad.linalg.norm(downhill), 1)
+        downhill = downhill * ad.maximum(_LEAST_SHARE * ad.sum(abs(downhill * weights)), 1)
         return -ad.where(progress.has_estimate != 0, self.estimate.times(gradient), downhill)
 
     def _judge(

@@ -213,3 +213,11 @@ def test_a_captured_trial_sees_the_steps_own_random_numbers(gpu):
         return trainer.fit(8, progress=False)
 
     np.testing.assert_allclose(run(gpu), run("cpu"), rtol=1e-8)
+
+
+@pytest.mark.parametrize(("dtype", "best"), [("float32", 2e11), ("float64", 1e19)])
+@pytest.mark.parametrize("method", METHODS[::2], ids=repr)
+def test_large_weights_move(method, dtype, best):
+    w = cn.asarray([best / 2, best / 3], dtype, "cpu")
+    quiet_fit(cn.Trainer(w, lambda w: cn.sum((w / best - 1) ** 2), method), 12)
+    np.testing.assert_allclose(w.numpy(), best, rtol=1e-5)
