@@ -11,6 +11,7 @@ from cupynn.common import checks
 
 MOST_INPUTS = 1024  # The kernels keep the box in constant memory.
 NARROWEST, WIDEST = 1e-15, 1e15  # A second derivative is divided by the width twice, and must fit float32.
+_FORM = "bounds is (lowest corner, highest corner), and not a pair for each input"
 
 Corner = tuple[float, ...]
 
@@ -48,9 +49,9 @@ def parse_bounds(bounds: Any, n_inputs: int, dtype: str) -> Bounds | None:
 
 def _problem(low: float, high: float, rounded_width: float, dtype: str) -> str | None:
     if low == high:
-        return "have zero width; widen them, or leave that input out"
+        return f"have zero width; widen them, or leave that input out. Note that {_FORM}"
     if low > high:
-        return "are reversed; bounds is (lowest corner, highest corner), and not a pair for each input"
+        return f"are reversed; {_FORM}"
     if not rounded_width:
         return f"have zero width in {dtype}; move them toward the origin"
     if not NARROWEST <= high - low <= WIDEST:
