@@ -134,7 +134,10 @@ def _check_same(where: str, stored: Any, own: Any) -> None:
             _check_same(f"{where}[{index}]", theirs, ours)
     elif stored != own:
         theirs, ours = ("missing" if value is None else json.dumps(value)[:80] for value in (stored, own))
-        raise ValueError(f"it is from another kind of trainer: its {where} is {theirs}, and this one's is {ours}")
+        advice = "; assign that optimizer to trainer.optimizer first" * (where == "optimizer[0].otype")
+        raise ValueError(
+            f"it is from another kind of trainer: its {where} is {theirs}, and this one's is {ours}{advice}"
+        )
 
 
 def _parse_rate(stored: Any) -> LearningRate | None:

@@ -141,6 +141,8 @@ def test_a_run_that_changed_its_optimizer_resumes_bit_for_bit(method, tmp_path):
     first.optimizer = method
     first.fit(7, progress=False)
     first.save(tmp_path / "run")
+    with pytest.raises(ValueError, match="assign that optimizer"):
+        new_trainer(cn.Adam()).load(tmp_path / "run")
     second.load(tmp_path / "run")
     losses = first.fit(5, progress=False)
     assert losses.tolist() == second.fit(5, progress=False).tolist() and second.steps == 15 and losses[-1] < losses[0]
