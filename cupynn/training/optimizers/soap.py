@@ -26,8 +26,9 @@ LONGEST_SIDE = 2048  # A longer matrix gets plain Adam, since its eigenvectors w
 class SOAP(Descent):
     """Adam in a basis that it learns for each matrix. On equations it often ends far below Adam's error.
 
-    Biases, a grid's tables and other arrays get plain Adam. A matrix does not move in the first step, which finds its
-    basis. The host computes the bases, so it waits for the GPU in the steps that renew them.
+    A plain array with two axes counts as a matrix. Biases, a grid's tables, other arrays and matrices with a side
+    above 2,048 get plain Adam. A matrix does not move in the first step, which finds its basis. The host computes the
+    bases, so it waits for the GPU in the steps that renew them.
 
     Args:
         learning_rate: A number, or a `cupynn.CosineDecay`.
