@@ -51,20 +51,20 @@ def as_count(count: ArrayLike, device: Device) -> Array:
     return array.reshape(1)
 
 
-def _one_hot(x: Array, index: int, width: int) -> Array:
-    return _repeated(x.device, x.dtype, index, width, x.shape[0])
+def _one_hot(x: Array, index: int, width: int, value: float = 1.0) -> Array:
+    return _repeated(x.device, x.dtype, index, width, value, x.shape[0])
 
 
 @lru_cache(maxsize=256)
-def _repeated(device: Device, dtype: np.dtype, index: int, width: int, batch: int) -> Array:
-    row = _lone_one(device, dtype, width)[width - 1 - index : 2 * width - 1 - index]
+def _repeated(device: Device, dtype: np.dtype, index: int, width: int, value: float, batch: int) -> Array:
+    row = _among_zeros(device, dtype, width, value)[width - 1 - index : 2 * width - 1 - index]
     return shapes.broadcast_to(row, (batch, width))
 
 
 @lru_cache(maxsize=256)
-def _lone_one(device: Device, dtype: np.dtype, width: int) -> Array:
+def _among_zeros(device: Device, dtype: np.dtype, width: int, value: float) -> Array:
     """Every one-hot row of that width is a slice of this, so one upload serves them all."""
-    return Array(device.upload((np.arange(2 * width - 1) == width - 1).astype(dtype)), device)
+    return Array(device.upload(np.where(np.arange(2 * width - 1) == width - 1, value, 0).astype(dtype)), device)
 
 
 ARRAYS = Library(primitives.apply, _one_hot, shapes.stack, shapes.broadcast_to)

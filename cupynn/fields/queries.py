@@ -22,13 +22,16 @@ from cupynn.runtime.primitive import Primitive
 A = TypeVar("A", bound=Any)
 
 MOST_COUNTED = 2**31 - 1  # A count is an int32.
+# An axis whose direction is this short gives its slope exactly, and adds only 1e-120 of its second derivative to a
+# Laplacian. So one pass gives the whole gradient with the Laplacian over some axes. Only float64 has the range.
+_SHORT = 2.0**-200
 
 
 class Library(NamedTuple):
     """What is needed of our arrays or of PyTorch's."""
 
     apply: Callable[[Primitive, Request, Sequence[Any]], Sequence[Any]]
-    one_hot: Callable[[Any, int, int], Any]  # From x, an index and a width: constant rows, one for each of x's.
+    one_hot: Callable[..., Any]  # From x, an index, a width and perhaps a value: constant rows, one for each of x's.
     stack: Callable[[Any, int], Any]
     broadcast_to: Callable[[Any, tuple[int, ...]], Any]
 
@@ -48,6 +51,8 @@ def value_grad_laplacian(
     rows, n_inputs = _rows(request, x), request.model.n_inputs
     output, axes = _checked_output(request, output), _checked_axes(axes, n_inputs)
     covers_all = len(axes) == n_inputs
+    if not covers_all and n_inputs <= MAX_SLOPES and request.model.dtype == "float64":
+        return _in_one_pass(library, request, x, rest, output, axes)
     n_groups = ceil_div(len(axes), MAX_SLOPES)
     values, halves = [], []
     slopes: list[A] = []
@@ -63,6 +68,17 @@ def value_grad_laplacian(
     else:
         y, grad = _value_and_grad(library, request, rows, rest, output)
     return _like(x, y), _like(x, grad), _like(x, 2 * sum(halves[1:], halves[0]))
+
+
+def _in_one_pass(
+    library: Library, request: Request, x: A, rest: Sequence[A], output: int | None, axes: Sequence[int]
+) -> tuple[A, A, A]:
+    rows, n_inputs = _rows(request, x), request.model.n_inputs
+    lengths = [1.0 if axis in axes else _SHORT for axis in range(n_inputs)]
+    directions = [library.one_hot(rows, axis, n_inputs, length) for axis, length in enumerate(lengths)]
+    y, *slopes, half = library.apply(FIELD, _laplacian(request, n_inputs, True), (rows, *directions, *rest))
+    grad = library.stack([_column(slope, output) / length for slope, length in zip(slopes, lengths, strict=True)], -1)
+    return _like(x, y), _like(x, grad), _like(x, 2 * _column(half, output))
 
 
 def value_grad_hessian(library: Library, request: Request, x: A, *rest: A, output: int | None) -> tuple[A, A, A]:

@@ -162,6 +162,14 @@ def _scaled_by_a_number(device: Device) -> Named:
     return {"weights": weights.numpy()}
 
 
+def _dense_bfgs(device: Device) -> Named:
+    weights = cn.linspace(-1, 2, 301, dtype="float64", device=device)
+    trainer = cn.Trainer(weights, lambda w: cn.sum(cn.cosh(w)), optimizers.BFGS())
+    for _ in range(6):
+        trainer.step()
+    return {"weights": weights.numpy()}
+
+
 def _mlp(width: int, depth: int, activation: str = "Tanh", *, skips: tuple[int, ...] = ()) -> cn.MLP:
     return cn.MLP(width, depth, activation, bias=True, skips=skips, weight_norm=bool(skips))
 
@@ -195,5 +203,6 @@ CASES = (
     _training("Adam on a grid", optimizers.EMA(optimizers.Adam(1e-2)), GRID),
     _training("Shampoo", optimizers.Lookahead(optimizers.Shampoo(1e-2), n_steps=4)),
     _training("Novograd and SGD", optimizers.Average(optimizers.Batched(_SPLIT, 2), 3)),
+    Case("BFGS", _dense_bfgs, 1e-7),
     Case("a skipped step", _scaled_by_a_number, TOLERANCES["float32"]),
 )

@@ -33,7 +33,7 @@ def kernels_of(case: Case, limits: Limits) -> list[Kernel]:
 def path_of(kernels: Sequence[Kernel]) -> str:
     """How the network runs, if there is one."""
     entries = {kernel.entry for kernel in kernels}
-    marks = {"layer": "layered", "weight_gradient": "streamed", "fused_network": "resident"}
+    marks = {"layer": "layered", "weight_gradient": "streamed", "fused_network": "resident", "narrow_network": "narrow"}
     path = next((name for entry, name in marks.items() if entry in entries), "-")
     return f"{path}, wgmma" if any(kernel.warpgroups for kernel in kernels) else path
 

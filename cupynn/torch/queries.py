@@ -18,7 +18,7 @@ from cupynn.torch.spec import read, read_with_max_level
 
 # Rows, each expanded to its latest batch. Their memory is never freed, because a captured graph may hold its address,
 # and is read only on the stream that wrote it.
-_one_hots: dict[tuple[int, int, torch.dtype, int, int], Tensor] = {}
+_one_hots: dict[tuple[int, int, torch.dtype, int, int, float], Tensor] = {}
 
 
 # Dynamo records this as one node. The tracer after it runs the code, and meets only operators and autograd functions.
@@ -99,11 +99,11 @@ def _check_floats(name: str, tensor: Tensor) -> None:
         raise TypeError(f"expected {name} in a dense tensor, got {tensor.layout}")
 
 
-def _one_hot(x: Tensor, index: int, width: int) -> Tensor:
+def _one_hot(x: Tensor, index: int, width: int, value: float = 1.0) -> Tensor:
     if internals.may_be_transformed() or backend.is_intercepted((x,)) or torch.jit.is_tracing():
-        return _one_hot_row(x, index, width).expand(x.shape[0], width)
+        return _one_hot_row(x, index, width, value).expand(x.shape[0], width)
     device = x.get_device()
-    key = device, internals.raw_stream(device) if x.is_cuda else 0, x.dtype, index, width
+    key = device, internals.raw_stream(device) if x.is_cuda else 0, x.dtype, index, width, value
     kept = _one_hots.get(key)
     if kept is not None and kept.shape[0] == x.shape[0]:
         return kept
@@ -111,14 +111,14 @@ def _one_hot(x: Tensor, index: int, width: int) -> Tensor:
         if kept is not None:
             rows = kept.as_strided((x.shape[0], width), (0, 1))
         else:
-            rows = _one_hot_row(x, index, width).expand(x.shape[0], width)
+            rows = _one_hot_row(x, index, width, value).expand(x.shape[0], width)
     if kept is not None or not (x.is_cuda and torch.cuda.is_current_stream_capturing()):  # Only a replay fills it.
         _one_hots[key] = rows
     return rows
 
 
-def _one_hot_row(like: Tensor, index: int, width: int) -> Tensor:
-    return (torch.arange(width, device=like.device) == index).to(like.dtype)
+def _one_hot_row(like: Tensor, index: int, width: int, value: float) -> Tensor:
+    return (torch.arange(width, device=like.device) == index).to(like.dtype) * value
 
 
 TENSORS = Library(function.apply, _one_hot, torch.stack, torch.broadcast_to)

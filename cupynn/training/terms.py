@@ -18,8 +18,8 @@ class Terms:
     def __init__(self, loss: Callable[..., Any], device: Device) -> None:
         self._loss, self._device = loss, device
         self.names: tuple[str, ...] | None = None
-        self.is_noting = True  # A line search's trial is not the step's own evaluation.
-        self._latest = ad.zeros(0, device=device)  # A captured step writes here.
+        self.in_trial = False  # A line search's trial is not the step's own evaluation.
+        self._latest = self._next = ad.zeros(0, device=device)  # A captured step writes here, and its trial there.
         self.begin_history()
 
     def loss(self, *args: Any, **kwargs: Any) -> Any:
@@ -27,8 +27,7 @@ class Terms:
         result = self._loss(*args, **kwargs)
         if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], Mapping)):
             raise TypeError("with has_aux=True, the loss must return its value and a dict of named scalars")
-        if self.is_noting:
-            self._note(result[1])
+        self._note(result[1])
         return result[0]
 
     def _note(self, terms: Mapping[str, Any]) -> None:
@@ -37,11 +36,19 @@ class Terms:
             if value.shape != ():
                 raise TypeError(f"the loss's term {name!r} must be a scalar, got an array of shape {value.shape}")
         if self.names is None:
-            self.names, self._latest = tuple(terms), ad.zeros(len(terms), dtype="float64", device=self._device)
+            self.names = tuple(terms)
+            self._latest, self._next = (ad.zeros(len(terms), dtype="float64", device=self._device) for _ in range(2))
         if set(terms) != set(self.names):
             raise ValueError(f"the loss must always return the same terms, got {list(terms)} after {list(self.names)}")
         if terms:
-            self._latest[...] = ad.stack([values[name] for name in self.names])
+            (self._next if self.in_trial else self._latest)[...] = ad.stack([values[name] for name in self.names])
+
+    def end_trial(self, is_accepted: Array) -> None:
+        self._next[...] = ad.where(is_accepted, self._next, self._latest)
+
+    def take_from_last_trial(self) -> None:
+        """In place of a step's own evaluation."""
+        self._latest[...] = self._next
 
     def latest(self) -> dict[str, Array]:
         """New arrays."""

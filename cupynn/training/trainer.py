@@ -109,16 +109,18 @@ class Trainer:
 
     def _begin(self, optimizer: Optimizer | Mapping[str, Any]) -> None:
         """A failure changes nothing."""
-        stage, device = self._new_stage(as_optimizer("optimizer", optimizer)), self._device
+        stage = self._new_stage(as_optimizer("optimizer", optimizer))
         self._widen_for(stage)
         self._stage, self._nest, self._clock = stage, stage.nest, stage.nest.clock
-        self._replayer = (
-            Replayer(device, self._float_type, stage.watched, self._notices, _WORDING)
-            if isinstance(device, Gpu)
-            else None
-        )
+        self._replayer = self._new_replayer()
+        self._trial_replayer = self._new_replayer() if stage.search else None  # For `Stage.go_on`.
         self._skips = health.SkipWatch(self._clock, self._parts, stage.function, self._notices)
         self._notices.given.discard("stalled")
+
+    def _new_replayer(self) -> Replayer | None:
+        if not isinstance(self._device, Gpu):
+            return None
+        return Replayer(self._device, self._float_type, self._stage.watched, self._notices, _WORDING)
 
     def _widen_for(self, stage: Stage) -> None:
         if not (stage.search and self._parts.rounding()):
@@ -267,31 +269,33 @@ class Trainer:
         loss = self._advance(Arguments(args, kwargs))
         return (loss, self._terms.latest()) if self._terms else loss
 
-    def _advance(self, arguments: Arguments) -> Array:
+    def _advance(self, arguments: Arguments, goes_on: bool = False) -> Array:
+        """`goes_on` says that the last step's evaluation still holds."""
         self._recover()
         self._widen_for(self._stage)  # Loading a checkpoint may have brought 16 bits back.
         for array in self._parts.arrays:
             writable(array)  # A tape that still needs the old values will then say so.
         if health.is_look(self._clock.steps):
-            return self._step_and_look(arguments)
-        loss = self._step(arguments)
+            return self._step_and_look(arguments, goes_on)
+        loss = self._step(arguments, goes_on)
         if self._skips.is_waiting:
             self._skips.wait(arguments)
         return loss
 
-    def _step(self, arguments: Arguments, errors: list[Errors] | None = None) -> Array:
+    def _step(self, arguments: Arguments, goes_on: bool, errors: list[Errors] | None = None) -> Array:
         """With a list for its `errors`, the step is compared with float32."""
         self._unfinished = True
         loss, stage = self._clock.next_cell(), self._stage
         if stage.needs_check:
             check = partial(stage.check_repeatable, notices=self._notices)
             run_eagerly(check, arguments, self._device, self._float_type)
+        work, replayer = (stage.go_on, self._trial_replayer) if goes_on else (stage.work, self._replayer)
         if errors is not None:
             run_eagerly(partial(stage.work, errors=errors), arguments, self._device, self._float_type)
-        elif self.capture and self._replayer:
-            self._replayer.run(stage.work, arguments)
+        elif self.capture and replayer:
+            replayer.run(work, arguments)
         else:
-            run_eagerly(stage.work, arguments, self._device, self._float_type)
+            run_eagerly(work, arguments, self._device, self._float_type)
         if stage.shared:
             stage.shared.finish()
         self._clock.steps += 1
@@ -300,11 +304,11 @@ class Trainer:
             hook()
         return Array(loss, self._device)
 
-    def _step_and_look(self, arguments: Arguments) -> Array:
+    def _step_and_look(self, arguments: Arguments, goes_on: bool) -> Array:
         steps, skipped = self._clock.read()
         errors: list[Errors] = []
         is_checked = self.widen and self._parts.rounding() and health.is_check(steps, skipped, self._nest.decay_steps)
-        loss = self._step(arguments, errors if is_checked else None)
+        loss = self._step(arguments, goes_on, errors if is_checked else None)
         if errors and (shared := self._stage.shared):
             errors = [errors[0].averaged(shared.reducer, self._device)]
         if errors and (complaint := errors[0].complaint()):
@@ -382,9 +386,7 @@ class Trainer:
         with progress_bar(steps, progress, describe) as advance:
             args = None
             for number, args in enumerate(arguments, 1):
-                if self._replayer and steps >= _LONG_FIT and number in (1, steps):  # Programs change values in between.
-                    self._replayer.distrust()
-                loss = self._advance(Arguments(args, {})) if terms else self.step(*args)
+                loss = self._step_of_fit(args, number, steps, isinstance(batches, tuple))
                 history.note_step(self._clock)
                 if terms:
                     terms.note_step()
@@ -392,6 +394,18 @@ class Trainer:
         if args is not None:
             self._look(Arguments(tuple(args), {}))
         return history.values()
+
+    def _step_of_fit(self, args: tuple[Any, ...], number: int, steps: int, repeats_arguments: bool) -> Array:
+        is_long = steps >= _LONG_FIT
+        if is_long and number in (1, steps):  # Programs change values in between.
+            for replayer in filter(None, (self._replayer, self._trial_replayer)):
+                replayer.distrust()
+        # None of the program's own code runs between these steps, so a line search's last evaluation still holds.
+        if is_long and repeats_arguments and self._stage.can_go_on:
+            if number == 1 and self._replayer:  # Its graph would serve only once, so it is not worth recording.
+                self._replayer = self._new_replayer()
+            return self._advance(Arguments(args, {}), goes_on=number > 1)
+        return self._advance(Arguments(args, {})) if self._terms else self.step(*args)
 
     def inference_model(self) -> Any:
         """Makes a copy of the model to evaluate or save. Later steps do not change its weights.

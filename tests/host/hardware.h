@@ -188,6 +188,11 @@ __attribute__((noinline)) void mma(T (&sum)[4], const Vector<T, 2> (&a)[4], cons
 }
 
 template <class T>
+void mma_eight_deep(T (&sum)[4], const Vector<T, 2>& upper, const Vector<T, 2>& lower, const Vector<T, 2>& b) {
+    mma<T>(sum, {upper, lower, {}, {}}, b, {});
+}
+
+template <class T>
 void mma(float (&sum)[4], const Packed<T> (&a)[4], Packed<T> b_left, Packed<T> b_right) {
     mma<float>(sum, {unpack(a[0]), unpack(a[1]), unpack(a[2]), unpack(a[3])}, unpack(b_left), unpack(b_right));
 }

@@ -19,9 +19,7 @@ from cupynn.apps.volume.training import PhotosIn, Recipe, Traced, Training
 from cupynn.runtime.device import Device
 
 # At the tables' rate, the network's first step would move the surface by as much as the sphere's radius.
-GPU_RECIPE = replace(
-    nerf.GPU_RECIPE, steps=20_000, rate=1e-2, network_share=0.25, warm_steps=300, finest=2048, marched=4, rays=0.25
-)
+GPU_RECIPE = replace(nerf.GPU_RECIPE, steps=20_000, rate=1e-2, network_share=0.25, warm_steps=300, marched=4, rays=0.25)
 CPU_RECIPE = replace(
     nerf.CPU_RECIPE, steps=400, rate=1e-2, network_share=0.5, warm_steps=80, coarsest=8, batch_size=2**12 + 2**11
 )
@@ -33,8 +31,8 @@ TABLE_WEIGHT = 0.1
 FIRST_BLUR = 0.025
 LEAST_BLUR = 0.1  # In cells of the finest level in use. A sharp surface could no longer grow what it still lacks.
 STEP = 1.0  # In blurs.
-FIRST_LEVELS, GROWING_SHARE = 2, 0.3  # The other levels fade in over that share of the fit.
-EIKONAL = 0.003  # The weight of that loss at the samples, and again at random points.
+FIRST_LEVELS, GROWING_SHARE = 2, 0.1  # The other levels fade in over that share of the fit.
+EIKONAL = 0.001  # The weight of that loss at the samples, and again at random points.
 OUTLINE = 0.01  # The weight of the cross-entropy of the opacity.
 RANDOM_POINTS = 1 / 32  # Of a batch.
 LEAST_CASCADES = 3  # Of a background.

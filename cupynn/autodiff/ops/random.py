@@ -6,7 +6,7 @@ import math
 import numbers
 import operator
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -43,13 +43,13 @@ _thread = _Thread()
 
 
 @contextmanager
-def rewinding() -> Iterator[None]:
-    """Afterwards, every generator will repeat what the block has drawn from it."""
+def rewinding() -> Iterator[Collection[Generator]]:
+    """Afterwards, every generator will repeat what the block has drawn from it. It yields those generators."""
     outer = _thread.first_states
     states: dict[Generator, Array] = {}
     _thread.first_states = states
     try:
-        yield
+        yield states
     finally:
         _thread.first_states = outer
     for generator, state in states.items():

@@ -7,6 +7,7 @@ from cupynn.fields.cuda.clear import clear, clear_uncounted_rows
 from cupynn.fields.cuda.encoding.kernels import EncodingKernels
 from cupynn.fields.cuda.mlp.fused import FusedNetwork
 from cupynn.fields.cuda.mlp.layered import LayeredNetwork
+from cupynn.fields.cuda.mlp.narrow import NarrowNetwork, narrow_shape
 from cupynn.fields.cuda.mlp.paths import Path, choose_path, why_layered
 from cupynn.fields.cuda.mlp.plain_copy import ALIGNMENT, PlainCopy, needs_plain_copy
 from cupynn.fields.cuda.variant import Variant
@@ -21,14 +22,16 @@ class Kernels:
         self.variant = variant
         self.layout = ScratchLayout()
         self.plain_copy: PlainCopy | None = None
-        self.network: FusedNetwork | LayeredNetwork | None = None
+        self.network: NarrowNetwork | FusedNetwork | LayeredNetwork | None = None
         network = variant.model.network
         if network:
             inner = variant
             if needs_plain_copy(variant, network):
                 self.plain_copy = PlainCopy(variant, network)
                 inner, network = self.plain_copy.variant, self.plain_copy.network
-            if shape := choose_path(inner, network, fastest):
+            if fastest == "resident" and (narrow := narrow_shape(inner, network)):
+                self.network = NarrowNetwork(inner, network, narrow, self.layout)
+            elif shape := choose_path(inner, network, fastest):
                 self.network = FusedNetwork(network, shape, self.layout)
             else:
                 self.network = LayeredNetwork(inner, network, self.layout)
@@ -46,7 +49,7 @@ class Kernels:
         if isinstance(self.network, LayeredNetwork):
             path = "layered"
             reasons.append(f"layered because {why_layered(variant, model.network)}")
-        elif self.network.shape.gradient == "streamed":
+        elif isinstance(self.network, FusedNetwork) and self.network.shape.gradient == "streamed":
             path = "streamed"
             reasons.append("streamed because its weight gradient does not fit on the chip")
         else:

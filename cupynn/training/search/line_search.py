@@ -1,8 +1,8 @@
 """A line search that never asks the host.
 
-A step evaluates the loss at the weights, and at one trial along the direction. A trial that is too long leaves the
-weights alone, and the next step tries a shorter one. Both evaluations see the step's own data, so that may change
-between any two steps.
+A step tries one move along the direction. A trial that is too long leaves the weights alone, and the next step tries a
+shorter one. The loss at the weights must be for the step's own data, so a step first evaluates that too, unless it is
+told that nothing has changed since the last one.
 """
 
 from __future__ import annotations
@@ -26,9 +26,9 @@ ARMIJO = 1e-4  # The share of the slope's promise that a trial must keep.
 MOST_TRIALS = 20  # Of one search. Then the estimate is dropped.
 # A trial that is too long costs a whole step, and self-scaling would make four in ten so. Each shortens the next
 # searches' first trials, and each good one lengthens them, which settles where about one in ten is too long.
-_CAUTION, _DARING, _MOST_CAUTION = 0.2, 0.02, 1.5
+CAUTION, DARING, MOST_CAUTION = 0.2, 0.02, 1.5
 _ROUNDING = 4  # Units in the last place of the loss. A smaller fall is no progress.
-_LEAST_SHARE = 1e-3  # Of the weights, that a first move along the gradient covers. Less could be lost in rounding.
+LEAST_SHARE = 1e-3  # Of the weights, that a first move along the gradient covers. Less could be lost in rounding.
 
 
 class Progress(NamedTuple):
@@ -51,6 +51,10 @@ class LineSearch:
         self.rounding = _ROUNDING * max(float(np.finfo(array.dtype).eps) for array in arrays)
         self._progress = self._keep("progress", (len(Progress._fields),), np.dtype("float64"))
         self.estimate = method._estimate(self.ends[-1], nest.clock.dtype, self.device, self._keep)
+        # The loss at the weights, with the shape (1,). The weights and their gradient, joined.
+        self.loss = Array(self.device.zeros((1,), nest.clock.dtype), self.device)
+        self.start, self.gradient = (ad.zeros(self.ends[-1], dtype="float64", device=self.device) for _ in range(2))
+        self.draws = False  # Whether the loss has drawn random numbers.
 
     def _keep(self, name: str, shape: tuple[int, ...], dtype: np.dtype) -> Array:
         return Array(self.nest.updates[0].keep(name, dtype, shape), self.device)
@@ -60,52 +64,66 @@ class LineSearch:
         """Whether a search along the gradient itself has failed too. It waits for the device."""
         return float(Progress(*self._progress).failures) >= 2
 
-    def step(self, first: Callable[[], Memory], second: Callable[[], Memory]) -> None:
-        """Each function returns the loss at the present weights, and adds its gradient to the nest's."""
-        with rewinding():
-            memory = first()
-        loss, gradient = self._taken(memory)
-        self.nest.step(memory)
-        self._clear([self.total])
-        start, progress = _joined(self.weights), Progress(*ad.copy(self._progress))
-        with fusion.deferred():
-            direction = self._direction(start, gradient, progress)
-            length, is_sound = self._rate() * ad.exp(progress.log_first + progress.log_length), self._is_sound()
-            trial = ad.where(is_sound, start + length * direction, start)
-        kept = start
-        try:
-            self._place(trial)
-            new_loss, new_gradient = self._taken(second())
+    def step(self, first: Callable[[], Memory] | None, second: Callable[[], Memory]) -> Array:
+        """Each function returns the loss at the present weights, and adds its gradient to the nest's.
+
+        It returns whether the trial was accepted, and leaves the loss and the gradient of the weights that it has kept.
+        Without `first`, it starts from those.
+        """
+        if first:
             self._clear([self.total, *self.nest.buffers])
-            with fusion.deferred():
-                step = _joined(self.weights) - start  # As it was rounded.
-                slope = gradient @ step
-                is_accepted = self._judge(
-                    progress, is_sound, loss, new_loss, step, new_gradient - gradient, slope, length
-                )
-                kept = ad.where(is_accepted, trial, start)
+            with rewinding() as generators:
+                self._begin_at(first())
+            self.draws |= bool(generators)
+        self.nest.step(self.loss.memory)
+        self._clear([self.total])
+        self._propose(weights := _joined(self.weights))
+        kept = self.start
+        try:
+            self._place(weights, self.weights)
+            new_loss = Array(second().reshape(-1), self.device)
+            weights, gradient = _joined(self.weights), _joined(self.gradients)  # The weights, as they were rounded.
+            is_accepted, kept = self._judge(weights, gradient, new_loss), weights
         finally:
-            self._place(kept)
+            self._place(kept, self.weights)
+        self._place(gradient, self.gradients)
+        return is_accepted
+
+    def _begin_at(self, loss: Memory) -> None:
+        self.loss[...], self.gradient[...] = Array(loss.reshape(-1), self.device), _joined(self.gradients)
+
+    def _propose(self, weights: Array) -> None:
+        """Notes the weights as the start, and overwrites them with the trial."""
+        self.start[...], progress = weights, Progress(*self._progress)
+        with fusion.deferred():
+            move = self._length(progress) * self._direction(self.start, self.gradient, progress)
+            weights[...] = ad.where(self._is_sound(), self.start + move, self.start)
+
+    def _judge(self, weights: Array, new_gradient: Array, new_loss: Array) -> Array:
+        """If the trial is not accepted, its weights and gradient are overwritten with those of the start."""
+        with fusion.deferred():
+            losses = (each.astype("float64")[0] for each in (self.loss, new_loss))
+            is_accepted = self._learn(weights - self.start, new_gradient - self.gradient, *losses)
+            weights[...] = ad.where(is_accepted, weights, self.start)
+            self.gradient[...] = ad.where(is_accepted, new_gradient, self.gradient)
+            self.loss[...] = ad.where(is_accepted, new_loss, self.loss)
+            new_gradient[...] = self.gradient
+        return is_accepted
+
+    def _length(self, progress: Progress) -> Array:
+        return self._rate() * ad.exp(progress.log_first + progress.log_length)
 
     def _direction(self, weights: Array, gradient: Array, progress: Progress) -> Array:
         """Without an estimate it has length 1, whatever the scale of the loss, or more if the weights are large."""
         downhill = gradient / ad.maximum(ad.max(abs(gradient)), 1e-300)
         downhill = downhill / ad.maximum(ad.linalg.norm(downhill), 1)
-        downhill = downhill * ad.maximum(_LEAST_SHARE * ad.sum(abs(downhill * weights)), 1)
+        downhill = downhill * ad.maximum(LEAST_SHARE * ad.sum(abs(downhill * weights)), 1)
         return -ad.where(progress.has_estimate != 0, self.estimate.times(gradient), downhill)
 
-    def _judge(
-        self,
-        old: Progress,
-        is_sound: Array,
-        loss: Array,
-        new_loss: Array,
-        step: Array,
-        change: Array,
-        slope: Array,
-        length: Array,
-    ) -> Array:
-        """Learns from a trial, and says whether it is accepted. `slope` is the fall that the gradient promised."""
+    def _learn(self, step: Array, change: Array, loss: Array, new_loss: Array) -> Array:
+        """Learns from a trial, and says whether it is accepted."""
+        old, is_sound = Progress(*ad.copy(self._progress)), self._is_sound()
+        length, slope = self._length(old), self.gradient @ step  # The fall that the gradient promised.
         rise, noise, curvature = new_loss - loss, self.rounding * abs(loss), change @ step
         is_accepted = (
             is_sound & (rise < ad.minimum(ARMIJO * slope, -noise)) & ad.isfinite(curvature) & ad.isfinite(rise)
@@ -117,10 +135,10 @@ class LineSearch:
         fails = ~is_accepted & ((old.trials + 1 >= MOST_TRIALS) | (slope >= -noise))
         # Toward the minimum of the parabola through both losses. A step that met no curvature was too short.
         shorter = ad.clip(ad.nan_to_num(slope / (2 * (slope - rise))), 0.1, 0.5)
-        caution = ad.where(is_accepted, -_DARING, ad.where(old.trials == 0, _CAUTION, 0.0))
+        caution = ad.where(is_accepted, -DARING, ad.where(old.trials == 0, CAUTION, ad.zeros_like(rise)))
         new = Progress(
             has_estimate=ad.where(fails, 0, ad.where(learns, 1, old.has_estimate)),
-            log_first=ad.clip(old.log_first - caution, -_MOST_CAUTION, 0),
+            log_first=ad.clip(old.log_first - caution, -MOST_CAUTION, 0),
             log_length=ad.where(learns | fails, 0, old.log_length + ad.log(ad.where(is_accepted, 4, shorter))),
             trials=ad.where(is_accepted | fails, 0, old.trials + 1),
             failures=ad.where(is_accepted, 0, old.failures + fails),
@@ -139,19 +157,19 @@ class LineSearch:
         step, spoiled = (Array(memory, self.device) for memory in self.nest.clock.state_on_gpu(0)[-2:])
         return step != spoiled
 
-    def _taken(self, loss: Memory) -> tuple[Array, Array]:
-        return _joined([Array(loss.reshape(-1), self.device)])[0], _joined(self.gradients)
-
     def _clear(self, sums: Sequence[Memory | None]) -> None:
         for memory in sums:
             if memory is not None:
                 Array(memory, self.device)[...] = 0
 
-    def _place(self, values: Array) -> None:
-        for weights, (begin, end) in zip(self.weights, pairwise(self.ends), strict=True):
-            weights[...] = values[begin:end].astype(weights.dtype)
+    def _place(self, joined: Array, arrays: Sequence[Array]) -> None:
+        for array, (begin, end) in zip(arrays, pairwise(self.ends), strict=True):
+            if array is not joined:
+                array[...] = joined[begin:end].astype(array.dtype)
 
 
 def _joined(arrays: Sequence[Array]) -> Array:
-    """A copy in float64."""
-    return ad.asarray(arrays[0] if len(arrays) == 1 else ad.concat(arrays), "float64", copy=True)
+    """In float64. It is a copy, unless there is one array of that type."""
+    if len(arrays) == 1 and arrays[0].dtype == np.float64:
+        return arrays[0]
+    return ad.concat(arrays).astype("float64")

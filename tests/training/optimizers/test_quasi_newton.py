@@ -223,3 +223,59 @@ def test_large_weights_move(method, dtype, best):
     w = cn.asarray([best / 2, best / 3], dtype, "cpu")
     quiet_fit(cn.Trainer(w, lambda w: cn.sum((w / best - 1) ** 2), method), 12)
     np.testing.assert_allclose(w.numpy(), best, rtol=1e-5)
+
+
+@pytest.mark.parametrize("method", METHODS, ids=repr)
+def test_a_long_fit_on_the_same_arguments_evaluates_once_a_step_and_goes_the_same_way(device, method):
+    calls = []
+
+    def loss(model, scale):
+        calls.append(1)
+        first, second = rosenbrock(model["a"]), cn.sum((model["b"] - model["a"][0]) ** 4)
+        return scale * first + second, {"first": first}
+
+    def new_trainer(capture):
+        model = {"a": start(device), "b": cn.asarray([2, 3], "float32", device)}
+        return cn.Trainer(model, loss, method, has_aux=True, capture=capture)
+
+    stepped, eager, captured = new_trainer(False), new_trainer(False), new_trainer(True)
+    for scale in 1.0, 3.0:
+        results = [stepped.step(scale) for _ in range(32)]
+        for trainer in captured, eager:
+            calls.clear()
+            assert quiet_fit(trainer, 32, (scale,)).tolist() == [float(value) for value, _ in results]
+            assert trainer.aux_history["first"].tolist() == [float(terms["first"]) for _, terms in results]
+    assert len(calls) == 33 and float(results[-1][0]) < 1e-3
+
+
+def test_a_long_fit_still_evaluates_twice_if_the_loss_draws_its_points():
+    seen = []
+
+    def loss(w):
+        seen.append(float(noise := cn.random.uniform(device="cpu")))
+        return rosenbrock(w) + noise
+
+    quiet_fit(cn.Trainer(start(), loss, BFGS()), 32)
+    assert seen[::2] == seen[1::2] and len(set(seen)) == 32
+
+
+def test_a_long_fit_on_a_bad_batch_skips_every_step(device):
+    w = start(device)
+    trainer = cn.Trainer(w, lambda w, scale: scale * rosenbrock(w), BFGS())
+    with pytest.warns(UserWarning, match="skipped"):
+        trainer.fit(32, (np.nan,), progress=False)
+    assert trainer.skipped_steps == 32 and w.tolist() == start().tolist()
+    assert trainer.fit(32, (1.0,), progress=False)[-1] < 1e-3
+
+
+@pytest.mark.parametrize("method", METHODS[:2], ids=repr)
+def test_the_kernels_match_numpy_on_rows_longer_than_a_block(gpu, method):
+    rng = np.random.default_rng(0)
+    first, weights = rng.normal(size=531), rng.uniform(1, 30, 531)
+
+    def run(device):
+        w, given = (cn.asarray(each, device=device, copy=True) for each in (first, weights))
+        cn.Trainer(w, lambda w: cn.sum(given * cn.cosh(w)), method).fit(6, progress=False)
+        return w.numpy()
+
+    np.testing.assert_allclose(run(gpu), run("cpu"), atol=1e-9)

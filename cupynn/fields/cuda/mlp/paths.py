@@ -26,10 +26,6 @@ WIDEST_FUSED = {2: 16, 4: 12, 8: 8}  # In blocks, by the bytes of an operand. Wa
 WIDEST_UNROLLED_IN_FULL, MOST_UNROLLED_IN_FULL = 4, 64
 MOST_INPUTS_HELD_IN_FULL = 8
 
-# In float64, a lane's share of one part of a block takes 16 registers. Four parts of two blocks, and of one block of
-# sums, are all that fit.
-MOST_PARTS_IN_FLOAT64, WIDEST_WITH_PARTS_IN_FLOAT64 = 4, 2
-
 
 @dataclass(frozen=True)
 class FusedShape:
@@ -119,8 +115,6 @@ def choose_path(variant: Variant, network: Network, fastest: Path = "resident") 
     bare = None if fastest == "layered" else _bare_shape(variant, network)
     if bare is None:
         return None
-    if not variant.scaled and variant.parts > 1:
-        return next((shape for shape in _float64_candidates(bare, fastest) if shape.fits(least_warps=4)), None)
     signs = network.activation.name == "ReLU" and variant.scaled
     resident = list(_resident_candidates(bare)) if variant.request.dparams and fastest == "resident" else []
     for front in _ways_to_hold_rows(bare):
@@ -140,22 +134,20 @@ def _never_fused(variant: Variant, network: Network) -> str | None:
         return "it has no hidden layer"
     if any(layer.skip is not None for layer in network.layers):
         return "it has skips"
-    if not variant.scaled and variant.parts > 1 and (reason := _why_parts_are_layered(variant)):
-        return reason
     if not variant.scaled and variant.limits.capability < 80:
         return "this card's tensor cores take only float16"
+    if not variant.scaled and variant.parts > 1:
+        return _why_parts_are_layered(variant)
     return None
 
 
-def _why_parts_are_layered(variant: Variant) -> str | None:
-    """For a pass in full precision, over more than the reals."""
+def _why_parts_are_layered(variant: Variant) -> str:
+    """For a pass in full precision, over more than the reals, that the narrow kernel does not take."""
     if variant.operand != "float64":
         return "the fused kernel takes no higher derivatives in float32"
     if not variant.has_real_weights:
         return "it differentiates a parameter gradient, or along the parameters"
-    if variant.parts > MOST_PARTS_IN_FLOAT64:
-        return "float64 leaves no room on the chip for so many derivatives"
-    return None
+    return "float64 leaves no room on the chip for so many derivatives of layers this wide"
 
 
 def _bare_shape(variant: Variant, network: Network) -> FusedShape | None:
@@ -163,7 +155,7 @@ def _bare_shape(variant: Variant, network: Network) -> FusedShape | None:
     if _never_fused(variant, network):
         return None
     hidden, outputs = ceil_div(layers[0].n_out, BLOCK), ceil_div(layers[-1].n_out, BLOCK)
-    widest = WIDEST_FUSED[variant.operand_bytes] if variant.scaled or is_real else WIDEST_WITH_PARTS_IN_FLOAT64
+    widest = WIDEST_FUSED[variant.operand_bytes]
     if hidden > widest:
         if hidden > 2 * widest or not (variant.has_warpgroups and is_real):
             return None
@@ -196,23 +188,6 @@ def _other_candidates(bare: FusedShape, signs: bool) -> Iterator[FusedShape]:
             yield replace(
                 variant, holds_weights=holds_weights, buffers_results=buffers_results, warps=warps, group=group
             )
-
-
-def _float64_candidates(bare: FusedShape, fastest: Path) -> Iterator[FusedShape]:
-    """For a pass with derivatives, the best first.
-
-    Registers hold only a layer's input, so its result waits in shared memory, which then has room for just four warps.
-    Those small blocks also spread a batch of a few thousand points over every multiprocessor.
-    """
-    bare = replace(bare, warps=4, buffers_results=True)
-    if not bare.variant.backward:
-        yield bare
-    elif not bare.variant.request.dparams:
-        yield replace(bare, keep="InScratch")
-    else:
-        if fastest == "resident":
-            yield replace(bare, gradient="resident", keep="InScratch")
-        yield replace(bare, gradient="streamed", keep="AsInputs")
 
 
 def _groups(bare: FusedShape) -> tuple[int, ...]:
