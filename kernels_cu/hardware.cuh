@@ -263,13 +263,15 @@ DEVICE void mma(float (&sum)[4], const Packed<T> (&a)[4], Packed<T> b_left, Pack
 template <class T>
 DEVICE void mma_by_shuffles(T (&sum)[4], const Vector<T, 2>& upper, const Vector<T, 2>& lower, const Vector<T, 2>& b) {
     const int lane = threadIdx.x % 32;
-    #pragma unroll
-    for (int k = 0; k < 8; ++k) {
-        const int holder = lane / 4 * 4 + k / 2;
-        const T rows[2] = {shuffle(upper[k % 2], holder), shuffle(lower[k % 2], holder)};
-        const T columns[2] = {shuffle(b[k % 2], lane % 4 * 8 + k / 2), shuffle(b[k % 2], lane % 4 * 8 + 4 + k / 2)};
+    #pragma unroll 1  // Unrolled, the products of one kernel can take a minute to compile.
+    for (int pair = 0; pair < 4; ++pair) {
         #pragma unroll
-        for (int i = 0; i < 4; ++i) sum[i] += rows[i / 2] * columns[i % 2];
+        for (int k = 0; k < 2; ++k) {
+            const T rows[2] = {shuffle(upper[k], lane / 4 * 4 + pair), shuffle(lower[k], lane / 4 * 4 + pair)};
+            const T columns[2] = {shuffle(b[k], lane % 4 * 8 + pair), shuffle(b[k], lane % 4 * 8 + 4 + pair)};
+            #pragma unroll
+            for (int i = 0; i < 4; ++i) sum[i] += rows[i / 2] * columns[i % 2];
+        }
     }
 }
 

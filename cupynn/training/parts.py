@@ -12,7 +12,7 @@ from cupynn.autodiff import Array
 from cupynn.common import trees
 from cupynn.fields import widening
 from cupynn.fields.field import Field
-from cupynn.fields.spec.views import blocks
+from cupynn.fields.spec.views import blocks, padding
 from cupynn.runtime.device import Device, Gpu, Memory
 from cupynn.training.optimizers.spans import Group, field_groups
 
@@ -107,6 +107,11 @@ class Parts:
             names = [prefix + key for key, block in blocks(part._model).items() if all(block.shape)]
             sizes |= {key: group.end - group.begin for key, group in zip(names, field_groups(part._model), strict=True)}
         return sizes
+
+    def padding(self) -> np.ndarray:
+        """For each of all the parameters, whether it only pads a field's matrix."""
+        parts = self.named.values()
+        return np.concatenate([padding(p._model) if isinstance(p, Field) else np.zeros(p.size, bool) for p in parts])
 
     def bound(self, arrays: Sequence[Array]) -> Any:
         """The model, with `arrays` in place of its own."""

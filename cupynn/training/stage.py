@@ -59,9 +59,9 @@ class Stage:
                 option = "clip_norm" if reducer is None else "a reducer"
                 raise ValueError(f"{type(optimizer).__name__} does not work with {option}; use SOAP or Adam")
             if isinstance(optimizer, BFGS) and isinstance(parts.device, Gpu):
-                self.search = DenseSearch(optimizer, nest, parts.arrays, self.objective.total, parts.device)
+                self.search = DenseSearch(optimizer, nest, parts, self.objective.total)
             else:
-                self.search = LineSearch(optimizer, nest, parts.arrays, self.objective.total)
+                self.search = LineSearch(optimizer, nest, parts, self.objective.total)
         self.hooks = [each.after_step for each in nest.walk() if type(each).after_step is not Update.after_step]
         self.function = None if isinstance(loss, Loss) else loss
         updates = (slot.optimizer.update for slot in nest.slots if isinstance(slot.optimizer, Custom))

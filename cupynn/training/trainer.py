@@ -113,14 +113,14 @@ class Trainer:
         self._widen_for(stage)
         self._stage, self._nest, self._clock = stage, stage.nest, stage.nest.clock
         self._replayer = self._new_replayer()
-        self._trial_replayer = self._new_replayer() if stage.search else None  # For `Stage.go_on`.
+        self._trial_replayer = self._new_replayer(trusts=True) if stage.search else None  # For `Stage.go_on`.
         self._skips = health.SkipWatch(self._clock, self._parts, stage.function, self._notices)
         self._notices.given.discard("stalled")
 
-    def _new_replayer(self) -> Replayer | None:
+    def _new_replayer(self, trusts: bool = False) -> Replayer | None:
         if not isinstance(self._device, Gpu):
             return None
-        return Replayer(self._device, self._float_type, self._stage.watched, self._notices, _WORDING)
+        return Replayer(self._device, self._float_type, self._stage.watched, self._notices, _WORDING, trusts)
 
     def _widen_for(self, stage: Stage) -> None:
         if not (stage.search and self._parts.rounding()):

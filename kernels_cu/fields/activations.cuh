@@ -3,12 +3,35 @@
 #pragma once
 #include "fields/numbers.cuh"
 
+// e^y - 1, for y from -700 to 0: 2^n times a Taylor series of the rest, which is within half of ln 2.
+DEVICE double decay_minus_one(double y) {
+    constexpr double ROUNDER = 0x1.8p52;  // A sum with this has the nearest integer in its last bits.
+    const double shifted = fma(y, 1.4426950408889634, ROUNDER), n = shifted - ROUNDER;
+    const double rest = fma(n, -2.3190468138462996e-17, fma(n, -0.6931471805599453, y));
+    double coefficient = 1 / 6227020800.0, sum = coefficient;
+    #pragma unroll
+    for (int power = 13; power > 2; --power) sum = fma(sum, rest, coefficient *= power);
+    const double scale = bit_cast<double>((bit_cast<uint64>(shifted) + 1023) << 52);
+    return fma(scale, fma(rest * rest, sum, rest), scale - 1);
+}
+
+// To within three units in the last place. CUDA's own has several branches, so it takes four times the instructions, and
+// a lane's neurons cannot overlap.
+DEVICE double tanh_of(double x) {
+    const double less = decay_minus_one(fabs(x) > 20 ? -40 : -2 * fabs(x)), divisor = less + 2;
+    const double guess = approximate_reciprocal(float(divisor)), miss = fma(-divisor, guess, 1.0);
+    const double inverse = fma(guess, miss, guess), rough = less * inverse;
+    return copysign(fma(fma(-divisor, rough, less), inverse, rough), x);
+}
+
+DEVICE float tanh_of(float x) { return tanh(x); }
+
 struct ExactMath {
     static DEVICE Real exponential(Real x) { return exp(x); }
     static DEVICE Real log_one_plus(Real x) { return log1p(x); }
     static DEVICE Real reciprocal(Real x) { return 1 / x; }
     static DEVICE Real inverse_root(Real x) { return rsqrt(x); }
-    static DEVICE Real hyperbolic_tangent(Real x) { return tanh(x); }
+    static DEVICE Real hyperbolic_tangent(Real x) { return tanh_of(x); }
     static DEVICE Real sine(Real x) { return sin(x); }
     static DEVICE Real cosine(Real x) { return cos(x); }
     static DEVICE Real normal_tail(Real x) { return Real(0.5) * erfc(x * Real(0.7071067811865476)); }

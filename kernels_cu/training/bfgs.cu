@@ -1,7 +1,7 @@
 // A step of dense BFGS around its trial. The twins, with the reasons for each rule, are `LineSearch` and `Dense` in
 // cupynn/training/search. A step is short enough that their fifty launches would be most of its time.
 //
-// Generated: Real (of the loss), SELF_SCALED, ROUNDING, and the constants of line_search.py.
+// Generated: Real (of the loss), SELF_SCALED, ROUNDING, ROWS, and the constants of line_search.py.
 #include "training/clock.cuh"
 
 struct Progress { double has_estimate, log_first, log_length, trials, failures; };
@@ -13,9 +13,11 @@ struct Search {
     const Clock* clock;
     const StepState* state;
     Progress* progress;
-    double *start, *gradient;  // The weights before the trial, and the gradient there.
-    double* descent;           // The matrix times that gradient.
-    double* vectors;           // Three of `size`. The first is the matrix times the change of the gradient.
+    double* start;        // All the weights, before the trial.
+    const int64* places;  // Of the `size` weights that it trains. The next three have values for just those.
+    double* gradient;     // At the start.
+    double* descent;      // The matrix times that gradient.
+    double* vectors;      // Three in a row. The first is the matrix times the change of the gradient.
     Change* change;
     int64 size;
 
@@ -23,25 +25,53 @@ struct Search {
     DEVICE double length(const Progress& at) const { return state->rate * exp(at.log_first + at.log_length); }
 };
 
-// ---- The two passes over the matrix, with a row for each warp. They go through its columns in opposite directions,
-// so that each starts with what the other has left in the L2 cache.
+// Every thread gets each value's sum over the block, always added in the same order.
+template <int N>
+DEVICE void sum_each_over_block(double (&values)[N]) {
+    auto& by_warp = shared_memory<double[N][WARPS]>();
+    sync_block();
+    #pragma unroll
+    for (int i = 0; i < N; ++i) {
+        const double sum = sum_across(values[i]);
+        if (lane_id() == 0) by_warp[i][warp_id()] = sum;
+    }
+    sync_block();
+    #pragma unroll
+    for (int i = 0; i < N; ++i) values[i] = sum_across<WARPS>(by_warp[i][lane_id() % WARPS]);
+}
 
-// The sum of term(column, element) over a row. A warp has several lines in flight before it uses any.
-template <bool BACKWARD, class Term>
-DEVICE double sum_over_row(const double* row, int size, const Term& term) {
-    constexpr int IN_FLIGHT = 8, SPAN = IN_FLIGHT * WARP_SIZE;
-    double sum = 0;
+// ---- The two passes over the matrix. A block takes ROWS rows, so that they share each load from a vector. The passes
+// go through the columns in opposite directions, and each starts with what the other has left in the L2 cache.
+
+DEVICE int own_row(int r) { return blockIdx.x * ROWS + r; }
+
+// For each of the block's rows, the sum of element · factor(column). `change(column, elements)` comes first.
+template <bool BACKWARD, class Factor, class ChangeColumn>
+DEVICE void multiply_rows(double* result, const double* matrix, int size, const Factor& factor,
+                          const ChangeColumn& change) {
+    constexpr int IN_FLIGHT = 2, SPAN = IN_FLIGHT * THREADS;
+    double sums[ROWS] = {};
     for (int index = 0, count = ceil_div(size, SPAN); index < count; ++index) {
-        const int first = (BACKWARD ? count - 1 - index : index) * SPAN + lane_id();
-        double elements[IN_FLIGHT];
+        const int first = (BACKWARD ? count - 1 - index : index) * SPAN + threadIdx.x;
+        double elements[IN_FLIGHT][ROWS], factors[IN_FLIGHT];
         #pragma unroll
-        for (int i = 0; i < IN_FLIGHT; ++i) elements[i] = first + i * WARP_SIZE < size ? row[first + i * WARP_SIZE] : 0;
+        for (int i = 0; i < IN_FLIGHT * ROWS; ++i) {
+            const int row = own_row(i % ROWS), column = first + i / ROWS * THREADS;
+            elements[i / ROWS][i % ROWS] = row < size && column < size ? matrix[int64(row) * size + column] : 0;
+            if (i % ROWS == 0) factors[i / ROWS] = column < size ? factor(column) : 0;
+        }
         #pragma unroll
         for (int i = 0; i < IN_FLIGHT; ++i) {
-            if (first + i * WARP_SIZE < size) sum += term(first + i * WARP_SIZE, elements[i]);
+            if (first + i * THREADS < size) change(first + i * THREADS, elements[i]);
+            #pragma unroll
+            for (int r = 0; r < ROWS; ++r) sums[r] += elements[i][r] * factors[i];
         }
     }
-    return sum_across(sum);
+    sum_each_over_block(sums);
+    #pragma unroll
+    for (int r = 0; r < ROWS; ++r) {
+        if (threadIdx.x == r && own_row(r) < size) result[own_row(r)] = sums[r];
+    }
 }
 
 struct ImageArguments {
@@ -51,28 +81,8 @@ struct ImageArguments {
 
 KERNEL(image_of_change, ImageArguments, 1) {
     const Search& search = args.search;
-    const int64 row = global_thread_id() / WARP_SIZE;
-    if (row >= search.size) return;
-    const double sum = sum_over_row<false>(args.matrix + row * search.size, search.size, [&](int i, double element) {
-        return element * (args.new_gradient[i] - search.gradient[i]);
-    });
-    if (lane_id() == 0) search.vectors[row] = sum;
-}
-
-DEVICE double changed_row_times(double* __restrict__ elements, const double* __restrict__ vectors,
-                                const double* __restrict__ gradient, int row, int size, const Change& change) {
-    double left[3];
-    #pragma unroll
-    for (int k = 0; k < 3; ++k) left[k] = change.is_due ? change.factors[k] * vectors[k * size + row] : 0;
-    return sum_over_row<true>(elements, size, [&](int i, double element) {
-        if (change.is_due) {
-            element = change.scale * (change.restarts ? change.start * (i == row) : element);
-            #pragma unroll
-            for (int k = 0; k < 3; ++k) element += left[k] * vectors[k * size + i];
-            elements[i] = element;
-        }
-        return element * gradient[i];
-    });
+    const auto change_of_gradient = [&](int i) { return args.new_gradient[search.places[i]] - search.gradient[i]; };
+    multiply_rows<false>(search.vectors, args.matrix, search.size, change_of_gradient, [](int, double*) {});
 }
 
 struct DescentArguments {
@@ -83,12 +93,25 @@ struct DescentArguments {
 
 KERNEL(update_and_descend, DescentArguments, 1) {
     const Search& search = args.search;
-    const int64 row = global_thread_id() / WARP_SIZE;
-    if (row >= search.size) return;
     const Change change = args.may_change ? *search.change : Change{};
-    double* const elements = args.matrix + row * search.size;
-    const double sum = changed_row_times(elements, search.vectors, search.gradient, row, search.size, change);
-    if (lane_id() == 0) search.descent[row] = sum;
+    const int size = search.size;
+    double left[ROWS][3];
+    #pragma unroll
+    for (int i = 0; i < ROWS * 3; ++i) {
+        left[i / 3][i % 3] = change.factors[i % 3] * search.vectors[i % 3 * size + smaller(own_row(i / 3), size - 1)];
+    }
+    const auto update = [&](int column, double* elements) {
+        if (!change.is_due) return;
+        const double* const of_column = search.vectors + column;
+        const double right[3] = {of_column[0], of_column[size], of_column[2 * size]};
+        #pragma unroll
+        for (int r = 0; r < ROWS; ++r) {
+            const double old = change.restarts ? change.start * (column == own_row(r)) : elements[r];
+            elements[r] = change.scale * old + left[r][0] * right[0] + left[r][1] * right[1] + left[r][2] * right[2];
+            if (own_row(r) < size) args.matrix[int64(own_row(r)) * size + column] = elements[r];
+        }
+    };
+    multiply_rows<true>(search.descent, args.matrix, size, [&](int i) { return search.gradient[i]; }, update);
 }
 
 // ---- The work on vectors, in one block.
@@ -110,7 +133,7 @@ DEVICE double first_factor(const Search& search, const double* weights) {
     for_each(0, search.size, [&](int64 i) {
         const double share = search.gradient[i] / largest;
         squares += share * share;
-        reach += fabs(share * weights[i]);
+        reach += fabs(share * weights[search.places[i]]);
     });
     const double norm = fmax(sqrt(sum_over_block(squares)), 1.0);
     return fmax(LEAST_SHARE * sum_over_block(reach) / norm, 1.0) / norm / largest;
@@ -119,6 +142,7 @@ DEVICE double first_factor(const Search& search, const double* weights) {
 struct ProposeArguments {
     Search search;
     double* weights;
+    int64 n_weights;
 };
 
 KERNEL(propose_trial, ProposeArguments, 1) {
@@ -127,24 +151,24 @@ KERNEL(propose_trial, ProposeArguments, 1) {
     const double* descent = progress.has_estimate ? search.descent : search.gradient;
     const double factor = progress.has_estimate ? 1 : first_factor(search, args.weights);
     const double length = search.length(progress);
-    const bool is_sound = search.is_sound();
-    for_each(0, search.size, [&](int64 i) {
-        const double start = search.start[i] = args.weights[i];
-        if (is_sound) args.weights[i] = start - length * (factor * descent[i]);
-    });
+    for_each(0, args.n_weights, [&](int64 i) { search.start[i] = args.weights[i]; });
+    sync_block();
+    if (!search.is_sound()) return;
+    for_each(0, search.size, [&](int64 i) { args.weights[search.places[i]] -= length * (factor * descent[i]); });
 }
 
 // Among the step s, the gradient g, its change y, and the matrix H.
 struct Products { double gs, ys, yy, ss, yhy; };
 
 DEVICE Products products(const Search& search, const double* weights, const double* new_gradient) {
-    Products sums = {};
+    double sums[5] = {};
     for_each(0, search.size, [&](int64 i) {
-        const double g = search.gradient[i], s = weights[i] - search.start[i], y = new_gradient[i] - g;
-        sums = {sums.gs + g * s, sums.ys + y * s, sums.yy + y * y, sums.ss + s * s, sums.yhy + y * search.vectors[i]};
+        const int64 place = search.places[i];
+        const double g = search.gradient[i], s = weights[place] - search.start[place], y = new_gradient[place] - g;
+        sums[0] += g * s, sums[1] += y * s, sums[2] += y * y, sums[3] += s * s, sums[4] += y * search.vectors[i];
     });
-    return {sum_over_block(sums.gs), sum_over_block(sums.ys), sum_over_block(sums.yy), sum_over_block(sums.ss),
-            sum_over_block(sums.yhy)};
+    sum_each_over_block(sums);
+    return {sums[0], sums[1], sums[2], sums[3], sums[4]};
 }
 
 struct Scaling { double scale, share; };
@@ -170,7 +194,8 @@ DEVICE Progress next_progress(const Progress& old, bool is_accepted, bool learns
 
 struct JudgeArguments {
     Search search;
-    double *weights, *new_gradient;  // Those of the trial, and afterwards those of the point that is kept.
+    double* weights;  // Those of the trial, and afterwards those that are kept.
+    const double* new_gradient;
     Real* loss;
     const Real* new_loss;
     bool* is_accepted;
@@ -186,13 +211,14 @@ KERNEL(judge_trial, JudgeArguments, 1) {
     const bool learns = is_accepted && dot.ys > -1e-8 * dot.gs && dot.gs < 0;
     const double start = dot.ys / dot.yy, weight = is_first ? start * dot.yy : dot.yhy;
     for_each(0, search.size, [&](int64 i) {
-        const double step = args.weights[i] - search.start[i], gradient = search.gradient[i];
-        const double image = is_first ? start * (args.new_gradient[i] - gradient) : search.vectors[i];
+        const int64 place = search.places[i];
+        const double step = args.weights[place] - search.start[place], gradient = args.new_gradient[place];
+        const double image = is_first ? start * (gradient - search.gradient[i]) : search.vectors[i];
         search.vectors[i] = image;
         search.vectors[search.size + i] = step / dot.ys - image / weight;
         search.vectors[2 * search.size + i] = step;
-        if (is_accepted) search.gradient[i] = args.new_gradient[i];
-        else args.weights[i] = search.start[i], args.new_gradient[i] = gradient;
+        if (is_accepted) search.gradient[i] = gradient;
+        else args.weights[place] = search.start[place];
     });
     if (threadIdx.x > 0) return;
     const double expected = is_first ? dot.ss / start : -search.length(old) * dot.gs;

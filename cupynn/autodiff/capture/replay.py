@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
@@ -138,7 +139,8 @@ class Replayer:
     """A signature runs eagerly first, which compiles its kernels, and is recorded when it recurs.
 
     Only the latest signatures are remembered, so batches of ever-changing size stay eager and hold no memory.
-    `function` is None if the work reads nothing but its arguments.
+    `function` is None if the work reads nothing but its arguments. If it `trusts`, none of the program's code runs
+    between two calls unless `distrust` is called, so a graph that has lasted its first replays is kept.
     """
 
     era: ClassVar[int] = 0
@@ -150,7 +152,9 @@ class Replayer:
         function: Callable[..., Any] | None,
         notices: Notices,
         wording: Wording,
+        trusts: bool = False,
     ) -> None:
+        self.trusts = trusts
         self.gpu, self.float_type, self.notices, self.wording = gpu, float_type, notices, wording
         self.surroundings = None if function is None else Surroundings(function)
         self.signatures: OrderedDict[Hashable, _Signature] = OrderedDict()
@@ -258,6 +262,8 @@ class Replayer:
         signature.recording, life = recording, recording.replays - recording.changed_at
         if recording.graph.transcript == old.transcript:
             recording.due = self.calls + (1 if life < _FIRST_REPLAYS else min(life, LONGEST_TRUST))
+            if self.trusts and life >= _FIRST_REPLAYS:
+                recording.due = sys.maxsize
             return
         changed_twice = life == 1 and recording.changed_at > 0
         recording.changed_at = recording.recorded_at

@@ -6,7 +6,10 @@ import math
 from collections import Counter
 from typing import NamedTuple
 
+import numpy as np
+
 from cupynn.fields.encodings.base import Table
+from cupynn.fields.spec import columns
 from cupynn.fields.spec.model import Model
 
 
@@ -46,3 +49,16 @@ def blocks(model: Model) -> dict[str, Block]:
                 found[f"layer{index}.{kind}"] = Block(offset, shape)
     found |= {name: Block(table.offset, table.shape) for name, table in tables(model).items()}
     return dict(sorted(found.items(), key=lambda item: item[1].offset))
+
+
+def padding(model: Model) -> np.ndarray:
+    """Which parameters add nothing to what the others can express.
+
+    They are the last matrix's surplus rows, and, where the first layer has a bias, its weights of constant inputs.
+    """
+    found = np.ones(model.n_params, bool)
+    for block in blocks(model).values():
+        found[block.span] = False
+    if model.network and (first := model.network.layers[0]).bias is not None:
+        found[blocks(model)["layer0.weight"].span] = np.tile(columns.padding(model.encoding), first.n_out)
+    return found

@@ -19,7 +19,8 @@ from cupynn.autodiff.lazy import fusion
 from cupynn.autodiff.ops.random import rewinding
 from cupynn.runtime.device import Gpu, Memory
 from cupynn.training.optimizers.nest import Nest
-from cupynn.training.optimizers.quasi_newton import QuasiNewton
+from cupynn.training.optimizers.quasi_newton import BFGS, QuasiNewton
+from cupynn.training.parts import Parts
 from cupynn.training.search.curvature import Pair
 
 ARMIJO = 1e-4  # The share of the slope's promise that a trial must keep.
@@ -42,18 +43,23 @@ class Progress(NamedTuple):
 
 
 class LineSearch:
-    def __init__(self, method: QuasiNewton, nest: Nest, arrays: Sequence[Array], total: Memory | None) -> None:
+    def __init__(self, method: QuasiNewton, nest: Nest, parts: Parts, total: Memory | None) -> None:
         """`total` is where the backward pass adds up its loss, if it has a place of its own."""
-        self.nest, self.device, self.total = nest, nest.clock.device, total
+        self.nest, self.device, self.total, arrays = nest, nest.clock.device, total, parts.arrays
         self.weights = [Array(array.memory.reshape(-1), self.device) for array in arrays]
         self.gradients = [Array(gradient, self.device) for gradient in nest.gradients.values()]
         self.ends = [0, *accumulate(array.size for array in arrays)]
         self.rounding = _ROUNDING * max(float(np.finfo(array.dtype).eps) for array in arrays)
         self._progress = self._keep("progress", (len(Progress._fields),), np.dtype("float64"))
-        self.estimate = method._estimate(self.ends[-1], nest.clock.dtype, self.device, self._keep)
-        # The loss at the weights, with the shape (1,). The weights and their gradient, joined.
-        self.loss = Array(self.device.zeros((1,), nest.clock.dtype), self.device)
-        self.start, self.gradient = (ad.zeros(self.ends[-1], dtype="float64", device=self.device) for _ in range(2))
+        # The weights that it trains. A small network's padding would be half of a dense matrix.
+        is_trained = ~parts.padding() if isinstance(method, BFGS) else None
+        size = self.ends[-1] if is_trained is None else int(is_trained.sum())
+        self.estimate = method._estimate(size, nest.clock.dtype, self.device, self._keep)
+        self.places: Any = ... if is_trained is None else ad.asarray(np.flatnonzero(is_trained), device=self.device)
+        # At the start of a search: all the weights, the loss with the shape (1,), and the trained weights' gradient.
+        self.start = ad.zeros(self.ends[-1], dtype="float64", device=self.device)
+        self.loss = ad.zeros(1, dtype=nest.clock.dtype, device=self.device)
+        self.gradient = ad.zeros(size, dtype="float64", device=self.device)
         self.draws = False  # Whether the loss has drawn random numbers.
 
     def _keep(self, name: str, shape: tuple[int, ...], dtype: np.dtype) -> Array:
@@ -80,34 +86,37 @@ class LineSearch:
         self._propose(weights := _joined(self.weights))
         kept = self.start
         try:
-            self._place(weights, self.weights)
+            self._place(weights)
             new_loss = Array(second().reshape(-1), self.device)
             weights, gradient = _joined(self.weights), _joined(self.gradients)  # The weights, as they were rounded.
             is_accepted, kept = self._judge(weights, gradient, new_loss), weights
         finally:
-            self._place(kept, self.weights)
-        self._place(gradient, self.gradients)
+            self._place(kept)
+        for each in self.gradients:  # Going on from a step that was skipped is skipped too.
+            with fusion.deferred():
+                each[...] = ad.where(self._is_sound(), 0, np.nan).astype(each.dtype)
         return is_accepted
 
     def _begin_at(self, loss: Memory) -> None:
-        self.loss[...], self.gradient[...] = Array(loss.reshape(-1), self.device), _joined(self.gradients)
+        self.loss[...], self.gradient[...] = Array(loss.reshape(-1), self.device), _joined(self.gradients)[self.places]
 
     def _propose(self, weights: Array) -> None:
         """Notes the weights as the start, and overwrites them with the trial."""
         self.start[...], progress = weights, Progress(*self._progress)
         with fusion.deferred():
-            move = self._length(progress) * self._direction(self.start, self.gradient, progress)
-            weights[...] = ad.where(self._is_sound(), self.start + move, self.start)
+            start = self.start[self.places]
+            move = self._length(progress) * self._direction(start, self.gradient, progress)
+            weights[self.places] = ad.where(self._is_sound(), start + move, start)
 
     def _judge(self, weights: Array, new_gradient: Array, new_loss: Array) -> Array:
-        """If the trial is not accepted, its weights and gradient are overwritten with those of the start."""
+        """If the trial is not accepted, its weights are overwritten with those of the start."""
         with fusion.deferred():
+            step, gradient = (weights - self.start)[self.places], new_gradient[self.places]
             losses = (each.astype("float64")[0] for each in (self.loss, new_loss))
-            is_accepted = self._learn(weights - self.start, new_gradient - self.gradient, *losses)
+            is_accepted = self._learn(step, gradient - self.gradient, *losses)
             weights[...] = ad.where(is_accepted, weights, self.start)
-            self.gradient[...] = ad.where(is_accepted, new_gradient, self.gradient)
+            self.gradient[...] = ad.where(is_accepted, gradient, self.gradient)
             self.loss[...] = ad.where(is_accepted, new_loss, self.loss)
-            new_gradient[...] = self.gradient
         return is_accepted
 
     def _length(self, progress: Progress) -> Array:
@@ -162,8 +171,8 @@ class LineSearch:
             if memory is not None:
                 Array(memory, self.device)[...] = 0
 
-    def _place(self, joined: Array, arrays: Sequence[Array]) -> None:
-        for array, (begin, end) in zip(arrays, pairwise(self.ends), strict=True):
+    def _place(self, joined: Array) -> None:
+        for array, (begin, end) in zip(self.weights, pairwise(self.ends), strict=True):
             if array is not joined:
                 array[...] = joined[begin:end].astype(array.dtype)
 

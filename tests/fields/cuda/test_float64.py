@@ -83,3 +83,16 @@ def test_a_laplacian_over_one_axis_leaves_the_other_out(gpu, encoding):
 
     expected = cn.grad(theirs)(twin.params).numpy()
     np.testing.assert_allclose(cn.grad(ours)(field.params).numpy(), expected, atol=1e-11 * abs(expected).max())
+
+
+def test_tanh_is_right_to_the_last_bits_at_every_size(gpu):
+    sizes = np.r_[0, np.geomspace(1e-300, 1e300, 601), np.linspace(0, 21, 2001), np.nan]
+    x = np.r_[sizes, -sizes][:, None]
+    field = cn.Field(1, 1, None, cn.MLP(1, 1, "Tanh"), "float64", device=gpu)
+    field.params = np.zeros(field.params.shape)
+    for name in "layer0.weight", "layer1.weight":
+        field.views()[name][0, 0] = 1
+    is_finite = np.isfinite(x)
+    found = field(x).numpy()
+    np.testing.assert_array_max_ulp(found[is_finite], np.tanh(x[is_finite].astype(np.longdouble)).astype(float), 3)
+    assert np.isnan(found[np.isnan(x)]).all()

@@ -279,3 +279,31 @@ def test_the_kernels_match_numpy_on_rows_longer_than_a_block(gpu, method):
         return w.numpy()
 
     np.testing.assert_allclose(run(gpu), run("cpu"), atol=1e-9)
+
+
+def test_a_fields_padding_is_left_out_of_the_matrix_and_the_kernels_agree(gpu):
+    x = np.random.default_rng(0).random((37, 2))
+
+    def run(device):
+        field = cn.Field(2, 1, None, cn.MLP(5, 1, "Tanh", bias=True), "float64", device=device)
+        before, trainer = field.params.numpy().copy(), cn.Trainer(field, "L2", BFGS())
+        losses = trainer.fit(32, (x, np.sin(3 * x[:, :1])), progress=False)
+        assert trainer._stage.search.estimate.matrix.shape == (21, 21) and (field.params.numpy() != before).sum() == 21
+        return losses
+
+    losses = run(gpu)
+    np.testing.assert_allclose(losses[:12], run("cpu")[:12], rtol=1e-8)
+    assert losses[-1] < losses[12] < 0.1 * losses[0]
+
+
+def test_a_value_that_changes_between_long_fits_is_followed(gpu):
+    class Target:
+        __slots__ = ("value",)
+
+    w, target = start(gpu), Target()
+    trainer = cn.Trainer(w, lambda w: cn.sum(cn.cosh(w - target.value)), BFGS())
+    for target.value in 1.0, 2.0, 3.0:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", ".*stale")
+            quiet_fit(trainer, 32)
+        np.testing.assert_allclose(w.numpy(), target.value, atol=1e-6)
