@@ -277,12 +277,12 @@ class Trainer:
             writable(array)  # A tape that still needs the old values will then say so.
         if health.is_look(self._clock.steps):
             return self._step_and_look(arguments, goes_on)
-        loss = self._step(arguments, goes_on)
+        loss = self._step(arguments, goes_on=goes_on)
         if self._skips.is_waiting:
             self._skips.wait(arguments)
         return loss
 
-    def _step(self, arguments: Arguments, goes_on: bool, errors: list[Errors] | None = None) -> Array:
+    def _step(self, arguments: Arguments, errors: list[Errors] | None = None, *, goes_on: bool = False) -> Array:
         """With a list for its `errors`, the step is compared with float32."""
         self._unfinished = True
         loss, stage = self._clock.next_cell(), self._stage
@@ -308,7 +308,7 @@ class Trainer:
         steps, skipped = self._clock.read()
         errors: list[Errors] = []
         is_checked = self.widen and self._parts.rounding() and health.is_check(steps, skipped, self._nest.decay_steps)
-        loss = self._step(arguments, goes_on, errors if is_checked else None)
+        loss = self._step(arguments, errors if is_checked else None, goes_on=goes_on)
         if errors and (shared := self._stage.shared):
             errors = [errors[0].averaged(shared.reducer, self._device)]
         if errors and (complaint := errors[0].complaint()):

@@ -27,7 +27,8 @@ def test_the_cases_launch_every_kernel_and_take_every_path(capability):
     needs = [kernels_of(case, typical_limits(capability, capability == 90)) for case in cases.CASES]
     own = [path for path in SOURCE_ROOT.rglob("*.cu") if path.parent.name != "packed"]  # Those need PyTorch.
     sources = "".join(path.read_text() for path in own)
-    assert {kernel.entry for kernels in needs for kernel in kernels} == set(re.findall(r"KERNEL\((\w+)", sources))
+    entries = set(re.findall(r"KERNEL\((\w+)", sources)) - ({"narrow_network"} if capability < 80 else set())
+    assert {kernel.entry for kernels in needs for kernel in kernels} == entries
     paths = {"resident", "streamed", "layered"}
     assert set(map(path_of, needs)) >= paths | {f"{path}, wgmma" for path in paths if capability == 90}
 

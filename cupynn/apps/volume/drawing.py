@@ -28,10 +28,10 @@ class Round(NamedTuple):
     rows: float  # Of its buffer, for each ray of the tile. A ray that does not fit waits for the next round.
 
 
-STOP = 5e-3  # Of a ray's light. The rest would change a pixel by about one level in 255.
+STOP = 1e-2  # Of a ray's light, as in instant-ngp. The rest would change a pixel by about two levels in 255.
 GPU_TILE, CPU_TILE = 2**20, 2**13  # The most rays at a time.
 LEAST_CAPACITY = 1024
-FIRST_ROUNDS = Round(8, 3.0), Round(8, 2.0), Round(16, 1.5), Round(32, 1.0), Round(1024, 0.5)
+FIRST_ROUNDS = Round(12, 4.0), Round(16, 2.0), Round(32, 1.5), Round(1024, 0.75)
 FOR_MANY_RAYS, FOR_FEW_RAYS = Round(16, 4.0), Round(1024, 0.5)
 FEW_RAYS = 1 / 128  # Of a tile's.
 

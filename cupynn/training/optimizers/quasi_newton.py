@@ -32,8 +32,9 @@ class QuasiNewton(Descent):
 class BFGS(QuasiNewton):
     """A quasi-Newton method with a dense matrix. It takes small float64 networks to errors far below Adam's.
 
-    A step evaluates the loss twice, with the same random numbers, and moves the weights only if the loss falls. The
-    matrix takes 8 bytes for each pair of parameters, of which there may be 32,768. It cannot be nested in a wrapper.
+    A step evaluates the loss twice, with the same random numbers, and moves the weights only if the loss falls. In a
+    long `Trainer.fit` on one tuple of arguments, once is enough. The matrix takes 8 bytes for each pair of parameters,
+    of which there may be 32,768. It cannot be nested in a wrapper.
 
     Args:
         learning_rate: The greatest length of a line search's first trial, as a share of the quasi-Newton step.
