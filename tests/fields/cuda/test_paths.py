@@ -166,7 +166,7 @@ def test_encodings_computed_inside_the_network(gpu, encoding):
 @pytest.mark.parametrize("path", PATHS)
 @pytest.mark.parametrize("precision, activation", [("float32", "ReLU"), ("float64", "SiLU")])
 def test_every_path_in_full_precision(gpu, precision, activation, path):
-    model = build_model(3, 3, GRID, cn.MLP(24, 2, activation, bias=True), precision)
+    model = build_model(3, 3, GRID, cn.MLP(40, 2, activation, bias=True), precision)  # Not a narrow network.
     queue = Limited(gpu, multiprocessors=1)
     assert_matches_numpy(queue, training_pass(model, REAL), operands_for(model, REAL, 301), path)
     assert any(kernel.entry == "fused_network" for kernel in queue.launched) == (
