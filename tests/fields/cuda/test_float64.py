@@ -96,3 +96,11 @@ def test_tanh_is_right_to_the_last_bits_at_every_size(gpu):
     found = field(x).numpy()
     np.testing.assert_array_max_ulp(found[is_finite], np.tanh(x[is_finite].astype(np.longdouble)).astype(float), 3)
     assert np.isnan(found[np.isnan(x)]).all()
+
+
+def test_a_large_bias_does_not_overflow_in_the_padding(gpu):
+    field = cn.Field(1, 1, None, cn.MLP(3, 1, "Exponential", bias=True), "float64", device=gpu)
+    field.params = np.zeros(field.params.shape)
+    views = field.views()
+    views["layer0.weight"][:, 0], views["layer0.bias"][...], views["layer1.weight"][...] = -1, 1000, 1
+    np.testing.assert_allclose(field(np.array([[999.0]])).numpy(), 3 * np.e)

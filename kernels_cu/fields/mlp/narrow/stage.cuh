@@ -70,7 +70,9 @@ DEVICE Piece times_weights(const Stage& stage, const Real* parameters, const Lay
     Piece sums = {};
     #pragma unroll
     for (int i = 0; HAS_BIAS && !BACKWARD && i < 4; ++i) {
-        sums.at[0][i] = parameters[layer.bias + smaller(piece * PIECE + column_in_piece(i), n_out - 1)];
+        const int out = piece * PIECE + column_in_piece(i);
+        const Real bias = parameters[layer.bias + smaller(out, n_out - 1)];
+        sums.at[0][i] = out < n_out ? bias : 0;  // Padding must stay finite, or its weights of zero would give NaN.
     }
     #pragma unroll
     for (int i = 0; i < DEEP * PARTS; ++i) {
