@@ -12,7 +12,7 @@ from cupynn.fields.cuda.variant import Variant
 from cupynn.fields.request import Request
 from cupynn.fields.spec.layout import build_model
 from cupynn.runtime.dry_run import typical_limits
-from cupynn.selfcheck.passes import random_operands, random_params, training_pass
+from cupynn.selfcheck.passes import random_operands, random_params, relative_error, training_pass
 from tests.fields.cuda.compare import DUAL, GRID, Limited, assert_matches_numpy, operands_for
 
 PERIODIC = cn.Composite([cn.Identity(n_dims_to_encode=1), cn.Periodic()])
@@ -104,3 +104,14 @@ def test_a_large_bias_does_not_overflow_in_the_padding(gpu):
     views = field.views()
     views["layer0.weight"][:, 0], views["layer0.bias"][...], views["layer1.weight"][...] = -1, 1000, 1
     np.testing.assert_allclose(field(np.array([[999.0]])).numpy(), 3 * np.e)
+
+
+def test_a_deep_network_keeps_its_layers_off_the_stack(gpu):
+    """Its forward pass is still narrow, and leaves features that the backward pass has no use for."""
+    x, gradients = np.random.default_rng(0).random((37, 2)), []
+    for device in gpu, "cpu":
+        field = cn.Field(2, 1, None, cn.MLP(8, 65, "None"), "float64", device=device)
+        gradients.append(cn.grad(lambda params, field: cn.sum(field(x, params) ** 2))(field.params, field).numpy())
+    assert relative_error(*gradients) < 1e-10
+    variant = Variant(Request(field._model, dparams=(0,)), typical_limits(90))
+    assert narrow_shape(variant, field._model.network) is None

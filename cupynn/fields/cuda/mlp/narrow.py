@@ -16,6 +16,9 @@ from cupynn.runtime.kernel import ceil_div, round_up
 PIECE = 8  # The columns that a warp takes.
 WIDEST, MOST_PARTS = 64, 8
 WIDEST_OVER_REALS = 32  # Past this, the fused kernel's products outweigh its activations.
+# Layers times parts, of a backward pass. Each takes 32 bytes of stack, which the driver reserves for every thread that
+# the device can hold.
+MOST_KEPT = 64
 WARPS, PARTS_AT_FULL_WARPS = 16, 6  # Of a multiprocessor. More parts need twice the registers.
 
 
@@ -32,6 +35,8 @@ def narrow_shape(variant: Variant, network: Network) -> NarrowShape | None:
     layers, parts = network.layers, variant.parts
     is_plain = len(layers) > 1 and all(layer.skip is None for layer in layers) and variant.has_real_weights
     if variant.operand != "float64" or not is_plain or parts > MOST_PARTS or variant.limits.capability < 80:
+        return None
+    if variant.backward and (len(layers) - 1) * parts > MOST_KEPT:
         return None
     widest = round_up(max(feature_count(variant), *[layer.n_out for layer in layers]), PIECE)
     if widest > WIDEST or (parts == 1 and (widest > WIDEST_OVER_REALS or network.activation.name.endswith("ReLU"))):

@@ -147,7 +147,7 @@ def _why_parts_are_layered(variant: Variant) -> str:
         return "the fused kernel takes no higher derivatives in float32"
     if not variant.has_real_weights:
         return "it differentiates a parameter gradient, or along the parameters"
-    return "float64 leaves no room on the chip for so many derivatives of layers this wide"
+    return "float64 leaves no room on the chip for so many derivatives of a network this large"
 
 
 def _bare_shape(variant: Variant, network: Network) -> FusedShape | None:
