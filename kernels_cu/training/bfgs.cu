@@ -13,7 +13,7 @@ struct Search {
     const Clock* clock;
     const StepState* state;
     Progress* progress;
-    double* start;        // All the weights, before the trial.
+    double* start;        // All the weights, before the trial. One that is accepted is the next start.
     const int64* places;  // Of the `size` weights that it trains. The next three have values for just those.
     double* gradient;     // At the start.
     double* descent;      // The matrix times that gradient.
@@ -142,7 +142,6 @@ DEVICE double first_factor(const Search& search, const double* weights) {
 struct ProposeArguments {
     Search search;
     double* weights;
-    int64 n_weights;
 };
 
 KERNEL(propose_trial, ProposeArguments, 1) {
@@ -151,8 +150,6 @@ KERNEL(propose_trial, ProposeArguments, 1) {
     const double* descent = progress.has_estimate ? search.descent : search.gradient;
     const double factor = progress.has_estimate ? 1 : first_factor(search, args.weights);
     const double length = search.length(progress);
-    for_each(0, args.n_weights, [&](int64 i) { search.start[i] = args.weights[i]; });
-    sync_block();
     if (!search.is_sound()) return;
     for_each(0, search.size, [&](int64 i) { args.weights[search.places[i]] -= length * (factor * descent[i]); });
 }
@@ -217,7 +214,7 @@ KERNEL(judge_trial, JudgeArguments, 1) {
         search.vectors[i] = image;
         search.vectors[search.size + i] = step / dot.ys - image / weight;
         search.vectors[2 * search.size + i] = step;
-        if (is_accepted) search.gradient[i] = gradient;
+        if (is_accepted) search.gradient[i] = gradient, search.start[place] = args.weights[place];
         else args.weights[place] = search.start[place];
     });
     if (threadIdx.x > 0) return;

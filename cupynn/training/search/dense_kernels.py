@@ -59,9 +59,7 @@ class DenseSearch(LineSearch):
         self._on_matrix("update_and_descend", may_change=0)
 
     def _propose(self, weights: Array) -> None:
-        self._launch(
-            "propose_trial", 1, _VECTOR_THREADS, weights=self.gpu.address(weights.memory), n_weights=weights.size
-        )
+        self._launch("propose_trial", 1, _VECTOR_THREADS, weights=self.gpu.address(weights.memory))
 
     def _judge(self, weights: Array, new_gradient: Array, new_loss: Array) -> Array:
         self._on_matrix("image_of_change", new_gradient=self.gpu.address(new_gradient.memory))

@@ -83,9 +83,9 @@ class LineSearch:
             self.draws |= bool(generators)
         self.nest.step(self.loss.memory)
         self._clear([self.total])
-        self._propose(weights := _joined(self.weights))
         kept = self.start
         try:
+            self._propose(weights := _joined(self.weights))
             self._place(weights)
             new_loss = Array(second().reshape(-1), self.device)
             weights, gradient = _joined(self.weights), _joined(self.gradients)  # The weights, as they were rounded.
@@ -98,23 +98,25 @@ class LineSearch:
         return is_accepted
 
     def _begin_at(self, loss: Memory) -> None:
+        self.start[...] = _joined(self.weights)
         self.loss[...], self.gradient[...] = Array(loss.reshape(-1), self.device), _joined(self.gradients)[self.places]
 
     def _propose(self, weights: Array) -> None:
-        """Notes the weights as the start, and overwrites them with the trial."""
-        self.start[...], progress = weights, Progress(*self._progress)
+        """Overwrites the weights, which are those of the start, with the trial."""
+        progress = Progress(*self._progress)
         with fusion.deferred():
             start = self.start[self.places]
             move = self._length(progress) * self._direction(start, self.gradient, progress)
             weights[self.places] = ad.where(self._is_sound(), start + move, start)
 
     def _judge(self, weights: Array, new_gradient: Array, new_loss: Array) -> Array:
-        """If the trial is not accepted, its weights are overwritten with those of the start."""
+        """An accepted trial is the next start. Otherwise its weights are overwritten with those of the start."""
         with fusion.deferred():
             step, gradient = (weights - self.start)[self.places], new_gradient[self.places]
             losses = (each.astype("float64")[0] for each in (self.loss, new_loss))
             is_accepted = self._learn(step, gradient - self.gradient, *losses)
-            weights[...] = ad.where(is_accepted, weights, self.start)
+            self.start[...] = ad.where(is_accepted, weights, self.start)
+            weights[...] = self.start
             self.gradient[...] = ad.where(is_accepted, gradient, self.gradient)
             self.loss[...] = ad.where(is_accepted, new_loss, self.loss)
         return is_accepted

@@ -307,3 +307,21 @@ def test_a_value_that_changes_between_long_fits_is_followed(gpu):
             warnings.filterwarnings("error", ".*stale")
             quiet_fit(trainer, 32)
         np.testing.assert_allclose(w.numpy(), target.value, atol=1e-6)
+
+
+@pytest.mark.parametrize("steps_before", [0, 5])
+def test_an_interrupt_just_after_the_weights_move_puts_them_back(device, monkeypatch, steps_before):
+    w, seen = start(device), []
+    trainer = cn.Trainer(w, rosenbrock, BFGS(), capture=False)
+    propose = trainer._stage.search._propose
+
+    def interrupted(weights):
+        seen.append(w.tolist())
+        propose(weights)
+        if len(seen) > steps_before:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(trainer._stage.search, "_propose", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        quiet_fit(trainer, 32)
+    assert w.tolist() == seen[-1]
