@@ -7,6 +7,7 @@ import pytest
 
 import cupynn as cn
 from cupynn.fields.calculus.numbers import Algebra
+from cupynn.fields.cuda import kernels as field_kernels
 from cupynn.fields.cuda.mlp.narrow import narrow_shape
 from cupynn.fields.cuda.variant import Variant
 from cupynn.fields.request import Request
@@ -14,6 +15,7 @@ from cupynn.fields.spec.layout import build_model
 from cupynn.runtime.dry_run import typical_limits
 from cupynn.selfcheck.passes import random_operands, random_params, relative_error, training_pass
 from tests.fields.cuda.compare import DUAL, GRID, Limited, assert_matches_numpy, operands_for
+from tests.fields.cuda.test_count import check as check_count
 
 PERIODIC = cn.Composite([cn.Identity(n_dims_to_encode=1), cn.Periodic()])
 BURGERS = build_model(2, 1, PERIODIC, cn.MLP(20, 4, "Tanh", bias=True), "float64")
@@ -115,3 +117,23 @@ def test_a_deep_network_keeps_its_layers_off_the_stack(gpu):
     assert relative_error(*gradients) < 1e-10
     variant = Variant(Request(field._model, dparams=(0,)), typical_limits(90))
     assert narrow_shape(variant, field._model.network) is None
+
+
+@pytest.mark.parametrize(
+    "encoding, network, outputs, algebra",
+    [
+        (None, cn.MLP(1, 2, "Tanh", bias=True), 64, DUAL),
+        (PERIODIC, cn.MLP(64, 1, "Softplus", "Sigmoid", bias=True, weight_norm=True), 9, Algebra(2, 1)),
+    ],
+    ids=["one neuron", "eight parts"],
+)
+def test_the_extreme_shapes(gpu, encoding, network, outputs, algebra):
+    model, queue = build_model(2, outputs, encoding, network, "float64"), Limited(gpu, multiprocessors=1)
+    assert_matches_numpy(queue, training_pass(model, algebra), operands_for(model, algebra, 77))
+
+
+def test_a_count_in_chunks_and_deterministic(gpu, monkeypatch):
+    monkeypatch.setattr(field_kernels, "SCRATCH_BYTES", 2**16)
+    model = build_model(3, 3, GRID, cn.MLP(10, 2, "Tanh", bias=True), "float64")
+    for count in 0, 301:
+        check_count(Limited(gpu, multiprocessors=2), model, Algebra(), count, deterministic=True)

@@ -275,7 +275,7 @@ def test_the_kernels_match_numpy_on_rows_longer_than_a_block(gpu, method):
 
     def run(device):
         w, given = (cn.asarray(each, device=device, copy=True) for each in (first, weights))
-        cn.Trainer(w, lambda w: cn.sum(given * cn.cosh(w)), method).fit(6, progress=False)
+        cn.Trainer(w, lambda w: cn.sum(given * cn.cosh(w)), method, capture=False).fit(6, progress=False)
         return w.numpy()
 
     np.testing.assert_allclose(run(gpu), run("cpu"), atol=1e-9)
