@@ -113,6 +113,16 @@ def test_collada_may_lack_a_material_but_no_geometry(read):
         read("a.dae", collada(*box()).replace("</node>", '<instance_geometry url="#gone"/></node>'))
 
 
+def test_collada_keeps_every_digit_and_follows_its_accessor(read):
+    vertices, faces = box()
+    padded = np.pad(vertices + [5e5 + 0.01, 4e6 + 0.1, 0], [(0, 1), (0, 1)])
+    moves = "<translate>3000000.1 0 0</translate><rotate>0 0 2 180</rotate>"
+    document = collada(padded, faces).replace('stride="3"', 'stride="4"').replace("<scale>", moves + "<scale>")
+    mesh = read("a.dae", document)
+    corners = mesh.vertices[mesh.faces.ravel()] - [3500000.11, -4000002.1, 0]
+    np.testing.assert_allclose([corners.min(axis=0), corners.max(axis=0)], [[0, 0, 0], [3, 2, 1]], atol=1e-6)
+
+
 def gltf():
     """The box in normalised 16-bit integers, and its buffer."""
     positions = np.pad(np.rint(BOX.vertices / 3 * 32767), [(0, 0), (0, 1)]).astype("<i2")
@@ -132,6 +142,14 @@ def gltf():
         "buffers": [{"byteLength": 100, "uri": "the%20box.bin"}],
     }
     return document, positions.tobytes() + BOX.faces.astype("u1").tobytes()
+
+
+def test_a_skeleton_is_left_out_with_a_word(read, tmp_path):
+    document, buffer = gltf()
+    document["nodes"][0]["skin"], document["skins"] = 0, [{"joints": [0]}]
+    (tmp_path / "the box.bin").write_bytes(buffer)
+    with pytest.warns(UserWarning, match="skeleton"):
+        read("a.gltf", json.dumps(document))
 
 
 def test_quantised_gltf_with_its_buffer_beside_it_or_inside(read, tmp_path):

@@ -58,6 +58,8 @@ def _unsupported(document: dict[str, Any]) -> str | None:
         return "it is not in version 2 of glTF"
     if "EXT_mesh_gpu_instancing" in document.get("extensionsUsed", []):
         return "it places meshes with EXT_mesh_gpu_instancing; export it without GPU instances"
+    if any("skin" in node for node in document.get("nodes", [])):
+        warnings.warn("a mesh is posed by a skeleton, which is left out; its base shape is fitted", stacklevel=2)
     for mesh in document.get("meshes", []):
         mesh["primitives"] = [part for part in mesh["primitives"] if "POSITION" in part["attributes"]]
         if any(mesh.get("weights", [])):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import re
 from collections.abc import Sequence
+from functools import cache, reduce
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,9 @@ def read_stl(data: bytes) -> Mesh | Cloud:
     size = _STL_HEADER_BYTES + count * _STL_FACE_BYTES
     if not count or size > len(data):
         raise ValueError("the file has no faces, is cut off, or is not an STL file")
+    if data[size:].strip(b"\0\x1a\r\n ")[_STL_FACE_BYTES // 2 :] and not (len(data) - size) % _STL_FACE_BYTES:
+        found = (len(data) - _STL_HEADER_BYTES) // _STL_FACE_BYTES
+        raise ValueError(f"its header promises {count:,} faces, but it has room for {found:,}; export it again")
     check_size(count, MOST_ITEMS, "triangles")
     return load_scene(data[:size], "stl")  # With any bytes after the last face, trimesh would take it for text.
 
@@ -64,10 +68,11 @@ def load_scene(data: bytes, kind: str, **options: Any) -> Mesh | Cloud:
 def read_collada(data: bytes) -> Mesh:
     import collada
 
-    meshes = []
+    meshes, positions = [], cache(_positions)
     with parsing("COLLADA"):
         document = collada.Collada(io.BytesIO(data), ignore=[collada.DaeError, *collada.DaeError.__subclasses__()])
         scene = document.scene or next(iter(document.scenes), None)
+        _place_exactly(scene.nodes if scene else [])
         shapes = [*scene.objects("geometry")] if scene else []
         skins = [*scene.objects("controller")] if scene else []
         shapes += [skin.geometry for skin in skins if hasattr(skin, "geometry")]
@@ -76,9 +81,49 @@ def read_collada(data: bytes) -> Mesh:
                 if len(part) and not isinstance(part, collada.lineset.LineSet):
                     corners = np.ravel(part.vertex_index).astype(np.intp)
                     sizes = np.asarray(getattr(part, "vcounts", np.full(len(corners) // 3, 3)), np.intp)
-                    meshes.append((shape.matrix, from_polygons(np.asarray(part.vertex, np.float64), sizes, corners)))
+                    meshes.append(
+                        (shape.matrix, from_polygons(positions(part.sources["VERTEX"][0][4]), sizes, corners))
+                    )
     _check_complete(document, len(skins))
     return _joined(meshes)
+
+
+def _numbers(element: Any) -> np.ndarray:
+    """pycollada keeps only single precision, which cannot hold a building at its place on a map."""
+    return np.array(element.text.split(), np.float64)
+
+
+def _positions(source: Any) -> np.ndarray:
+    """pycollada also takes no notice of an accessor's offset and stride."""
+    accessor = source.xmlnode.find("{*}technique_common/{*}accessor")
+    values = _numbers(source.xmlnode.find("{*}float_array"))[int(accessor.get("offset", 0)) :]
+    return np.lib.stride_tricks.sliding_window_view(values, 3)[:: max(int(accessor.get("stride", 3)), 3)]
+
+
+def _place_exactly(roots: Sequence[Any]) -> None:
+    """Works out each node's matrix anew, in double precision."""
+    from collada.scene import Node, NodeNode
+
+    waiting, done = list(roots), set()
+    while waiting:
+        node = waiting.pop()
+        if isinstance(node, NodeNode):
+            waiting.append(node.node)
+        elif isinstance(node, Node) and id(node) not in done:
+            done.add(id(node))
+            node.matrix = reduce(np.matmul, map(_matrix, node.transforms), np.eye(4))
+            waiting += node.children
+
+
+def _matrix(transform: Any) -> np.ndarray:
+    from trimesh.transformations import rotation_matrix, translation_matrix
+
+    kind, values = transform.xmlnode.tag.rpartition("}")[2], _numbers(transform.xmlnode)
+    if kind == "rotate":  # Its axis may have any length.
+        return rotation_matrix(np.radians(values[3]), values[:3]) if values[:3].any() else np.eye(4)
+    if kind == "translate":
+        return translation_matrix(values)
+    return values.reshape(4, 4) if kind == "matrix" else transform.matrix
 
 
 def _check_complete(document: Any, skins: int) -> None:
