@@ -149,6 +149,10 @@ CLOUDS = {
     ),
     "total.csv": text(INDEXED, ",", "id,x,y,z,nx,ny,nz") + "Total,210,210,210,0,0,0\n",
     "pandas.csv": text(INDEXED, ",", ",0,1,2,3,4,5"),
+    "from one.csv": text(np.roll(TABLE, 3, 1), ",", "n1,n2,n3,x1,x2,x3"),
+    "brackets.txt": text(np.roll(TABLE, 3, 1)[:, ::-1], " ", "P[z] P[y] P[x] N(2) N(1) N(0)"),
+    "numbered.csv": text(INDEXED, ",", ",".join(f"col{number}" for number in range(7))),
+    "initials.csv": text(INDEXED[:, [0, 2, 1, 3, 4, 5, 6]], ",", "P,N,E,Z,nx,ny,nz"),
     "points.obj": "".join("v {} {} {}\nvn {} {} {}\n".format(*row) for row in TABLE),
     "points.off": f"NOFF\n{len(TABLE)} 0 0\n{text()}",
     "ascii.ply": ply(kind="float"),
@@ -181,6 +185,7 @@ BARE = {
     "bare.xyz": text(TABLE[:, :3]),
     "bare.ply": ply(TABLE[:, :3], names="xyz"),
     "coloured.xyz": text(np.hstack([TABLE[:, :3], COLOURS])),
+    "pandas.csv": text(INDEXED[:, :4], ",", ",0,1,2"),
     "ids.csv": text(INDEXED[:, :4] * [7, 1, 1, 1], ","),
     "velocities.csv": text(TABLE[:, ::-1] * [3, 3, 3, 1, 1, 1], ",", "w,v,u,Z,Y,X"),
 }
@@ -191,6 +196,12 @@ def test_clouds_without_normals(name, saved):
     cloud = read_geometry(saved(name, BARE[name]))
     np.testing.assert_array_equal(cloud.points, TABLE[:, :3])
     assert cloud.normals is None
+
+
+@pytest.mark.parametrize("others", [TABLE[:, 3:], COLOURS], ids=["normals", "colours"])
+def test_whole_coordinates_that_all_differ_are_not_ids(others, saved):
+    points = np.rint(TABLE[:, :3] * 1e4) + np.arange(len(TABLE))[:, None]
+    np.testing.assert_array_equal(read_geometry(saved("a.xyz", text(np.hstack([points, others])))).points, points)
 
 
 def changed(row, column, value):
@@ -239,6 +250,12 @@ REFUSED = {
     "commas.txt": ("1,234\t5,678\t9,012\n" * 40, "comma in '1,234' is a decimal mark or separates thousands"),
     "thousands.csv": ("".join(f"{a:,.2f},{b:,.2f},{c:,.2f}\n" for a, b, c in TABLE[:, :3] * 10 + 2000), "inside them"),
     "label.xyz": (text(np.column_stack([np.arange(42) % 3, TABLE])), "column 1 is x, or a label"),
+    "pixels.xyz": (text(np.column_stack([*np.divmod(np.arange(42), 7), TABLE[:, :3]])), "column 1 is x, or a label"),
+    "colours first.xyz": (text(np.hstack([COLOURS, TABLE[:, :3]])), "column 1 is x, or a label"),
+    "units.txt": (text(TABLE[:, :3], " ", "x [mm] y [mm] z [µm]"), "different units"),
+    "spaces.txt": ("".join(f"5 {x + 300:.2f} 7 {y + 100:.2f} {z}\n" for x, y, z in TABLE[:, :3]), "spaces.*inside"),
+    "points.csv": ("".join(f"{1 + n / 999:.3f};{n};7\n{n};{n};7\n" for n in range(20)), "point in '1.0.*thousands"),
+    "miscounted.stl": (exported("stl") + exported("stl")[-100:], "promises 12 faces, but it has room for 14"),
     "two.csv": (text(TABLE, ",", "a_x,a_y,a_z,b_x,b_y,b_z"), "which of the columns a_x.* are the position"),
     "degrees.csv": (text(TABLE[:, :3], ",", "Longitude,Latitude,Altitude"), "latitudes"),
     "gap.csv": ("x,y,z,nx,ny,nz,w\n1,2,3,0,0,1,5\n1,,3,0,0,1,5\n", "line 3: expected a number, got ''"),

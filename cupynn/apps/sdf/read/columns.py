@@ -10,24 +10,19 @@ import numpy as np
 from cupynn.apps.sdf.geometry import dot
 
 _NAME_THEM = "add a header row that names the columns x y z, and nx ny nz if there are normals"
-_POSITION = re.compile(r"|p|pts?|points?|pos(itions?)?|(point)?coord(inate)?s?|vert(ex|ices)?|loc(ation)?")
+_POSITION = re.compile(r"|p|x|pts?|points?|pos(itions?)?|(point|coord)?coor(d(inate)?s?)?|vert(ex|ices)?|loc(ation)?")
 _NORMAL = re.compile(r"n|nrm|.*norm(al)?(s|en?)?(vector)?")
 _NOT_POSITION = re.compile(r".*(colou?r|rgb|tcoord|tex|vel|force|disp|scale|rot).*")
-_UNITS = r"\(.*?\)|\[.*?\]|[\s_/]+(in )?([mcdkuμn]?m|ft|in|inch|met(er|re)s?)$"
+_LENGTH = r"([mcdkuμn]?m|ft|in|inch|met(?:er|re)s?)"
+_UNITS = rf"\((?![xyz0-3]\)).*?\)|\[(?![xyz0-3]\]).*?\]|[\s_/]+(in )?{_LENGTH}$"  # P[0] and pos(x) have none.
 _SYNONYMS = {"easting": "x", "east": "x", "northing": "y", "north": "y", "elevation": "z", "elev": "z", "height": "z"}
+_INITIALS = {"e": "x", "n": "y", "h": "z", "u": "z"}  # A surveyor's, which mean that only when they come together.
 
 
 def named(header: list[str]) -> tuple[list[int] | None, list[int] | None]:
     """The position's columns and the normal's, where the header names them."""
     names = [re.sub(r"[\W_]", "", re.sub(_UNITS, "", cell.lower().strip())) for cell in header]
-    vectors: dict[str, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
-    for column, name in enumerate(names):
-        if _SYNONYMS.get(name, "") not in names or not name:
-            name = _SYNONYMS.get(name, name)
-        for axis, (letter, digit) in enumerate(zip("xyz", "012", strict=True)):
-            stems = {name[:-1]} if name.endswith((letter, digit)) and name != digit else set()
-            for stem in stems | ({name[1:]} if name.startswith(letter) else set()):
-                vectors[stem][axis].append(column)
+    vectors = _vectors(names)
     whole = [stem for stem, axes in vectors.items() if len(axes) == 3]
     normals = [stem for stem in whole if _NORMAL.fullmatch(stem)]
     others = [stem for stem in whole if stem not in normals and not _NOT_POSITION.fullmatch(stem)]
@@ -45,7 +40,36 @@ def named(header: list[str]) -> tuple[list[int] | None, list[int] | None]:
             raise ValueError(f"cannot tell which of the columns {listed} are the {what}; rename the others")
         return found or None
 
-    return columns(positions, "position"), columns(normals, "normal")
+    position = columns(positions, "position")
+    _check_units([header[column] for column in position or []])
+    return position, columns(normals, "normal")
+
+
+def _vectors(names: list[str]) -> dict[str, dict[int, list[int]]]:
+    """For each stem, the columns of each of its axes. Numbered ones run from 0 to 2 or from 1 to 3, and no further."""
+    is_survey = {"e", "n"} <= set(names) and not {"x", "y"} & set(names)
+    synonyms = _SYNONYMS | (_INITIALS if is_survey else {})
+    vectors: dict[str, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
+    numbered: dict[str, list[tuple[int, int]]] = defaultdict(list)
+    for column, name in enumerate(names):
+        if name in synonyms and synonyms[name] not in names:
+            name = synonyms[name]
+        if found := re.fullmatch(r"(.*\D)(\d{1,9})", name):
+            numbered[found[1]].append((int(found[2]), column))
+        for axis, letter in enumerate("xyz"):
+            for stem in {name.removeprefix(letter), name.removesuffix(letter)} - {name}:
+                vectors[stem][axis].append(column)
+    for stem, entries in numbered.items():
+        if (numbers := {number for number, _ in entries}) in ({0, 1, 2}, {1, 2, 3}):
+            for number, column in entries:
+                vectors[stem][number - min(numbers)].append(column)
+    return vectors
+
+
+def _check_units(cells: list[str]) -> None:
+    units = {unit for cell in cells for unit in re.findall(rf"[\s_/(\[]{_LENGTH}\W*$", cell.lower())}
+    if len({re.sub("^met.*", "m", unit).replace("μ", "u").removesuffix("ch") for unit in units}) > 1:
+        raise ValueError(f"its columns {', '.join(cells)[:120]} are in different units; convert them to one")
 
 
 def guessed(
@@ -56,7 +80,7 @@ def guessed(
     sample = table[:: 1 + len(table) // 2**16]
     is_headless = position is None
     if position is None:
-        while len(rest) > 3 and _is_id(table[:, rest[0]]):
+        while len(rest) > 3 and _is_id(table[:, rest[0]], sample[:, rest[1]]):
             rest.pop(0)
         if len(rest) < 3:
             raise ValueError(f"expected the three columns x y z, got {len(rest)} with numbers")
@@ -80,16 +104,36 @@ def _is_whole(values: np.ndarray) -> bool:
     return bool((values == np.rint(values)).all())
 
 
-def _is_id(column: np.ndarray) -> bool:
-    """Whole numbers that all differ, in any order and with any gaps."""
-    return _is_whole(column) and len(column) > 8 and bool(np.diff(np.sort(column)).all())
+def _all_differ(column: np.ndarray) -> bool:
+    return len(column) > 8 and bool(np.diff(np.sort(column)).all())
+
+
+def _is_id(column: np.ndarray, following: np.ndarray) -> bool:
+    """Whole numbers that all differ, in any order and with any gaps.
+
+    Before another whole column, they must be too close together to differ by chance, as whole coordinates may.
+    """
+    if not _is_whole(column) or not _all_differ(column):
+        return False
+    return not _is_whole(following) or bool(np.ptp(column) < len(column) * max(len(column) / 20, 2))
 
 
 def _may_be_label(table: np.ndarray, columns: list[int]) -> bool:
-    """Whether the first column is whole or always rises, while the next three look like a position."""
-    first = table[:, columns[0]]
-    is_odd = _is_whole(first) or bool((np.diff(first) > 0).all())
-    return is_odd and not any(_is_whole(table[:, column]) for column in columns[1:4])
+    """Whether the first column is whole or always rises, while three later ones look like a position."""
+    first, sample = table[:, columns[0]], table[:: 1 + len(table) // 2**16, columns]
+    whole = [_is_whole(column) for column in sample.T]
+    if not whole[0]:
+        return bool((np.diff(first) > 0).all()) and not any(whole[1:4])
+    if whole[1] and len(columns) > 5 and _is_colour(sample[:, 3:6]):
+        return False
+    if all(whole[:3]) and not _is_colour(sample[:, :3]):
+        return whole[3] and _all_differ(first)
+    has_normal = any(_is_unit(sample[:, start : start + 3]) for start in range(3, len(columns) - 2))
+    return whole.count(False) - 3 * has_normal >= 3
+
+
+def _is_colour(values: np.ndarray) -> bool:
+    return bool((values >= 0).all() and (values.max() <= 1 or (values.max() <= 255 and _is_whole(values))))
 
 
 def _is_unit(vectors: np.ndarray) -> bool:
@@ -103,6 +147,5 @@ def _is_other(sample: np.ndarray, columns: list[int]) -> bool:
     """Whether the second three columns are a position, and not the normals or the colours of a unit sphere."""
     first, second = sample[:, columns[:3]], sample[:, columns[3:6]]
     along = np.linalg.norm(np.cross(first, second), axis=1) <= 0.05 * np.linalg.norm(second, axis=1)
-    is_colour = (second >= 0).all() and (second.max() <= 1 or (second.max() <= 255 and _is_whole(second)))
     is_steady = np.ptp(np.linalg.norm(second, axis=1)) < 0.01 * abs(second).max()
-    return not _is_unit(second) and not is_colour and (along.mean() < 0.9 or bool(is_steady))
+    return not _is_unit(second) and not _is_colour(second) and (along.mean() < 0.9 or bool(is_steady))

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import csv
 import re
+from collections import Counter
 from dataclasses import dataclass
+from itertools import pairwise
 
 COMMENT = re.compile(r"(#(?!N/A|[A-Z/0]+[!?])|//|%).*")  # But not a spreadsheet's error, which must be reported.
 _ANY = ",;|"
@@ -61,6 +63,10 @@ def sniff(rows: list[str]) -> Dialect:
             continue
         if separator == ",":
             _check_commas(table)
+        if separator in ", ":
+            _check_split(table, separator)
+        if not any(misfits.values()):
+            _check_points(numerals)
         if misfits["."] == misfits[","] and (example := min((cell for cell in cells if "," in cell), default="")):
             raise ValueError(
                 f"cannot tell whether the comma in {example!r} is a decimal mark or separates thousands; "
@@ -75,6 +81,32 @@ def sniff(rows: list[str]) -> Dialect:
 def _has_decimal_commas(rows: list[str]) -> bool:
     """Whether spaces separate the numbers, so that the commas are inside them."""
     return sum(len(re.findall(r"\d +[-+]?\d", row)) >= 2 and '"' not in row for row in rows) > len(rows) / 2
+
+
+def _check_points(table: list[list[str]]) -> None:
+    """Every point here stands before three digits. Beside 437 in one column, 1.512 may well be a whole number too."""
+    for column in zip(*table, strict=False):
+        dotted = [cell for cell in column if "." in cell]
+        if len(dotted) > 3 and len({cell for cell in column if "." not in cell}) > 3:
+            raise ValueError(
+                f"cannot tell whether the point in {dotted[0]!r} is a decimal mark or separates thousands; "
+                "save the table without thousands separators, and with as many decimals in each row"
+            )
+
+
+def _check_split(table: list[list[str]], separator: str) -> None:
+    """Two columns that always hold a few digits and then three with a fraction are one number, as 5 651.18 is."""
+    split = Counter(
+        column
+        for cells in table
+        for column, pair in enumerate(pairwise(cells))
+        if re.fullmatch(r"[-+]?\d{1,3} \d{3}[.,]\d+", " ".join(pair))
+    )
+    if sum(count > 0.9 * len(table) for count in split.values()) > 1:
+        raise ValueError(
+            f"{'commas' if separator == ',' else 'spaces'} seem to stand both between the values and inside them, as "
+            f"in {separator.join(table[0])[:60]!r}; save the table with no thousands separators"
+        )
 
 
 def _check_commas(table: list[list[str]]) -> None:

@@ -78,8 +78,8 @@ def _is_row(line: str) -> bool:
     """Titles, headers and a count of points are not. A row with a name or a bad cell is, so that it is not lost."""
     words = Dialect("").cells(re.sub("['\"\u2019]", "", COMMENT.sub("", line)))
     numbers = [is_number(word) for word in words]
-    if words == [str(column) for column in range(len(words))] and len(words) > 3:  # pandas' names for unnamed columns.
-        return False
+    if words == [str(column) for column in range(len(words))] and (len(words) > 3 or "," in line):
+        return False  # They are pandas' names for unnamed columns.
     fractions = sum(number and "." in word for number, word in zip(numbers, words, strict=True))
     return sum(numbers) >= 3 and (numbers[0] or fractions >= 3 or sum(numbers) > 2 * numbers.count(False))
 
@@ -107,7 +107,9 @@ def _header(preamble: list[str], dialect: Dialect, row: str) -> tuple[list[str],
         line = re.sub(r"^\s*[#/%]+ *", "", line)
         if dialect.separator.strip(" ") and len(cells := dialect.cells(line)) == len(values) and any(named(cells)):
             return cells, True
-        line = re.sub(r"\(.*?\)|\[.*?\]|^[\w ]+: ", "", line)  # Units, and a word such as "Columns:".
+        # A unit or an index in brackets becomes one word with its name, and a title such as "Columns:" goes.
+        line = re.sub(r"\s*(\(.*?\)|\[.*?\])", lambda found: "[" + re.sub(r"\W", "", found[1]) + "]", line)
+        line = re.sub(r"^[\w\[\] ]+: |^\[\w*\]", "", line)
         splits = [re.split(r"[,;|\t]", line), re.split(r"\s{2,}", line), Dialect("").cells(line)]
         candidates = [[cell for cell in cells if cell.strip(" \"'")] for cells in splits]
         for cells in candidates:
