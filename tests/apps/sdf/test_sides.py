@@ -19,12 +19,16 @@ PANELS = [(0.99 * CORNERS[side] + 0.01 * CORNERS[side].mean(axis=0), [[0, 1, 2, 
 WALL = np.array([[1, 0, 0], [1, 2, 0], [1, 2, 1], [1, 0, 1.0]]), [[0, 1, 2, 3]]
 ROOM = joined(turned(box(high=(5, 4, 3))), box((1, 1, 0.5), (3, 2, 1.5)))
 BALL = trimesh.creation.icosphere(4)
+CELLS = [box(corner, np.add(corner, 1)) for corner in np.ndindex(3, 2, 1)]
+SQUARES = [(corners[side], [[0, 1, 2, 3]]) for corners, sides in CELLS for side in sides]
 BOXES = {
     "double-sided": joined(box(), turned(box())),
     "loose panels": joined(*PANELS[::2], *map(turned, PANELS[1::2])),
     "loose panels around a wall": joined(*PANELS, WALL),
     "touching": joined(box(high=(1.5, 2, 1)), turned(box(low=(1.5, 0, 0)))),
-    "six cubes": joined(*(box(corner, np.add(corner, 1)) for corner in np.ndindex(3, 2, 1))),
+    "six cubes": joined(*CELLS),
+    "six cubes with each wall once": joined(*{tuple(each[0].mean(axis=0)): each for each in SQUARES}.values()),
+    "six cubes with mixed winding": joined(*SQUARES[::5], *(turned(each) for i, each in enumerate(SQUARES) if i % 5)),
     "mirrored halves with a hole": joined((box(high=(1.5, 2, 1))[0], SIDES[:-1]), turned(box(low=(1.5, 0, 0)))),
     "sharing one wall": joined(box(high=(1, 2, 1)), (box(low=(1, 0, 0))[0], SIDES[:-1])),
     "overlapping": joined(box(high=(2, 2, 1)), box(low=(1, 0, 0)), box((0.5, 0.5, 0.2), (2.5, 1, 0.8))),
@@ -55,6 +59,30 @@ def test_untidy_boxes(name):
     probes = np.random.default_rng(0).uniform(-0.3, [3.3, 2.3, 1.3], (2000, 3))
     assert abs(guide_at(shape, probes) - box_distance(probes)).max() < 0.12
     assert not shape.slender.any()
+
+
+def test_warped_quads_whose_backs_are_split_the_other_way():
+    around, across = np.indices((16, 12)).reshape(2, -1)
+    u, v = around * np.pi / 8, across * np.pi / 6
+    radii = np.random.default_rng(0).uniform(0.85, 1.15, len(u))
+    ring = 2 + radii * np.cos(v)
+    quads = [(around + i) % 16 * 12 + (across + j) % 12 for i, j in [(0, 0), (1, 0), (1, 1), (0, 1)]]
+    torus = np.column_stack([ring * np.cos(u), ring * np.sin(u), radii * np.sin(v)]), np.transpose(quads)
+    shape, area = normalise(joined(torus, turned(torus))), np.linalg.norm(joined(torus).area_vectors(), axis=1).sum()
+    assert shape.areas.sum() * shape.transform.scale**2 == pytest.approx(area, rel=0.03)
+
+
+@pytest.mark.parametrize("outside", [PANELS, [box(), turned(box((3, 0, 0), (3.5, 2, 1)))]], ids=["panels", "touching"])
+def test_a_cavity_is_kept_inside_untidy_parts(outside):
+    cells = box((1, 0.5, 0.2), (1.2, 1.5, 0.8)), box((1.2, 0.5, 0.2), (2.3, 1.5, 0.8))
+    shape = normalise(joined(*outside, *map(turned, cells)))
+    assert np.mean(shape.thickness == 0) < 0.02 and interpolate(shape.winding, np.full((1, 3), 0.5)) < 0.1
+
+
+def test_one_body_of_a_cloud_may_face_inward():
+    points = np.vstack([BALL.vertices, 0.8 * BALL.vertices + [2.5, 0, 0]])
+    shape = normalise(Cloud(points, np.vstack([BALL.vertices, -BALL.vertices])))
+    assert dot(shape.normals, np.sign(shape.points - 0.5) * [0, 1, 1]).min() >= 0 and shape.thickness.min() > 1
 
 
 def test_a_room_is_turned_unless_its_sides_are_kept():

@@ -10,7 +10,7 @@ import numpy as np
 from cupynn.apps.sdf.geometry import Cloud, dot
 from cupynn.apps.sdf.sides.normals import agree, estimate, stand_on_surface, voxels
 from cupynn.apps.sdf.sides.skin import Skin, one_sidedness, skin, wall_gaps
-from cupynn.apps.sdf.winding import BLUR, interpolate, winding_numbers
+from cupynn.apps.sdf.winding import BLUR, highest_near, interpolate, winding_numbers
 
 VOXELS = 512  # Along each axis: two to a cell of the finest grid.
 FEWEST_POINTS = 32
@@ -31,7 +31,8 @@ def cloud_skin(cloud: Cloud, rng: np.random.Generator, *, keep_sides: bool, keep
     one_sided = one_sidedness(normals, areas) > _ONE_SIDED
     is_room = not one_sided and group is not None and not keep_sides
     if not one_sided and (is_room or not keep_open):
-        found = _solid(points, -normals if inward and not keep_sides else normals, areas, int(inward and keep_sides))
+        facing = -normals if inward and not keep_sides else normals
+        found = _solid(points, facing, areas, int(inward and keep_sides), may_turn=group is None and not keep_sides)
         # A scanner sees nothing inside a solid. Outward normals vouch for one, though, if it is not all gaps.
         is_backed = np.count_nonzero(found.thickness) > 0.96 * len(points)
         is_solid = found.lid_share < 0.6 if group is None and not inward else is_backed and found.lid_share < 0.1
@@ -120,9 +121,15 @@ def _facing(points: np.ndarray, normals: np.ndarray, group: np.ndarray, scanner:
     return np.where(votes[group, None] < 0, -normals, normals)
 
 
-def _solid(points: np.ndarray, normals: np.ndarray, areas: np.ndarray, beyond: int) -> Skin:
+def _solid(points: np.ndarray, normals: np.ndarray, areas: np.ndarray, beyond: int, *, may_turn: bool) -> Skin:
     winding = winding_numbers(points, areas[:, None] * normals)
     on_surface = interpolate(winding, points)
+    if may_turn and winding.min() < -0.8 and winding.max() > 0.8:  # One body faces inward, as a mirrored copy does.
+        inward = (on_surface < 0) & (highest_near(-winding, points, 4) > 0.6)
+        if one_sidedness(normals[inward], areas[inward]) < 0.1:
+            normals = np.where(inward[:, None], -normals, normals)
+            winding = winding_numbers(points, areas[:, None] * normals)
+            on_surface = interpolate(winding, points)
     # The lower quartile is at most 1/2, unless the surface is there several times over or noise has swollen the areas.
     excess = max(1.0, 2 * float(np.quantile(on_surface, 0.25)))
     on_surface = beyond + on_surface / excess

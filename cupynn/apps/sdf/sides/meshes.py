@@ -14,6 +14,7 @@ from cupynn.apps.sdf.geometry import Mesh
 from cupynn.apps.sdf.sides.lines import Crossings, cross
 from cupynn.apps.sdf.sides.parts import Parts, split
 from cupynn.apps.sdf.sides.skin import Skin, one_sidedness, skin
+from cupynn.apps.sdf.surface import components
 from cupynn.apps.sdf.winding import BLUR, interpolate, winding_numbers
 
 _INWARD = 0.65  # A mesh faces inward if this much of what can be seen from outside is backs. For a sheet it is 1/2.
@@ -24,32 +25,48 @@ _HIDDEN = 0.05  # A part is hidden if less of it can be seen.
 def mesh_skin(mesh: Mesh, count: int, rng: np.random.Generator, *, keep_sides: bool, keep_open: bool) -> Skin:
     """About `count` points, less those that are buried. `mesh` lies in the unit cube."""
     parts = split(mesh)
-    found = _skin(parts, count, rng, keep_sides, keep_open)
+    lines = cross(parts.mesh, parts.vectors, count, rng)
+    found = _skin(parts, lines, keep_sides, keep_open, rng)
+    if parts.branches and not (keep_sides or keep_open) and (parts.is_uneven or 0.01 < _backs_seen(lines) < 0.99):
+        # Parts that were joined wrongly leave skin inside the solid. Their pieces can each be judged by sight.
+        pieces = split(mesh, cut=_in_sight(parts.mesh, lines))
+        other = _skin(pieces, cross(pieces.mesh, pieces.vectors, count, rng), keep_sides, keep_open, rng)
+        if other.areas.sum() < 0.98 * found.areas.sum():
+            parts, found = pieces, other
     if len(found.points) < count / 4:  # Most faces are buried, as in a heap of cubes.
-        found = _skin(parts, count * min(count // (2 * len(found.points)), 16), rng, keep_sides, keep_open)
+        lines = cross(parts.mesh, parts.vectors, count * min(count // (2 * len(found.points)), 16), rng)
+        found = _skin(parts, lines, keep_sides, keep_open, rng)
     return found
 
 
-def _skin(parts: Parts, count: int, rng: np.random.Generator, keep_sides: bool, keep_open: bool) -> Skin:
-    lines = cross(parts.mesh, parts.vectors, count, rng)
+def _in_sight(mesh: Mesh, lines: Crossings) -> np.ndarray:
+    """Whether each face is connected to one that can be seen, as those of a cavity are not."""
+    piece = components(mesh)[mesh.faces[:, 0]]
+    return np.isin(piece, piece[lines.faces[np.logical_or(*lines.seen())]])
+
+
+def _skin(parts: Parts, lines: Crossings, keep_sides: bool, keep_open: bool, rng: np.random.Generator) -> Skin:
     part = parts.part[lines.faces]
-    closed, inward = parts.closed[part], _faces_inward(lines)
+    closed, inward = parts.closed[part], _backs_seen(lines) > _INWARD
     sides = np.full(len(part), -1 if inward and not keep_sides else 1)
     if not keep_sides and not closed.all():
-        sides = _open_sides(lines, part, ~closed, sides)
+        sides = _open_sides(lines, part, ~closed, sides, parts.is_cut)
     loose = _first_at_stop(lines, ~closed & (sides != 0), sides)
     is_sheet = keep_open or one_sidedness(sides[loose, None] * lines.normals[loose], np.ones(loose.sum())) > _SHEET
     loose &= not is_sheet
     winding = _winding(lines, sides * loose)
+    enclosed = _enclosed(lines, sides * loose, winding) if closed.any() and loose.any() else np.zeros(len(part))
     if not keep_sides:
-        sides = _closed_sides(lines, parts, sides, winding)
+        sides = _closed_sides(lines, parts, sides, enclosed)
 
     beyond = int(inward and keep_sides and (not is_sheet or parts.volumes[parts.closed].sum() < 0))
     normals, forward = sides[:, None] * lines.normals, lines.entering == (sides > 0)
     before, after, _ = lines.counts(sides * closed)
     front, back = beyond + np.where(forward, before, after), beyond + np.where(forward, after, before)
+    # Open parts may enclose the solid around a cavity.
+    around = closed & (sides * parts.volumes[part] < 0) & (_means(part, enclosed) > 0.5)
     if not keep_sides:  # Where a part passes through itself, a piece of it is inside out.
-        everted = closed & (front < 0) & (back <= 0)
+        everted = closed & (front + around < 0) & (back + around <= 0)
         normals[everted], forward = -normals[everted], forward ^ everted
         front, back = np.where(everted, [abs(back), -front], [front, back])
     buried = front > 0
@@ -69,20 +86,20 @@ def _skin(parts: Parts, count: int, rng: np.random.Generator, keep_sides: bool, 
         normals[kept],
         np.full(len(kept), lines.area),
         buried=lines.points[buried & lines.steep],
-        sheets=np.where(closed, back <= 0, is_sheet)[kept],
+        sheets=np.where(closed, back + around <= 0, is_sheet)[kept],
         doubtful=~closed[kept] & (not is_sheet),
         beyond=beyond,
     )
     return replace(found, turned=inward and not keep_sides)
 
 
-def _faces_inward(lines: Crossings) -> bool:
-    """A back that has a front in the same place does not count: that face is double-sided."""
+def _backs_seen(lines: Crossings) -> float:
+    """Their share of what can be seen. One that has a front in the same place does not count: it is double-sided."""
     front_seen, back_seen = lines.seen()
     backs = np.zeros(2 * len(lines.stop), bool)  # For each stop, as seen from either end of its line.
     backs[(2 * lines.stop + ~lines.entering)[back_seen]] = True
     backs[(2 * lines.stop + lines.entering)[front_seen]] = False
-    return int(backs.sum()) > _INWARD * 2 * int(lines.line[-1] + 1)
+    return int(backs.sum()) / (2 * int(lines.line[-1] + 1))
 
 
 def _first_at_stop(lines: Crossings, chosen: np.ndarray, sides: np.ndarray | int) -> np.ndarray:
@@ -105,7 +122,7 @@ def _means(part: np.ndarray, values: np.ndarray) -> np.ndarray:
     return np.bincount(part, values)[part] / np.bincount(part)[part]
 
 
-def _open_sides(lines: Crossings, part: np.ndarray, is_open: np.ndarray, sides: np.ndarray) -> np.ndarray:
+def _open_sides(lines: Crossings, part: np.ndarray, is_open: np.ndarray, sides: np.ndarray, is_cut: bool) -> np.ndarray:
     """Turns the open parts outward, and gives 0 to walls that stand inside the solid."""
     front, back = (_means(part, seen) for seen in lines.seen())
     hidden = is_open & (front + back < _HIDDEN)
@@ -118,13 +135,28 @@ def _open_sides(lines: Crossings, part: np.ndarray, is_open: np.ndarray, sides: 
         return _means(part, interpolate(winding, lines.points + way * BLUR * sides[:, None] * lines.normals))
 
     # A hidden part may line a hollow, whose visible rim says which side is out. If not, it keeps the side that it has.
-    visible = _winding(lines, sides * _first_at_stop(lines, is_open & ~hidden, sides))
+    outer = sides * _first_at_stop(lines, is_open & ~hidden, sides)
+    visible = _winding(lines, outer)
     sides = np.where(hidden & (in_front(visible, 1) > in_front(visible, -1) + 0.1), -sides, sides)
     whole = _winding(lines, sides * _first_at_stop(lines, is_open, sides))
-    return np.where(hidden & (in_front(whole, 1) > 0.35) & (in_front(visible, 0) > 0.85), 0, sides)
+    inside, is_wall = hidden & (in_front(visible, 0) > 0.85), in_front(whole, 1) > 0.35
+    if is_cut:  # The blurred number cannot tell that a wall just under the surface is inside.
+        before, after, left_over = lines.counts(outer)
+        inside |= hidden & (_means(part, (np.minimum(before, after) > 0) & (left_over == 0)) > 0.7)
+    if is_cut and inside.any():  # Among many walls that face any way, a few seem to line a hollow by chance.
+        is_lining = (abs(in_front(whole, 1)) < 0.35) & (abs(in_front(whole, -1) - 1) < 0.35)
+        is_wall |= is_lining[inside].mean() < 0.6
+    return np.where(inside & is_wall, 0, sides)
 
 
-def _closed_sides(lines: Crossings, parts: Parts, sides: np.ndarray, winding: np.ndarray) -> np.ndarray:
+def _enclosed(lines: Crossings, sides: np.ndarray, winding: np.ndarray) -> np.ndarray:
+    """The open parts' winding number at each crossing. Just under them, only a line that meets no hole can tell it."""
+    before, after, left_over = lines.counts(sides)
+    blurred = interpolate(winding, lines.points)
+    return np.where((left_over == 0) & (np.minimum(before, after) > 0), np.maximum(blurred, 1), blurred)
+
+
+def _closed_sides(lines: Crossings, parts: Parts, sides: np.ndarray, enclosed: np.ndarray) -> np.ndarray:
     """Turns the closed parts that face inward, unless they lie wholly inside others and so are cavities."""
     part = parts.part[lines.faces]
     closed = parts.closed[part]
@@ -132,5 +164,5 @@ def _closed_sides(lines: Crossings, parts: Parts, sides: np.ndarray, winding: np
     if not inward.any():
         return sides
     before, after, _ = lines.counts(sides * (closed & ~inward))
-    within = np.minimum(before, after) + interpolate(winding, lines.points) > 0.75
+    within = np.minimum(before, after) + enclosed > 0.75
     return np.where(inward & (_means(part, within) < 0.95), -sides, sides)
