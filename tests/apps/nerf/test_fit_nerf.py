@@ -102,7 +102,9 @@ def test_a_depth_map_of_the_users_is_never_overwritten(scene, fitted, tmp_path, 
 
 
 @pytest.mark.skipif(os.name == "nt", reason="it sends itself a signal")
-def test_ctrl_c_then_resume(scene, tmp_path, monkeypatch):
+def test_ctrl_c_then_resume(scene, tmp_path, monkeypatch, request):
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
     schedule = training.Training.schedule
 
     def interrupting(self, share):
