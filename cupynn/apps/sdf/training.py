@@ -8,6 +8,7 @@ import numpy as np
 
 import cupynn as cn
 from cupynn.apps.lattice import Lattice
+from cupynn.apps.sdf.geometry import dot
 from cupynn.apps.sdf.guide import rough_distance
 from cupynn.apps.sdf.shape import Shape
 from cupynn.runtime.device import Device
@@ -120,7 +121,23 @@ def _targets(shape: Shape) -> np.ndarray:
     rows = rng.choice(slender, max(len(slender), min(len(surface) // 8, 20 * len(slender))))
     heights = shape.thickness[rows, None] * rng.uniform(-0.45, 0.45, (len(rows), 1))
     added = np.hstack([shape.points[rows] + heights * shape.normals[rows], shape.normals[rows], heights])
-    return np.vstack([np.pad(surface, [(0, 0), (0, 1)]), added])
+    return np.vstack([np.pad(surface, [(0, 0), (0, 1)]), added, _past_rims(shape, slender, rng)])
+
+
+def _past_rims(shape: Shape, slender: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Targets on and just outside the rims of the walls. A rim has so little area that it would otherwise fray."""
+    from scipy.spatial import KDTree
+
+    others = np.flatnonzero(~shape.slender)
+    tree, reach = KDTree(shape.points[slender], balanced_tree=False), shape.thickness[slender].max()
+    gaps, nearest = tree.query(shape.points[others], distance_upper_bound=reach, workers=-1)
+    others, walls = others[np.isfinite(gaps)], slender[nearest[np.isfinite(gaps)]]
+    depths = dot(shape.points[walls] - shape.points[others], shape.normals[walls]) / shape.thickness[walls]
+    rims = np.flatnonzero((depths > 0) & (depths < 1) & (abs(dot(shape.normals[others], shape.normals[walls])) < 0.5))
+    chosen = rng.choice(rims, min(len(shape.points) // 8, 20 * len(rims)))
+    heights = shape.thickness[walls[chosen], None] * np.maximum(rng.uniform(-0.25, 1.5, (len(chosen), 1)), 0)
+    points, normals = shape.points[others[chosen]], shape.normals[others[chosen]]
+    return np.hstack([points + heights * normals, normals, heights])
 
 
 def _z_order(points: np.ndarray, bits: int = 8) -> np.ndarray:

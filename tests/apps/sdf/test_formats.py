@@ -207,3 +207,10 @@ def test_las_far_from_the_origin_and_without_its_noise(name, read):
     np.testing.assert_allclose(read(name, file.getvalue()).points - place, POINTS[1:], atol=1e-6)
     with pytest.raises(ValueError, match=r"cut off|cannot be read"):
         read(name, file.getvalue()[:-120])
+
+
+def test_a_ply_whose_faces_have_another_name_is_not_taken_for_a_cloud(read):
+    header = "ply\nformat ascii 1.0\nelement vertex 3\nproperty float x\nproperty float y\nproperty float z\n"
+    faces = "element faces 1\nproperty list uchar int vertex_indices\nend_header\n0 0 0\n1 0 0\n0 1 0\n3 0 1 2\n"
+    with pytest.raises(ValueError, match="'faces' lists vertices as a face does"):
+        read("a.ply", (header + faces).encode())

@@ -8,7 +8,7 @@ from cupynn.apps.sdf import check
 from cupynn.apps.sdf.geometry import Cloud, Mesh, dot
 from cupynn.apps.sdf.guide import rough_distance
 from cupynn.apps.sdf.shape import Choices, normalise
-from cupynn.apps.sdf.training import CPU_RECIPE, GPU_RECIPE, doublings
+from cupynn.apps.sdf.training import CPU_RECIPE, GPU_RECIPE, _targets, doublings
 from cupynn.apps.sdf.winding import interpolate
 from tests.apps.sdf.solids import box, joined, turned
 
@@ -100,6 +100,17 @@ def test_a_thin_wall_is_measured_and_gets_finer_lattices():
     assert shape.slender[heights > 1.3].mean() > 0.95 and not shape.slender[heights < 0.9].any()
     assert np.median(shape.thickness[shape.slender]) * shape.transform.scale == pytest.approx(0.02)
     assert (doublings(shape, CPU_RECIPE), doublings(shape, GPU_RECIPE)) == (2, 1)
+
+
+def test_the_space_just_past_a_thin_walls_rim_is_trained_on_its_true_distance():
+    size = np.array([3, 2, 0.03])
+    shape = normalise(joined(box(high=size)))
+    targets = _targets(shape)
+    beyond = np.maximum(abs(shape.transform.to_input(targets[:, :3]) - size / 2) - size / 2, 0)
+    is_past = beyond[:, :2].max(axis=1) > 0.003
+    assert is_past.mean() > 0.03
+    distances = targets[is_past, 6] * shape.transform.scale
+    np.testing.assert_allclose(distances, np.linalg.norm(beyond[is_past], axis=1), atol=1e-4)
 
 
 def test_a_wall_too_thin_to_hold_is_refused_or_thickened():

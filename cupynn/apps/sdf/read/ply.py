@@ -54,6 +54,10 @@ def read_ply(data: bytes) -> Mesh | Cloud:
             if not lists:
                 raise ValueError(f"its element {name!r} has no list named vertex_indices")
             return build(points, lists[0][0], _whole(lists[0][1]))
+    for element in elements:  # A range scan lists its points by pixel, and a wireframe by edge.
+        has_corners = any(counter and name.startswith("vertex_ind") for name, _, counter in element.properties)
+        if has_corners and element.count > 0 and element.name not in ("range_grid", "edge"):
+            raise ValueError(f"its element {element.name!r} lists vertices as a face does; expected `element face`")
     return Cloud(points, vectors("nx", "ny", "nz"))
 
 
