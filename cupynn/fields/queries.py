@@ -52,7 +52,8 @@ def value_grad_laplacian(
     output, axes = _checked_output(request, output), _checked_axes(axes, n_inputs)
     covers_all = len(axes) == n_inputs
     if not covers_all and n_inputs <= MAX_SLOPES and request.model.dtype == "float64":
-        return _in_one_pass(library, request, x, rest, output, axes)
+        y, grad, laplacian = _in_one_pass(library, request, rows, rest, output, axes)
+        return _like(x, y), _like(x, grad), _like(x, laplacian)
     n_groups = ceil_div(len(axes), MAX_SLOPES)
     values, halves = [], []
     slopes: list[A] = []
@@ -71,14 +72,14 @@ def value_grad_laplacian(
 
 
 def _in_one_pass(
-    library: Library, request: Request, x: A, rest: Sequence[A], output: int | None, axes: Sequence[int]
+    library: Library, request: Request, rows: A, rest: Sequence[A], output: int | None, axes: Sequence[int]
 ) -> tuple[A, A, A]:
-    rows, n_inputs = _rows(request, x), request.model.n_inputs
+    n_inputs = request.model.n_inputs
     lengths = [1.0 if axis in axes else _SHORT for axis in range(n_inputs)]
     directions = [library.one_hot(rows, axis, n_inputs, length) for axis, length in enumerate(lengths)]
     y, *slopes, half = library.apply(FIELD, _laplacian(request, n_inputs, True), (rows, *directions, *rest))
     grad = library.stack([_column(slope, output) / length for slope, length in zip(slopes, lengths, strict=True)], -1)
-    return _like(x, y), _like(x, grad), _like(x, 2 * _column(half, output))
+    return y, grad, 2 * _column(half, output)
 
 
 def value_grad_hessian(library: Library, request: Request, x: A, *rest: A, output: int | None) -> tuple[A, A, A]:

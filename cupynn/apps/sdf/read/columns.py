@@ -86,7 +86,7 @@ def guessed(
             raise ValueError(f"expected the three columns x y z, got {len(rest)} with numbers")
         if normal is None and len(rest) > 5 and _is_unit(sample[:, rest[:3]]) and _is_other(sample, rest):
             return rest[3:6], rest[:3]
-        if len(rest) > 3 and not _is_unit(sample[:, rest[3:6]]) and _may_be_label(table, rest):
+        if len(rest) > 3 and not _is_unit(sample[:, rest[3:6]]) and _may_be_label(table[:, rest[0]], sample[:, rest]):
             raise ValueError(f"cannot tell whether column {rest[0] + 1} is x, or a label or a time; {_NAME_THEM}")
         position, rest = rest[:3], rest[3:]
     if normal is not None:
@@ -118,17 +118,19 @@ def _is_id(column: np.ndarray, following: np.ndarray) -> bool:
     return not _is_whole(following) or bool(np.ptp(column) < len(column) * max(len(column) / 20, 2))
 
 
-def _may_be_label(table: np.ndarray, columns: list[int]) -> bool:
-    """Whether the first column is whole or always rises, while three later ones look like a position."""
-    first, sample = table[:, columns[0]], table[:: 1 + len(table) // 2**16, columns]
+def _may_be_label(first: np.ndarray, sample: np.ndarray) -> bool:
+    """Whether the first column is whole or always rises, while three later ones look like a position.
+
+    `sample` has some of the rows of that column and of those after it.
+    """
     whole = [_is_whole(column) for column in sample.T]
     if not whole[0]:
         return bool((np.diff(first) > 0).all()) and not any(whole[1:4])
-    if whole[1] and len(columns) > 5 and _is_colour(sample[:, 3:6]):
+    if whole[1] and len(whole) > 5 and _is_colour(sample[:, 3:6]):
         return False
     if all(whole[:3]) and not _is_colour(sample[:, :3]):
         return whole[3] and _all_differ(first)
-    has_normal = any(_is_unit(sample[:, start : start + 3]) for start in range(3, len(columns) - 2))
+    has_normal = any(_is_unit(sample[:, start : start + 3]) for start in range(3, len(whole) - 2))
     return whole.count(False) - 3 * has_normal >= 3
 
 
