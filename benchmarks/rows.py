@@ -44,7 +44,11 @@ def _trainer_gradient(name: str, params: np.ndarray, x: np.ndarray, targets: np.
     return (params - field.params.numpy()) / rate
 
 
-def _inference_step(name: str) -> Step:
+def check_training(name: str) -> float:
+    return checks.check_gradient(name, partial(_trainer_gradient, name))
+
+
+def inference_step(name: str) -> Step:
     return partial(WORKLOADS[name].field(), cn.asarray(WORKLOADS[name].data()[0]))
 
 
@@ -67,12 +71,7 @@ def _check_surface() -> float:
     return error
 
 
-ROWS = {
-    f"{name}/train": Row(
-        partial(checks.check_gradient, name, partial(_trainer_gradient, name)), partial(training_step, name)
-    )
-    for name in WORKLOADS
-}
+ROWS = {f"{name}/train": Row(partial(check_training, name), partial(training_step, name)) for name in WORKLOADS}
 ROWS["sdf/fit"] = Row(_check_surface, lambda: _surface_trainer().step, steps_in_row=2000)
 for _name in ("image", "nerf_uniform", "nerf_rays", "oneblob128", "mlp64"):
-    ROWS[f"{_name}/infer"] = Row(partial(checks.check_values, _name), partial(_inference_step, _name))
+    ROWS[f"{_name}/infer"] = Row(partial(checks.check_values, _name), partial(inference_step, _name))

@@ -24,9 +24,9 @@ def milliseconds_per_step(work: Work, count: int = STEPS) -> float:
     return 1e3 * (time.perf_counter() - start) / count
 
 
-def wall_times(*works: Work, seconds: float = 0.25) -> list[float]:
+def wall_times(*works: Work, seconds: float = 0.25, steps: int = STEPS) -> list[float]:
     """Each one's median over runs, after one to warm up. They take turns, so that a slow spell of the host hits all."""
-    rounds, start = [[milliseconds_per_step(work) for work in works]], time.perf_counter()
+    rounds, start = [[milliseconds_per_step(work, steps) for work in works]], time.perf_counter()
     while len(rounds) <= FEWEST_RUNS or time.perf_counter() - start < seconds:
-        rounds.append([milliseconds_per_step(work) for work in works])
+        rounds.append([milliseconds_per_step(work, steps) for work in works])
     return [statistics.median(runs) for runs in zip(*rounds[1:], strict=True)]

@@ -95,6 +95,14 @@ def work(row: str) -> Work:
     return Work(_step(row), torch.cuda.synchronize)
 
 
+def inference_work(name: str) -> Work:
+    """The drop-in's module without gradients."""
+    import torch
+
+    x = torch.tensor(WORKLOADS[name].data()[0], device="cuda")
+    return Work(partial(_module(f"{name}/dropin").requires_grad_(False), x), torch.cuda.synchronize)
+
+
 def idle_work(row: str) -> Work:
     """The same step around a module that computes nothing."""
     import torch

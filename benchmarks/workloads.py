@@ -51,7 +51,9 @@ class Workload:
         return self.points(self.batch, self.n_inputs), targets
 
 
-def _grid(levels: int, features: int, log2_size: int, base: int, scale: float, interpolation: str = "Linear") -> Config:
+def hash_grid(
+    levels: int, features: int, log2_size: int, base: int, scale: float, interpolation: str = "Linear"
+) -> Config:
     sizes = {"n_levels": levels, "n_features_per_level": features, "log2_hashmap_size": log2_size}
     return {
         "otype": "HashGrid",
@@ -62,8 +64,8 @@ def _grid(levels: int, features: int, log2_size: int, base: int, scale: float, i
     }
 
 
-_IMAGE_GRID, _NERF_GRID = _grid(16, 2, 15, 16, 1.5), _grid(16, 2, 19, 16, 1.3819128799677762)
-_WIDE_GRID = _grid(8, 8, 19, 16, 1.2599210739135742, "Smoothstep")
+_IMAGE_GRID, _NERF_GRID = hash_grid(16, 2, 15, 16, 1.5), hash_grid(16, 2, 19, 16, 1.3819128799677762)
+_WIDE_GRID = hash_grid(8, 8, 19, 16, 1.2599210739135742, "Smoothstep")
 
 WORKLOADS = {
     "image": Workload(uniform, 2**18, 2, _IMAGE_GRID, 64, 2, 3),
@@ -73,7 +75,7 @@ WORKLOADS = {
     "oneblob128": Workload(uniform, 2**18, 2, {"otype": "OneBlob", "n_bins": 64}, 128, 5, 3),
     "mlp64": Workload(uniform, 2**20, 32, {"otype": "Identity"}, 64, 3, 16),
     "eikonal": Workload(rays, 2**18, 3, _NERF_GRID, 64, 2, 16, "Softplus", bias=True),
-    "eikonal_small": Workload(uniform, 51200, 3, _grid(4, 2, 15, 12, 1.5), 64, 1, 1, bias=True),
+    "eikonal_small": Workload(uniform, 51200, 3, hash_grid(4, 2, 15, 12, 1.5), 64, 1, 1, bias=True),
     "eikonal_wide": Workload(uniform, 2**18, 2, _WIDE_GRID, 256, 3, 1, bias=True),
     "laplacian": Workload(uniform, 2**16, 3, {"otype": "Identity"}, 64, 4, 1, "Tanh", bias=True),
 }
