@@ -136,6 +136,7 @@ DEVICE int count_trailing_zeros(uint32 bits) { return __clz(__brev(bits)); }
 constexpr uint32 ALL_LANES = 0xffffffff;
 
 DEVICE void sync_block() { __syncthreads(); }
+DEVICE void sync_warp() { __syncwarp(); }
 DEVICE uint32 ballot(bool vote) { return __ballot_sync(ALL_LANES, vote); }
 
 template <class T>
@@ -167,9 +168,12 @@ DEVICE int64 atomic_add(int64* address, int64 value) {
 DEVICE int atomic_max(int* address, int value) { return atomicMax(address, value); }
 
 // Adds to global memory. From sm_90 on, up to four floats travel to L2 as one request.
+template <class T>
+constexpr int WIDEST_ATOMIC = CAPABILITY >= 90 && is_same<T, float> ? 4 : 1;
+
 template <class T, int N>
 DEVICE void atomic_add(T* address, const Vector<T, N>& values) {
-    constexpr bool VECTORISED = CAPABILITY >= 90 && is_same<T, float>;
+    constexpr bool VECTORISED = WIDEST_ATOMIC<T> > 1;
     if constexpr (VECTORISED && N % 4 == 0) {
         #pragma unroll
         for (int i = 0; i < N; i += 4) {
@@ -185,6 +189,15 @@ DEVICE void atomic_add(T* address, const Vector<T, N>& values) {
 }
 
 DEVICE uint32 shared_address(const void* pointer) { return uint32(__cvta_generic_to_shared(pointer)); }
+
+// The same address in shared memory, but the compiler forgets how it was worked out. Constants that are added to it
+// then become the offsets of instructions, where it would otherwise work out each sum from the start.
+template <class T>
+DEVICE const T* as_base(const T* shared) {
+    uint32 address = shared_address(shared);
+    asm("" : "+r"(address));
+    return static_cast<const T*>(__cvta_shared_to_generic(address));
+}
 
 // Starts to copy from global to shared memory, bypassing the registers; without `valid`, it writes zeros.
 template <int BYTES = 16>
@@ -231,6 +244,16 @@ DEVICE void load_matrices(Packed<T> (&matrices)[4], const T* row) {
                      : "=r"(matrices[0].bits), "=r"(matrices[1].bits), "=r"(matrices[2].bits), "=r"(matrices[3].bits)
                      : "r"(shared_address(row)) : "memory");
     }
+}
+
+// The reverse, without transposing. Only sm_90 and later have it.
+constexpr bool CAN_STORE_MATRICES = CAPABILITY >= 90;
+
+template <class T>
+DEVICE void store_matrices(const Packed<T> (&matrices)[4], T* row) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%4], {%0, %1, %2, %3};"
+                 ::"r"(matrices[0].bits), "r"(matrices[1].bits), "r"(matrices[2].bits), "r"(matrices[3].bits),
+                   "r"(shared_address(row)) : "memory");
 }
 
 // sum (16x8) += a (16x16) times the transpose of b (8x16). The 8x8 matrices of `a` and `sum` go down first, then
@@ -333,9 +356,10 @@ template <class T>
 struct SharedOperand {
     const T* first;
     int n_stride, k_stride;
+    int skipped = 0;  // Values after `first`. Operands that differ only in this share the rest of their descriptor.
 
     DEVICE uint64 descriptor() const {
-        return shared_address(first) / 16 | k_stride / 8 << 16 | uint64(n_stride / 8) << 32;
+        return shared_address(first) / 16 + uint32(skipped / 8 + (k_stride / 8 << 16)) | uint64(n_stride / 8) << 32;
     }
 };
 

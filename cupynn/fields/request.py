@@ -25,7 +25,8 @@ class Inputs(NamedTuple):
     g: Number[Any]
     target: Any
     pdf: Any
-    loss_total: Any  # One element, which the loss is added to.
+    # Two reals. The loss is added to the first. The second is set if tables behind a network may get a huge gradient.
+    tally: Any
     max_level: Any  # One real, or one for each row. Level l has the weight clip(max_level - l, 0, 1).
     count: Any  # One int32: rows from this one on are not read, and give zeros.
 
@@ -78,7 +79,7 @@ class Request:
         y = ArrayType((ROWS, model.n_outputs), self.output_dtype or model.dtype)
         inputs = (x,) * len(self.x) + (params,) * len(self.params) + (y,) * len(self.g)
         if self.loss:
-            inputs += (y,) * (1 + self.has_pdf) + (ArrayType((1,), model.dtype),)
+            inputs += (y,) * (1 + self.has_pdf) + (ArrayType((2,), model.dtype),)
         max_level = ArrayType((ROWS, 1), model.dtype, True) if self.levels_by_row else ArrayType((1,), model.dtype)
         inputs += (max_level,) * self.has_max_level + (ArrayType((1,), "int32"),) * self.has_count
         outputs = (y,) * len(self.y) + (x,) * len(self.dx) + (params,) * len(self.dparams)

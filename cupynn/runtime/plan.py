@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from cupynn.runtime.device import Launch, Launcher, Memory, Queue, Shape
+from cupynn.runtime.kernel import ceil_div
 
 MOST_REMEMBERED = 32  # Sets of addresses, for each plan.
 
@@ -31,7 +32,7 @@ class Plan(ABC):
 
     scratch_bytes = 0
     residual_bytes = 0  # Of what a run can leave for its derivatives, to save them work.
-    reads_residual = False
+    reads_residual = 0  # How many parts that has. A run can read any residual that has at least as many.
 
     def __init__(self, outputs: Sequence[tuple[Shape, str]]) -> None:
         self.outputs = outputs
@@ -55,10 +56,11 @@ class Plan(ABC):
         if sink is not None:
             outputs.append(sink)
             addresses.append(queue.address(sink))
-        is_filled = self.reads_residual and residual is not None
+        is_filled = residual is not None and 0 < self.reads_residual <= len(residual)
         keep_residual = keep_residual and self.residual_bytes > 0
         if not is_filled:
-            residual = queue.empty((self.residual_bytes,), "uint8") if keep_residual else None
+            parts = self.reads_residual
+            residual = queue.empty((parts, ceil_div(self.residual_bytes, parts)), "uint8") if keep_residual else None
         key = 0 if residual is None else queue.address(residual), is_filled, sink is not None, *addresses, *inputs
         launches = self._remembered.get(key)
         if launches is None:

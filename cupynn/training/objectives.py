@@ -20,6 +20,7 @@ from cupynn.fields.spec.model import Model
 from cupynn.fields.widening import in_float32, request_in_float32
 from cupynn.runtime.device import Gpu, Memory
 from cupynn.training.losses import Loss
+from cupynn.training.optimizers.clock import Alarm
 from cupynn.training.optimizers.nest import Nest
 from cupynn.training.parts import Parts
 from cupynn.training.rounding import Errors, Outcome, compare
@@ -28,7 +29,7 @@ from cupynn.training.rounding import Errors, Outcome, compare
 class FunctionObjective:
     """Any function of the model, differentiated by the tape."""
 
-    total = None
+    total = alarm = None
 
     def __init__(self, function: Callable[..., Any], parts: Parts, nest: Nest) -> None:
         self.function, self.parts, self.clock = function, parts, nest.clock
@@ -96,32 +97,35 @@ class FusedObjective:
     def __init__(self, loss: Loss, field: Field, nest: Nest, gpu: Gpu) -> None:
         self.loss, self.field, self.gpu, self.clock = loss, field, gpu, nest.clock
         (self.sink,) = nest.gradients.values()
-        self.total = gpu.zeros((1,), nest.clock.dtype)
+        self._tally = gpu.zeros((2,), nest.clock.dtype)
+        self.total, model = self._tally[:1], field._model
+        has_alarm = model.network and model.trainable
+        self.alarm = Alarm(self._tally[1:], model.trainable[0].tables[0].offset) if has_alarm else None
 
     def backward(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Memory:
-        self._run(self.field._model, self.total, self.sink, args, kwargs)
+        self._run(self.field._model, self._tally, self.sink, args, kwargs)
         return self.total
 
     def checked_backward(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Memory, Errors]:
         """Also computes the step in float32, if there is memory for that."""
         gpu, total = self.gpu, self.backward(args, kwargs)
         try:
-            wide_total = gpu.zeros((1,), total.dtype)
-            gradient = self._run(in_float32(self.field._model), wide_total, None, args, kwargs)
+            wide_tally = gpu.zeros((2,), total.dtype)
+            gradient = self._run(in_float32(self.field._model), wide_tally, None, args, kwargs)
         except MemoryError:
             return total, Errors()
         narrow = Outcome(Array(total, gpu), [Array(self.sink, gpu)])
-        wide = Outcome(Array(wide_total, gpu), [Array(gradient, gpu)])
+        wide = Outcome(Array(wide_tally[:1], gpu), [Array(gradient, gpu)])
         return total, compare(narrow, wide, self.clock.recent_losses())
 
     def _run(
-        self, model: Model, total: Memory, sink: Memory | None, args: Sequence[Any], kwargs: dict[str, Any]
+        self, model: Model, tally: Memory, sink: Memory | None, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Memory:
         field, batch = self.field, _batch(self.loss, self.field, *args, **kwargs)
         x, *given = (ad.reshape(values, (-1, values.shape[-1])) for values in batch if values is not None)
         _, x, params, *max_level = field._operands(x, None)
         request = _loss_request(model, type(self.loss).__name__, has_pdf=len(given) > 1, has_max_level=bool(max_level))
-        inputs = x, params, *given, Array(total, self.gpu), *max_level
+        inputs = x, params, *given, Array(tally, self.gpu), *max_level
         return primitives.run(FIELD, request, inputs, sink=sink)[0][0].memory
 
 

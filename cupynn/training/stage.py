@@ -79,7 +79,7 @@ class Stage:
         if self.shared:
             self.shared.keep(loss)
         else:
-            self.nest.step(loss, clear_loss=loss is self.objective.total)
+            self.nest.step(loss, clear_loss=loss is self.objective.total, alarm=self.objective.alarm)
 
     @property
     def can_go_on(self) -> bool:

@@ -27,8 +27,8 @@ DEVICE double tanh_of(double x) {
 DEVICE float tanh_of(float x) { return tanh(x); }
 
 struct ExactMath {
-    static DEVICE Real exponential(Real x) { return exp(x); }
-    static DEVICE Real log_one_plus(Real x) { return log1p(x); }
+    static DEVICE Real exponential(Real x, Real rate = 1) { return exp(rate * x); }
+    static DEVICE Real log_one_plus(Real x, Real factor) { return log1p(x) * factor; }
     static DEVICE Real reciprocal(Real x) { return 1 / x; }
     static DEVICE Real inverse_root(Real x) { return rsqrt(x); }
     static DEVICE Real hyperbolic_tangent(Real x) { return tanh_of(x); }
@@ -39,8 +39,9 @@ struct ExactMath {
 
 // For results that are about to be rounded to 16 bits.
 struct FastMath {
-    static DEVICE float exponential(float x) { return approximate_exp2(x * 1.44269504f); }
-    static DEVICE float log_one_plus(float x) { return approximate_log2(1 + x) * 0.693147181f; }
+    // A constant `rate` or `factor` joins the change of base, and so costs nothing.
+    static DEVICE float exponential(float x, float rate = 1) { return approximate_exp2(x * (rate * 1.44269504f)); }
+    static DEVICE float log_one_plus(float x, float factor) { return approximate_log2(1 + x) * (factor * 0.693147181f); }
     static DEVICE float reciprocal(float x) { return approximate_reciprocal(x); }
     static DEVICE float inverse_root(float x) { return approximate_rsqrt(x); }
     static DEVICE float hyperbolic_tangent(float x) { return approximate_tanh(x); }
@@ -138,9 +139,11 @@ struct Sine {
 struct Sigmoid {
     static constexpr float CURVATURE = 1;
     template <class Math, int N>
-    static DEVICE void derivatives(Real x, Real (&d)[N]) {
-        // The sigmoids of |x| and -|x| neither overflow nor cancel.
-        const Real decay = Math::exponential(-fabs(x));
+    static DEVICE void derivatives(Real x, Real (&d)[N]) { from_decay<Math>(x, Math::exponential(-fabs(x)), d); }
+
+    // From e^-|x| and the sign of x. The sigmoids of |x| and -|x| neither overflow nor cancel.
+    template <class Math, int N>
+    static DEVICE void from_decay(Real x, Real decay, Real (&d)[N]) {
         const Real upper = Math::reciprocal(1 + decay), lower = decay * upper;
         const Real value = x < 0 ? lower : upper;
         logistic_curve(value, upper * lower, 1 - 2 * value, d);
@@ -192,9 +195,10 @@ struct Softplus {
     template <class Math, int N>
     static DEVICE void derivatives(Real x, Real (&d)[N]) {
         Real slope[N];
-        Sigmoid::derivatives<Math>(BETA * x, slope);
+        const Real decay = Math::exponential(-fabs(x), BETA);
+        Sigmoid::from_decay<Math>(x, decay, slope);
         speed_up(BETA, slope);
-        d[0] = fmax(x, Real(0)) + Math::log_one_plus(Math::exponential(-fabs(BETA * x))) * (1 / BETA);
+        d[0] = fmax(x, Real(0)) + Math::log_one_plus(decay, 1 / BETA);
         #pragma unroll
         for (int n = 1; n < N; ++n) d[n] = slope[n - 1];
     }

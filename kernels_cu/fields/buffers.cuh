@@ -121,6 +121,13 @@ struct Parameters {
         return Number::from_parts([&](int i) { return has_part(PRESENT, i) ? parts[i][index] : Real(0); });
     }
 
+    DEVICE Parameters from(int64 offset) const {
+        Parameters later = *this;
+        #pragma unroll
+        for (int i = 0; i < PARTS; ++i) later.parts[i] += has_part(PRESENT, i) ? offset : 0;
+        return later;
+    }
+
     // N consecutive values from `index`, which is a multiple of ALIGNMENT.
     template <int ALIGNMENT, int N>
     DEVICE void get(int64 index, Value (&values)[N]) const {
@@ -146,9 +153,12 @@ struct ColumnPairs {
     Pair<T>* pairs;
     int64 rows;
 
-    DEVICE Pair<T>& pair(int64 row, int column) const { return pairs[(column >> 1) * rows + row]; }
-    DEVICE T& at(int64 row, int column) const { return reinterpret_cast<T*>(&pair(row, column))[column & 1]; }
+    DEVICE Pair<T>& pair(int64 row, uint32 column) const { return pairs[(column >> 1) * rows + row]; }
+    DEVICE T& at(int64 row, uint32 column) const { return reinterpret_cast<T*>(&pair(row, column))[column & 1]; }
 };
+
+// What a kernel does with the slopes of encodings/grid/jacobian.cuh.
+enum class Jacobian { Unused, Saved, Read };
 
 // The other parts stay in full precision: they fit a 16-bit type only once their row's scale is known. The real part
 // is stored times FEATURE_GAIN, a power of two that lifts fresh tables out of float16's subnormal numbers.
@@ -158,12 +168,20 @@ struct Features {
 
     DEVICE void put(int64 row, int column, const Number& value) const {
         real.at(row, column) = convert<Feature>(value[0] * FEATURE_GAIN);
-        #pragma unroll
-        for (int i = 1; i < PARTS; ++i) rest[i].at(row, column) = value[i];
+        put_rest(row, column, value);
     }
 
     DEVICE void put_pair(int64 row, int column, const NumberPair& values) const {
         real.pair(row, column) = to_pair<Feature>(values[0][0] * FEATURE_GAIN, values[1][0] * FEATURE_GAIN);
+        put_rest(row, column, values);
+    }
+
+    DEVICE void put_rest(int64 row, int column, const Number& value) const {
+        #pragma unroll
+        for (int i = 1; i < PARTS; ++i) rest[i].at(row, column) = value[i];
+    }
+
+    DEVICE void put_rest(int64 row, int column, const NumberPair& values) const {
         #pragma unroll
         for (int i = 1; i < PARTS; ++i) rest[i].pair(row, column) = to_pair<Real>(values[0][i], values[1][i]);
     }

@@ -28,6 +28,8 @@ struct Arguments {
     int64 n_states;
     const Real* gradient;  // Padded with zeros to whole vectors.
     int64 n_vectors;
+    const Real* alarm;  // Or null. While it is zero, only the first vectors can be unsound: the rest are a table's.
+    int64 n_doubtful;
     Real* loss;  // Null if another launch does the bookkeeping.
     int64 clear_loss;
 };
@@ -56,13 +58,14 @@ KERNEL(inspect, Arguments, 4) {
     }
     constexpr int WIDTH = 16 / sizeof(Real);
     using Values = Vector<Real, WIDTH>;
+    const int64 n_vectors = args.alarm && *args.alarm == 0 ? args.n_doubtful : args.n_vectors;
     bool sound = true;
     const int64 stride = int64(gridDim.x - 1) * THREADS * LOADS;
-    for (int64 first = int64(blockIdx.x - 1) * THREADS * LOADS + threadIdx.x; first < args.n_vectors; first += stride) {
+    for (int64 first = int64(blockIdx.x - 1) * THREADS * LOADS + threadIdx.x; first < n_vectors; first += stride) {
         Values values[LOADS];
         #pragma unroll
         for (int i = 0; i < LOADS; ++i) {
-            values[i] = load<Values>(args.gradient + smaller(first + i * THREADS, args.n_vectors - 1) * WIDTH);
+            values[i] = load<Values>(args.gradient + smaller(first + i * THREADS, n_vectors - 1) * WIDTH);
         }
         #pragma unroll
         for (int i = 0; i < LOADS * WIDTH; ++i) sound &= fabs(values[i / WIDTH][i % WIDTH]) < Real(LARGEST_GRADIENT);

@@ -115,6 +115,8 @@ inline uint32 ballot(bool vote) {
     return bits;
 }
 
+inline void sync_warp() { ballot(true); }
+
 template <class T> T shuffle(T value, int source_lane) { return Exchanged<T>(value)[source_lane & 31]; }
 template <class T> T shuffle_xor(T value, int lane_mask) { return shuffle(value, threadIdx.x ^ lane_mask); }
 
@@ -152,6 +154,8 @@ inline int atomic_max(int* address, int value) {
     return old;
 }
 
+template <class T> constexpr int WIDEST_ATOMIC = CAPABILITY >= 90 && is_same<T, float> ? 4 : 1;
+
 template <class T, int N>
 void atomic_add(T* address, const Vector<T, N>& values) {
     if (is_same<T, float>) check_alignment(address, alignof(Vector<T, N>));
@@ -180,6 +184,17 @@ void load_matrices(Packed<T> (&matrices)[4], const T* row) {
     }
 }
 
+template <class T> const T* as_base(const T* shared) { return shared; }
+
+constexpr bool CAN_STORE_MATRICES = CAPABILITY >= 90;
+
+template <class T>
+void store_matrices(const Packed<T> (&matrices)[4], T* row) {
+    check_alignment(row, 16);
+    const Exchanged<T*> rows(row);
+    for (int i = 0; i < 4; ++i) store(rows[8 * i + threadIdx.x % 32 / 4] + threadIdx.x % 4 * 2, matrices[i]);
+}
+
 template <class T>
 __attribute__((noinline)) void mma(T (&sum)[4], const Vector<T, 2> (&a)[4], const Vector<T, 2>& b_left,
                                    const Vector<T, 2>& b_right) {
@@ -203,13 +218,14 @@ template <class T>
 struct SharedOperand {
     const T* first;
     int n_stride, k_stride;
+    int skipped = 0;
 };
 
 template <bool TRANSPOSED, class T>
 __attribute__((noinline)) void warpgroup_mma(float (&sum)[32], const Packed<T> (&a)[4], const SharedOperand<T>& b) {
-    check_alignment(b.first, 16);
+    check_alignment(b.first + b.skipped, 16);
     const Vector<float, 2> operands[4] = {unpack(a[0]), unpack(a[1]), unpack(a[2]), unpack(a[3])};
-    const TwinOperand operand{&b.first->bits, b.n_stride, b.k_stride, TRANSPOSED, is_same<T, Half>};
+    const TwinOperand operand{&b.first[b.skipped].bits, b.n_stride, b.k_stride, TRANSPOSED, is_same<T, Half>};
     twin_warpgroup_mma(sum, twin_exchange(operands, sizeof operands), operand);
 }
 

@@ -76,7 +76,7 @@ class Chunk:
     dparams: list[int]
     max_level: int
     count: int
-    loss_total: int
+    tally: int
     residual: int  # ColumnPairs of the whole batch's real features, used in place of scratch; or 0.
     first_row: int = 0
     rows: int = 0
@@ -104,7 +104,7 @@ class Chunk:
         """Matrix."""
         return matrix(self.x_parts[0], self.first_row, self.variant.real_bytes)
 
-    def encoding(self, first_level: int = 0) -> Struct:
+    def encoding(self, first_level: int = 0, jacobian: Struct | None = None) -> Struct:
         """EncodingArguments."""
         return Struct(
             x=self.x(),
@@ -113,7 +113,12 @@ class Chunk:
             rows=self.counted_rows(),
             whole_batch=self.whole_batch,
             first_level=first_level,
+            jacobian=jacobian or Struct(pairs=0, rows=0),
         )
+
+    def float_sums(self) -> Struct:
+        """FloatSums::Arguments."""
+        return Struct(gradient=by_part(self.dparams), alarm=self.tally + self.variant.real_bytes)
 
     def y(self) -> Struct:
         """OutputMatrix."""
@@ -133,7 +138,7 @@ class Chunk:
             return Struct(y=self.y(), cotangents=Struct(g=self.g()))
         target, pdf = (matrix(part, self.first_row, self.variant.real_bytes) for part in self.g_parts)
         share = 1 / (self.whole_batch * self.variant.model.n_outputs)
-        return Struct(y=self.y(), cotangents=Struct(target=target, pdf=pdf, total=self.loss_total, share=share))
+        return Struct(y=self.y(), cotangents=Struct(target=target, pdf=pdf, total=self.tally, share=share))
 
     def _inputs(self, parts: Sequence[Strided], item_bytes: int) -> Struct:
         return Struct(parts=by_part([matrix(part, self.first_row, item_bytes) for part in parts]))

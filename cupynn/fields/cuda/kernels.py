@@ -10,6 +10,7 @@ from cupynn.fields.cuda.mlp.layered import LayeredNetwork
 from cupynn.fields.cuda.mlp.narrow import NarrowNetwork, narrow_shape
 from cupynn.fields.cuda.mlp.paths import Path, choose_path, why_layered
 from cupynn.fields.cuda.mlp.plain_copy import ALIGNMENT, PlainCopy, needs_plain_copy
+from cupynn.fields.cuda.mlp.staged import staged_network
 from cupynn.fields.cuda.variant import Variant
 from cupynn.runtime.kernel import ceil_div, round_up
 
@@ -38,6 +39,7 @@ class Kernels:
         self.buffers = self.network.buffers if self.network else None
         self.encoding = EncodingKernels(variant, self.buffers) if self.buffers or not self.network else None
         self.encodes = not (self.network and self.network.direct)
+        self.staged = staged_network(self.network) if isinstance(self.network, FusedNetwork) else None
 
     def explain(self) -> tuple[str, str, str]:
         """The precision, the path, and why they are not the model's own and the fastest."""
@@ -61,6 +63,14 @@ class Kernels:
         copy_bytes = self.plain_copy.scratch_bytes(self._copies(capacity)) if self.plain_copy else 0
         return self._before_plain_copy(capacity) + copy_bytes
 
+    def needs_scratch(self, batch: int) -> bool:
+        """A pass that can be staged has its features in the residual when it is not."""
+        return batch > 0 and not (self._can_stage(batch) and not self.plain_copy)
+
+    def _can_stage(self, batch: int) -> bool:
+        """Tables in shared memory are faster still."""
+        return bool(self.staged and self.encoding and self.staged.suits(batch) and not self.encoding.shared.serves(batch))
+
     def _before_plain_copy(self, capacity: int) -> int:
         extra_bytes = self.network.extra_bytes(capacity) if self.network else 0
         return round_up(capacity * self.layout.bytes_per_row + extra_bytes, ALIGNMENT if self.plain_copy else 1)
@@ -83,19 +93,23 @@ class Kernels:
         for address in filter(None, chunk.dparams):
             clear(chunk, address, self.variant.model.n_params)
 
-    def run(self, chunk: Chunk, features_are_known: bool) -> None:
+    def run(self, chunk: Chunk, has_residual: bool) -> None:
         queue, params, gradient = chunk.queue, chunk.params, Gradient(chunk.dparams)
         if chunk.count:
             clear_uncounted_rows(chunk)
         if self.plain_copy:
             address = chunk.scratch_address + self._before_plain_copy(chunk.capacity)
             params, gradient = self.plain_copy.make(chunk, address, self._copies(chunk.capacity))
+        if self.staged and self._can_stage(chunk.whole_batch) and not chunk.residual:
+            chunk.rows = chunk.whole_batch
+            self.staged.start(queue, params, gradient, 0)(chunk)
+            return
         extra = chunk.scratch(self.layout.bytes_per_row)
         run_network = self.network.start(queue, params, gradient, extra) if self.network else None
         for first_row in range(0, chunk.whole_batch, chunk.capacity):
             chunk.first_row, chunk.rows = first_row, min(chunk.capacity, chunk.whole_batch - first_row)
-            if self.encoding and self.encodes and not features_are_known:
-                self.encoding.encode(chunk)
+            if self.encoding and self.encodes:
+                self.encoding.encode(chunk, has_residual)
             if run_network:
                 run_network(chunk)
             if self.encoding:

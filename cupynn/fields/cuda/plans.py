@@ -61,12 +61,13 @@ class _PassPlan(Plan):
         g_paired = _paired(self.g, model.n_outputs, request.output_dtype or model.dtype)
         self.kernels = kernels = _kernels(Variant(request, limits, x_paired, g_paired), fastest)
         self.capacity = kernels.chunk_capacity(max(batch, 1))
-        self.scratch_bytes = kernels.scratch_bytes(self.capacity) if batch else 0
-        # The residual is the real features, which are all of them only over the reals.
-        self.reads_residual = request.algebra == REAL and kernels.network is not None and kernels.encodes
-        if self.reads_residual and kernels.buffers and not request.is_backward:
-            size = batch * kernels.buffers.real_bytes_per_row
-            self.residual_bytes = size if size <= SCRATCH_BYTES else 0
+        self.scratch_bytes = kernels.scratch_bytes(self.capacity) if kernels.needs_scratch(batch) else 0
+        if (buffers := kernels.buffers) and kernels.encodes:
+            # The first part of a residual is the real features, and the second a grid's Jacobian.
+            self.reads_residual = 2 if buffers.jacobian_bytes_per_row else int(request.algebra == REAL)
+            if request.algebra == REAL and not request.dparams and (buffers.saves_jacobian or not request.dx):
+                size = batch * (buffers.real_bytes_per_row + buffers.jacobian_bytes_per_row)
+                self.residual_bytes = size if size <= SCRATCH_BYTES else 0
 
     def launch(self, queue: Queue, addresses: Addresses) -> None:
         inputs = self.request.name_inputs(addresses.inputs)
@@ -85,13 +86,13 @@ class _PassPlan(Plan):
             dparams=dparams,
             max_level=inputs.max_level or 0,
             count=inputs.count or 0,
-            loss_total=inputs.loss_total or 0,
+            tally=inputs.tally or 0,
             residual=addresses.residual,
         )
         if not addresses.last_output_is_sink:
             self.kernels.clear_gradient(chunk)
         if self.batch:
-            self.kernels.run(chunk, features_are_known=addresses.residual_is_filled)
+            self.kernels.run(chunk, has_residual=addresses.residual_is_filled)
 
 
 class _EncodingLossPlan(Plan):
@@ -114,7 +115,7 @@ class _EncodingLossPlan(Plan):
         (values,), _ = self.forward.run(queue, [*given[:2], *rest])
         if count:
             target, pdf = map(matrix, _placed((self.forms.target, self.forms.pdf), (inputs.target, inputs.pdf)))
-            cotangents = Struct(target=target, pdf=pdf, total=inputs.loss_total, share=1 / count)
+            cotangents = Struct(target=target, pdf=pdf, total=inputs.tally, share=1 / count)
             blocks = ceil_div(self.batch, LOSS_THREADS)
             queue.launch(self.kernel, blocks, values=queue.address(values), rows=self.batch, cotangents=cotangents)
         self.backward.launch(queue, addresses._replace(inputs=[*given[:2], queue.address(values), *rest]))

@@ -30,6 +30,13 @@ class StepState(NamedTuple):
     due: bool
 
 
+class Alarm(NamedTuple):
+    """While `flag` is zero, the backward pass vouches for the gradient from element `begin` on."""
+
+    flag: Memory
+    begin: int
+
+
 def largest_gradient(dtype: np.dtype) -> float:
     """Beyond this a square overflows, which would ruin a second moment as surely as an infinite gradient."""
     return 1e19 if dtype == np.float32 else 1e154
@@ -92,18 +99,18 @@ class Clock:
             self._page_number = number
         return self.page[cell, ...]
 
-    def inspect(self, gradients: Sequence[Memory], loss: Memory, *, clear_loss: bool) -> None:
+    def inspect(self, gradients: Sequence[Memory], loss: Memory, *, clear_loss: bool, alarm: Alarm | None = None) -> None:
         """Opens a step: records `loss`, which has the clock's dtype, and decides whether the step is skipped."""
         if isinstance(self.device, Gpu):
             for gradient in gradients:
-                self._launch(self.device, gradient, loss if gradient.dtype == self.dtype else None, clear_loss)
+                self._launch(self.device, gradient, loss if gradient.dtype == self.dtype else None, clear_loss, alarm)
             return
         self.spoiled = not all(_sound(gradient) for gradient in gradients)
         steps, skipped = self.read()
         self.page[steps % PAGE_SIZE] = loss.item()
         self._counters[:_SPOILED_STEP] = steps + 1, skipped + self.spoiled, steps + 1, skipped
 
-    def _launch(self, gpu: Gpu, gradient: Memory, loss: Memory | None, clear_loss: bool) -> None:
+    def _launch(self, gpu: Gpu, gradient: Memory, loss: Memory | None, clear_loss: bool, alarm: Alarm | None) -> None:
         generated = constants(PAGE_SIZE=PAGE_SIZE, LOADS=_LOADS, LARGEST_GRADIENT=largest_gradient(gradient.dtype))
         n_vectors = gradient.nbytes // VECTOR_BYTES
         gpu.launch(
@@ -115,6 +122,8 @@ class Clock:
             n_states=len(self.schedules),
             gradient=gpu.address(gradient),
             n_vectors=n_vectors,
+            alarm=gpu.address(alarm.flag) if alarm else 0,
+            n_doubtful=ceil_div(alarm.begin * gradient.itemsize, VECTOR_BYTES) if alarm else 0,
             loss=0 if loss is None else gpu.address(loss),
             clear_loss=int(clear_loss),
         )

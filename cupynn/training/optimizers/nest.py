@@ -10,7 +10,7 @@ import numpy as np
 
 from cupynn.runtime.device import Device, Memory
 from cupynn.training.optimizers.base import UPDATES, Optimizer
-from cupynn.training.optimizers.clock import Clock
+from cupynn.training.optimizers.clock import Alarm, Clock
 from cupynn.training.optimizers.schedules import CosineDecay, LearningRate, Schedule
 from cupynn.training.optimizers.spans import Group, Span, allocate_gradients
 from cupynn.training.optimizers.update import InferenceWeights, Slot, Update
@@ -56,9 +56,9 @@ class Nest:
         update = UPDATES[type(slot.optimizer)]
         return update(slot, span, self.clock, self._build) if update else self._build(slot.children[0], span)
 
-    def step(self, loss: Memory, *, clear_loss: bool = False) -> None:
+    def step(self, loss: Memory, *, clear_loss: bool = False, alarm: Alarm | None = None) -> None:
         """Records `loss` in the clock's page, and updates the parameters unless a gradient is not finite."""
-        self.clock.inspect(self.buffers, loss, clear_loss=clear_loss)
+        self.clock.inspect(self.buffers, loss, clear_loss=clear_loss, alarm=alarm)
         if self.before_update:
             self.before_update()
         for update in reversed(self.updates):  # What was inspected last is still in the cache.

@@ -31,7 +31,7 @@ struct LonePoint {
         Values<Encoding::WIDTH> features;
         #pragma unroll
         for (int slice = 0; slice < SLICES; ++slice) {
-            Encoding::encode<0>(Sample(arguments, slice, SLICES), Collector<Encoding::WIDTH>{features});
+            Encoding::encode<0>(Sample(arguments, 0, slice, SLICES), Collector<Encoding::WIDTH>{features});
         }
         return features;
     }
@@ -41,7 +41,7 @@ struct LonePoint {
         Values<N_INPUTS> dx{};
         Collector<N_INPUTS> sums{dx};
         const auto g = [&](int column) { return Number::constant(d_features[column]); };
-        Encoding::pull_input<0>(Sample(arguments, 0, 1), g, sums);
+        Encoding::pull_input<0>(Sample(arguments, 0, 0, 1), g, sums);
         return dx;
     }
 };

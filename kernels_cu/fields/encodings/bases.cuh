@@ -1,4 +1,6 @@
 // Families of functions of one input. A basis fills d[n] with the n-th derivative at x of its column k, of COUNT.
+//
+// Generated: ROUNDS_FEATURES, which says that they are about to be rounded to 16 bits.
 #pragma once
 #include "fields/activations.cuh"
 
@@ -27,7 +29,10 @@ struct Frequency {
     static constexpr int COUNT = 2 * OCTAVES;
     template <int N>
     static DEVICE void derivatives(int k, Real x, Real (&d)[N]) {
-        const Real rate = power_of_two(k / 2), sine = sinpi(rate * x), cosine = cospi(rate * x);  // rate x is exact.
+        const Real rate = power_of_two(k / 2), half_turns = rate * x;  // That is exact, and so is dropping whole turns.
+        const Real angle = fma(rint(half_turns / 2), Real(-2), half_turns) * Real(3.141592653589793);
+        const Real sine = ROUNDS_FEATURES ? FastMath::sine(angle) : sinpi(half_turns);
+        const Real cosine = ROUNDS_FEATURES ? FastMath::cosine(angle) : cospi(half_turns);
         activations::sine_wave(k % 2 ? cosine : sine, k % 2 ? -sine : cosine, rate * Real(3.141592653589793), d);
     }
 };

@@ -4,9 +4,17 @@
 #include "generated.cuh"
 #include "fields/encodings/sample.cuh"
 
+// For a pass that finds the real parts saved.
+struct FeatureTangents : Features {
+    DEVICE void put(int64 row, int column, const Number& value) const { put_rest(row, column, value); }
+    DEVICE void put_pair(int64 row, int column, const NumberPair& values) const { put_rest(row, column, values); }
+};
+
+using ForNetwork = Choose<JACOBIAN == Jacobian::Read, FeatureTangents, Features>;
+
 struct Arguments {
     EncodingArguments encoding;
-    Choose<HAS_NETWORK, Features, OutputMatrix<Output, WANTED_Y, Encoding::WIDTH>> values;
+    Choose<HAS_NETWORK, ForNetwork, OutputMatrix<Output, WANTED_Y, Encoding::WIDTH>> values;
 };
 
 KERNEL(encode, Arguments, 1) {

@@ -8,7 +8,7 @@
 //
 // A row belongs to LANES adjacent lanes. They hold the same values throughout; only a grid divides work among them.
 //
-// Generated: Domain, LANES, LEVELS_BY_ROW, N_INPUTS, X_PARTS, PARAMETER_PARTS, WANTED_DPARAMS.
+// Generated: Domain, JACOBIAN, LANES, LEVELS_BY_ROW, N_INPUTS, X_PARTS, PARAMETER_PARTS, WANTED_DPARAMS.
 #pragma once
 #include "fields/buffers.cuh"
 
@@ -19,6 +19,7 @@ struct EncodingArguments {
     ChunkRows rows;
     int64 whole_batch;
     int64 first_level;  // shared_tables.cu has the levels before the first.
+    ColumnPairs<Feature> jacobian;  // Unless JACOBIAN is Unused.
 
     DEVICE Number input(int64 row, int index) const { return Domain::to_unit(index, x.get(row, index)); }
 
@@ -60,9 +61,9 @@ struct Sample {
         whole_levels = arguments.whole_levels();
     }
 
-    // One slice of a batch of one row, for a thread that works alone, whatever its launch looks like.
-    DEVICE Sample(const EncodingArguments& arguments, int slice, int slices)
-        : arguments(arguments), row(0), in_batch(true), first_level(slice), level_step(slices),
+    // One slice of one row, inside a kernel that is not an encoding's own, whatever its launch looks like.
+    DEVICE Sample(const EncodingArguments& arguments, int64 row, int slice, int slices)
+        : arguments(arguments), row(row), in_batch(true), first_level(slice), level_step(slices),
           whole_levels(arguments.whole_levels()) {}
 
     DEVICE Number input(int index) const { return arguments.input(row, index); }

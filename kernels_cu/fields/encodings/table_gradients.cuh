@@ -1,25 +1,42 @@
 // Where the shares of a table's gradient go. A target adds N values at an index that is a multiple of ALIGNMENT.
+// One that SUMS has values of VALUE_BYTES, and one of its atomics carries up to WIDEST of them.
 //
 // Float additions depend on their order, and integer ones do not. So a deterministic gradient takes three launches:
 // one finds the largest share, one sums the shares in 64-bit fixed point, and fixed_to_float.cu adds up the result.
 #pragma once
 #include "fields/numbers.cuh"
 
-struct FloatSums {
-    using Arguments = Parts<Real*>;
-    const Arguments& gradient;
+// Sums of shares below this cannot reach a size that an optimizer refuses, so it need not search the tables for one.
+constexpr float LARGEST_HARMLESS_SHARE = 0x1p24f;
 
-    DEVICE explicit FloatSums(const Arguments& gradient) : gradient(gradient) {}
-    DEVICE void finish() const {}
+struct FloatSums {
+    static constexpr bool SUMS = true;
+    static constexpr int VALUE_BYTES = sizeof(Real), WIDEST = WIDEST_ATOMIC<Real>;
+
+    struct Arguments {
+        Parts<Real*> gradient;
+        Real* alarm;  // With SOUNDS_ALARM, it is set if a share is not harmless.
+    };
+
+    const Arguments& args;
+    Real size = 0;
+
+    DEVICE explicit FloatSums(const Arguments& args) : args(args) {}
+
+    DEVICE void finish() const {
+        if (SOUNDS_ALARM && !(size < LARGEST_HARMLESS_SHARE)) *args.alarm = 1;
+    }
 
     template <int ALIGNMENT, int N>
-    DEVICE void add(int part, int64 index, const Real (&shares)[N]) const {
+    DEVICE void add(int part, int64 index, const Real (&shares)[N]) {
+        #pragma unroll
+        for (int i = 0; i < N; ++i) size += fabs(shares[i]);  // Unlike fmax, a sum keeps a NaN.
         #pragma unroll
         for (int first = 0; first < N; first += ALIGNMENT) {
             Vector<Real, ALIGNMENT> piece;
             #pragma unroll
             for (int i = 0; i < ALIGNMENT; ++i) piece[i] = shares[first + i];
-            atomic_add(gradient[part] + index + first, piece);
+            atomic_add(args.gradient[part] + index + first, piece);
         }
     }
 };
@@ -37,6 +54,7 @@ struct FixedPoint {
 };
 
 struct LargestShare {
+    static constexpr bool SUMS = false;
     using Arguments = FixedPoint;
     const FixedPoint& fixed;
     Parts<int> largest = {};
@@ -47,7 +65,7 @@ struct LargestShare {
     DEVICE void add(int part, int64, const Real (&shares)[N]) {
         Real size = 0;
         #pragma unroll
-        for (int i = 0; i < N; ++i) size += fabs(shares[i]);  // Unlike fmax, a sum keeps a NaN.
+        for (int i = 0; i < N; ++i) size += fabs(shares[i]);
         largest[part] = larger(largest[part], int(bit_cast<int64>(double(size)) >> 52 & FixedPoint::NOT_FINITE));
     }
 
@@ -62,6 +80,8 @@ struct LargestShare {
 };
 
 struct FixedPointSums {
+    static constexpr bool SUMS = true;
+    static constexpr int VALUE_BYTES = sizeof(int64), WIDEST = 1;
     using Arguments = FixedPoint;
     const FixedPoint& fixed;
     Parts<double> scales;

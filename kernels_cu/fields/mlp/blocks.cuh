@@ -26,21 +26,49 @@ DEVICE int own_place() { return place_in_quarter<T>(row_in_block(0), column_in_b
 template <class T>
 struct FragmentOf { Pair<T> quarters[QUARTERS]; };
 
+// A fragment of 16-bit values moves in four instructions, or in one where more is known about its block.
+enum class Access {
+    Anywhere,
+    InShared,
+    Private,  // A lane reads only what it wrote itself, so its values can lie together.
+};
+
 template <class T>
 struct alignas(16) BlockOf {
     T values[QUARTERS][QUARTER_VALUES];
 
+    template <Access ACCESS = Access::Anywhere>
     DEVICE FragmentOf<T> get() const {
         FragmentOf<T> fragment;
-        #pragma unroll
-        for (int q = 0; q < QUARTERS; ++q) fragment.quarters[q] = load<Pair<T>>(values[q] + own_place<T>());
+        if constexpr (is_half<T> && ACCESS == Access::Private) {
+            fragment = bit_cast<FragmentOf<T>>(load<Line>(own_line()));
+        } else if constexpr (is_half<T> && X_STSM && ACCESS == Access::InShared) {
+            sync_warp();
+            load_matrices<false>(fragment.quarters, own_line());
+        } else {
+            #pragma unroll
+            for (int q = 0; q < QUARTERS; ++q) fragment.quarters[q] = load<Pair<T>>(values[q] + own_place<T>());
+        }
         return fragment;
     }
 
+    template <Access ACCESS = Access::Anywhere>
     DEVICE void put(const FragmentOf<T>& fragment) {
-        #pragma unroll
-        for (int q = 0; q < QUARTERS; ++q) store(values[q] + own_place<T>(), fragment.quarters[q]);
+        if constexpr (is_half<T> && ACCESS == Access::Private) {
+            store(own_line(), bit_cast<Line>(fragment));
+        } else if constexpr (is_half<T> && X_STSM && ACCESS == Access::InShared && CAN_STORE_MATRICES) {
+            store_matrices(fragment.quarters, own_line());
+        } else {
+            #pragma unroll
+            for (int q = 0; q < QUARTERS; ++q) store(values[q] + own_place<T>(), fragment.quarters[q]);
+        }
     }
+
+private:
+    using Line = Vector<uint32, QUARTERS>;
+
+    DEVICE T* own_line() { return reinterpret_cast<T*>(this) + 8 * lane_id(); }
+    DEVICE const T* own_line() const { return reinterpret_cast<const T*>(this) + 8 * lane_id(); }
 };
 
 using Fragment = FragmentOf<Operand>;
@@ -92,7 +120,7 @@ DEVICE void put_numbers(Parts<FragmentOf<T>>& fragments, int quarter, const Numb
 }
 
 // A matrix of numbers in memory. A tile is 16 rows; the blocks of each of its parts lie together.
-template <class T>
+template <class T, Access ACCESS = Access::Anywhere>
 struct BlockMatrixOf {
     BlockOf<T>* blocks;
     int64 width;  // In blocks.
@@ -104,13 +132,13 @@ struct BlockMatrixOf {
     DEVICE Parts<FragmentOf<T>> get(int64 tile, int column) const {
         Parts<FragmentOf<T>> fragments;
         #pragma unroll
-        for (int part = 0; part < PARTS; ++part) fragments[part] = block(tile, part, column).get();
+        for (int part = 0; part < PARTS; ++part) fragments[part] = block(tile, part, column).template get<ACCESS>();
         return fragments;
     }
 
     DEVICE void put(int64 tile, int column, const Parts<FragmentOf<T>>& fragments) const {
         #pragma unroll
-        for (int part = 0; part < PARTS; ++part) block(tile, part, column).put(fragments[part]);
+        for (int part = 0; part < PARTS; ++part) block(tile, part, column).template put<ACCESS>(fragments[part]);
     }
 };
 

@@ -1,7 +1,6 @@
 // A hidden layer's activation, forward and backward, on one block of numbers. Everything here is local to a lane.
 #pragma once
-#include "fields/activations.cuh"
-#include "fields/mlp/scales.cuh"
+#include "fields/mlp/stored_neuron.cuh"
 
 using Hidden = Activated<Activation, Choose<SCALED, FastMath, ExactMath>>;
 
@@ -37,6 +36,16 @@ DEVICE Number to_keep(Number z) {
     return z;
 }
 
+DEVICE NumberPair activated(const NumberPair& stored, const Scales& scales, int quarter) {
+    if constexpr (STAYS_STORED) {
+        const Number& row = scales.rows[quarter % 2];
+        return {StoredNeuron(stored[0], row).value(), StoredNeuron(stored[1], row).value()};
+    } else {
+        const NumberPair z = scales.true_values(stored, quarter);
+        return scales.stored_values({Hidden(z[0]).value, Hidden(z[1]).value}, quarter);
+    }
+}
+
 DEVICE Forward activate(const Parts<Sums>& sums, const Scales& scales) {
     Forward result;
     if constexpr (KEEPS_OUTPUT) {
@@ -50,9 +59,9 @@ DEVICE Forward activate(const Parts<Sums>& sums, const Scales& scales) {
     } else {
         #pragma unroll
         for (int q = 0; q < QUARTERS; ++q) {
-            const NumberPair stored = get_numbers(sums, q), z = scales.true_values(stored, q);
+            const NumberPair stored = get_numbers(sums, q);
             put_numbers(result.kept, q, {to_keep(stored[0]), to_keep(stored[1])});
-            put_numbers(result.values, q, scales.stored_values({Hidden(z[0]).value, Hidden(z[1]).value}, q));
+            put_numbers(result.values, q, activated(stored, scales, q));
         }
     }
     return result;
@@ -66,6 +75,14 @@ DEVICE Backward pull_activation(const Parts<Sums>& sums, const Parts<Fragment>& 
         #pragma unroll
         for (int part = 0; part < PARTS; ++part) result.deltas[part] = gated(kept[0], sums[part]);
         result.values = kept;
+    } else if constexpr (STAYS_STORED) {
+        #pragma unroll
+        for (int q = 0; q < QUARTERS; ++q) {
+            const NumberPair z = get_numbers(kept, q), g = get_numbers(sums, q);
+            const StoredNeuron first(z[0], forward.rows[q % 2]), second(z[1], forward.rows[q % 2]);
+            put_numbers(result.deltas, q, {first.pull(g[0], backward.rows[q % 2]), second.pull(g[1], backward.rows[q % 2])});
+            put_numbers(result.values, q, {first.value(), second.value()});
+        }
     } else {
         constexpr bool MIXES_PARTS = PARTS > 1 && CURVED;
         #pragma unroll

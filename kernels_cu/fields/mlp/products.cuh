@@ -51,8 +51,8 @@ DEVICE void multiply_blocks(const SumsAt& sums, const Fragment (&left)[K][M], co
             #pragma unroll
             for (int i = 0; i < K * M * GROUPS; ++i) {
                 const int k = i / (M * GROUPS), m = i / GROUPS % M, group = i % GROUPS;
-                const Block& first = right(k, 4 * group);
-                const SharedOperand<Operand> blocks = {first.values[0], 2 * QUARTER_VALUES, QUARTER_VALUES};
+                const Operand *first = right(0, 0).values[0], *own = right(k, 4 * group).values[0];
+                const SharedOperand<Operand> blocks = {first, 2 * QUARTER_VALUES, QUARTER_VALUES, int(own - first)};
                 warpgroup_mma<true>(flat[m * GROUPS + group], left[k][m].quarters, blocks);
             }
         });

@@ -65,12 +65,12 @@ def test_a_named_loss_is_its_cotangent(gpu, network):
     request = Request(model, REAL, dparams=(0,))
     (expected,) = run(None, request, replace(operands, g=[(2 * (y - target) * weight).astype(np.float32)])).dparams
 
-    fused, total = replace(request, loss="RelativeL2Luminance", has_pdf=True), cn.zeros(1, device=gpu)
+    fused, total = replace(request, loss="RelativeL2Luminance", has_pdf=True), cn.zeros(2, device=gpu)
     inputs = [cn.asarray(values, device=gpu) for values in (operands.x[0], operands.params[0], target, pdf)]
     (actual,) = primitives.apply(FIELD, fused, [*inputs, total])
 
     assert relative_error(actual.numpy(), expected) < 1e-2
-    assert total.item() == pytest.approx(((y - target) ** 2 * weight).sum(), rel=1e-2)
+    assert total[0].item() == pytest.approx(((y - target) ** 2 * weight).sum(), rel=1e-2)
 
 
 def test_remembered_launches_see_new_values(gpu):

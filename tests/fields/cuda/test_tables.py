@@ -30,6 +30,7 @@ from tests.fields.cuda.compare import (
 def test_tables_in_shared_memory(gpu, monkeypatch, shared_kib, launches, algebra):
     monkeypatch.setattr(shared_tables, "LEAST_ROWS", 1)
     monkeypatch.setattr(shared_tables, "ROWS_FOR_AN_ENTRY", 0)
+    monkeypatch.setattr(shared_tables, "MOST_SHARES", 32)
     grid = replace(GRID, log2_hashmap_size=12, n_features_per_level=4, include_input=True)
     model = build_model(3, 2, grid, cn.MLP(16, 1, "Tanh"), "float16")
     operands = replace(operands_for(model, algebra, 2100), max_level=np.array([4.3], model.dtype))

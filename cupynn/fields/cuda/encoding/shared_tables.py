@@ -6,7 +6,7 @@ from itertools import takewhile
 
 from cupynn.fields.cuda.chunk import Chunk
 from cupynn.fields.cuda.encoding.source import encoding_source
-from cupynn.fields.cuda.features import wants_table_gradient
+from cupynn.fields.cuda.features import only_grid, wants_table_gradient
 from cupynn.fields.cuda.variant import Variant
 from cupynn.fields.encodings.composite import side_by_side
 from cupynn.fields.encodings.grid.encoding import Grid
@@ -16,16 +16,10 @@ from cupynn.runtime.kernel import Kernel
 
 THREADS = 1024
 MOST_VALUES = 16  # Of a thread's numbers, which have 64 registers between them.
+# Features times a linear cell's corners. Each takes a loop around a swap here, while L2 takes a whole sector at once.
+MOST_SHARES = 8
 LEAST_ROWS = 2**15
 ROWS_FOR_AN_ENTRY = 1  # In each block, to repay moving the table in or out.
-
-
-def _only_grid(model: Model) -> tuple[Grid, int] | None:
-    """The grid and its first column, if nothing else has tables and its values are not combined with others."""
-    children, grids = side_by_side(model.encoding), model.trainable
-    if len(grids) != 1 or not isinstance(grids[0], Grid) or grids[0] not in children:
-        return None
-    return grids[0], sum(child.width for child in children[: children.index(grids[0])])
 
 
 class SharedTables:
@@ -34,7 +28,7 @@ class SharedTables:
     def __init__(self, variant: Variant, has_network: bool) -> None:
         self.variant, self.has_network = variant, has_network
         self.gathers = self.scatters = None
-        found = _only_grid(variant.model)
+        found = only_grid(variant.model)
         if variant.request.levels_by_row:  # Those kernels give a level one weight for all rows.
             return
         if not found or variant.request.params != (0,) or variant.parts * found[0].n_dims > MOST_VALUES:
@@ -49,7 +43,8 @@ class SharedTables:
         self.groups_per_level = self.grid.n_features // self.group
         if has_network and len(self.sizes) == len(self.grid.levels):  # The caches serve a few small levels well enough.
             self.gathers = self._kernel(scatters=False)
-        if wants_table_gradient(variant) and variant.request.dparams == (variant.parts - 1,):
+        is_few = self.grid.n_features << self.grid.n_dims <= MOST_SHARES
+        if is_few and wants_table_gradient(variant) and variant.request.dparams == (variant.parts - 1,):
             self.scatters = self._kernel(scatters=True)
 
     def _kernel(self, scatters: bool) -> Kernel:
@@ -60,9 +55,11 @@ class SharedTables:
         return source.kernel("encodings/grid/shared_tables.cu", "shared_tables", THREADS, shared_bytes)
 
     def gather(self, chunk: Chunk, work: Struct) -> int:
-        if not self.gathers or self._worthwhile_levels(chunk.rows) < len(self.sizes):
-            return 0
-        return self._launch(self.gathers, chunk, len(self.sizes), work)
+        return self._launch(self.gathers, chunk, len(self.sizes), work) if self.gathers and self.serves(chunk.rows) else 0
+
+    def serves(self, rows: int) -> bool:
+        """Whether it gathers every level for a chunk of so many rows."""
+        return self.gathers is not None and self._worthwhile_levels(rows) == len(self.sizes)
 
     def scatter(self, chunk: Chunk, work: Struct) -> int:
         return self._launch(self.scatters, chunk, self._worthwhile_levels(chunk.rows), work) if self.scatters else 0

@@ -103,9 +103,7 @@ class FusedNetwork:
         source.outputs()
         for header in ("gradient", "inputs", "kept", "weights"):
             source.include(f"fields/mlp/fused/{header}.cuh")
-        inputs, weights = "EncodedInputs", "HeldWeights"
-        if self.direct:
-            inputs = f"DirectInputs<{self.direct.declare(source)}>"
+        inputs, weights = self._declare_inputs(source), "HeldWeights"
         if self.packed:
             step = shape.step_blocks
             weights = f"PassingWeights<{ceil_div(self.packed.blocks, step)}, {step}, {shape.ring_blocks // step}>"
@@ -116,6 +114,14 @@ class FusedNetwork:
         return source.kernel(
             "mlp/fused/network.cu", "fused_network", 32 * shape.warps, shape.shared_bytes, shape.group > 1
         )
+
+    def _declare_inputs(self, source: FieldSource) -> str:
+        return f"DirectInputs<{self.direct.declare(source)}>" if self.direct else "EncodedInputs"
+
+    def _input_arguments(self, chunk: Chunk) -> Struct:
+        if self.buffers:
+            return Struct(features=self.buffers.features(chunk), gradients=self.buffers.gradients(chunk))
+        return Struct(x=chunk.x(), dx=chunk.dx())
 
     def _blocks(self, rows: int) -> int:
         return min(self.most_blocks, ceil_div(rows, self.row_multiple))
@@ -136,20 +142,16 @@ class FusedNetwork:
 
     def start(self, queue: Queue, params: list[int], gradient: Gradient, extra: int) -> Callable[[Chunk], None]:
         """Returns what runs a chunk through the network. `extra` is the address of `extra_bytes`."""
-        buffers, kept = self.buffers, extra
+        kept = extra
         if self.packed:
             self.packed.pack(queue, params, extra)
             kept += self.packed.bytes
 
         def run(chunk: Chunk) -> None:
-            if buffers:
-                inputs = Struct(features=buffers.features(chunk), gradients=buffers.gradients(chunk))
-            else:
-                inputs = Struct(x=chunk.x(), dx=chunk.dx())
             queue.launch(
                 self.kernel,
                 self._blocks(chunk.rows),
-                inputs=inputs,
+                inputs=self._input_arguments(chunk),
                 outputs=chunk.outputs(),
                 x=chunk.real_x(),
                 rows=chunk.counted_rows(),

@@ -44,6 +44,7 @@ class FusedShape:
     holds_sums: bool = False
     buffers_results: bool = False
     walks_inputs: bool = False
+    stages_inputs: bool = False
     group: int = 1  # Blocks of columns in a product: 4 on warpgroups.
 
     @property
@@ -57,7 +58,9 @@ class FusedShape:
 
     @property
     def ring_blocks(self) -> int:
-        return RING_BYTES // self.variant.block_bytes
+        """Turing has no more shared memory than the usual ring."""
+        is_tight = self.variant.scaled and self.group == 1 and self.variant.limits.shared_bytes <= RING_BYTES
+        return RING_BYTES // (1 + is_tight) // self.variant.block_bytes
 
     @property
     def block_rows(self) -> int:
@@ -95,14 +98,16 @@ class FusedShape:
         scales = 4 * self.warps * self.variant.parts * self.variant.parts_apart
         if self.gradient == "resident" and self.variant.scales_biases:
             scales = 2 * scales + 4 * self.block_rows
-        return blocks * self.variant.block_bytes + signs + biases + scales + padding
+        staged_rows = self.warps * (self.row_tiles * BLOCK + 8) * self.stages_inputs
+        staged = staged_rows * self.inputs * BLOCK * self.variant.operand_bytes
+        return blocks * self.variant.block_bytes + staged + signs + biases + scales + padding
 
     @property
     def blocks_per_multiprocessor(self) -> int:
         registers = min(self.registers + OTHER_REGISTERS * self.variant.backward, MOST_REGISTERS)
         shared_bytes = self.variant.limits.shared_bytes + RESERVED_SHARED_BYTES
         by_shared = shared_bytes // (self.shared_bytes + RESERVED_SHARED_BYTES)
-        return min(REGISTER_FILE // (32 * self.warps * registers), MOST_WARPS // self.warps, by_shared)
+        return min(REGISTER_FILE // (32 * self.warps * registers), (int(__import__("os").environ.get("X_WARPS", 16)) if not self.variant.backward else MOST_WARPS) // self.warps, by_shared)
 
     def fits(self, least_warps: int) -> bool:
         may_spill = self.holds_sums and self.slabs == 1 and self.group > 1

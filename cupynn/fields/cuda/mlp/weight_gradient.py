@@ -15,7 +15,7 @@ from cupynn.runtime.kernel import ceil_div
 
 WARPS_ON_A_MULTIPROCESSOR = 8
 MOST_PROBLEMS = 8  # In one launch.
-LEAST_TILES = 16  # For a block; fewer would spend more on the closing atomics than on the product.
+LEAST_TERMS = 16  # Tiles times parts, for a block; fewer would spend more on the closing atomics than on the product.
 
 
 class Blocks(NamedTuple):
@@ -100,7 +100,8 @@ class WeightGradient:
         return ceil_div(problem.deltas.width, self.region[0]) * ceil_div(problem.inputs.width, self.region[1])
 
     def _most_shares(self, problems: Sequence[Problem], rows: int) -> int:
-        return max(1, min(self.most_blocks // sum(map(self._regions, problems)), ceil_div(rows, LEAST_TILES * BLOCK)))
+        least_rows = ceil_div(LEAST_TERMS, self.variant.parts) * BLOCK
+        return max(1, min(self.most_blocks // sum(map(self._regions, problems)), ceil_div(rows, least_rows)))
 
     def adders(self, capacity: int) -> int:
         return max(self._most_shares(problems, capacity) for problems in self.batches)

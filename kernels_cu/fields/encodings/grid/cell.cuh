@@ -24,7 +24,7 @@ struct Cell {
     using Interpolation = typename Settings::Interpolation;
     static constexpr int DIMS = Settings::DIMS, TAPS = Interpolation::TAPS, SIDES = smaller(TAPS, LANES);
     static constexpr int CORNERS = (1 << TAPS / 2 * DIMS) / SIDES;  // Of one lane.
-    static constexpr int UNROLL = unroll_up_to(40, CORNERS);
+    static constexpr bool UNROLLS = unroll_up_to(40, CORNERS) == CORNERS;
 
     struct Corner {
         int taps[DIMS];
@@ -55,20 +55,43 @@ struct Cell {
         }
     }
 
-    DEVICE Corner corner(int number) const {
-        Corner corner;
-        uint32 vertex[DIMS];
-        #pragma unroll
-        for (int d = 0; d < DIMS; ++d) {
-            corner.taps[d] = (number * SIDES >> TAPS / 2 * d) % TAPS + (d ? 0 : threadIdx.x % SIDES);
-            vertex[d] = origin[d] + Interpolation::FIRST + corner.taps[d];
+    // Calls visit(corners) on up to MOST at a time. They share one branch, after which all their loads are in flight.
+    // BY_VERTEX numbers a corner by its vertex's coordinates modulo TAPS. A vertex then has the same number in all the
+    // cells that share it, so rows in neighbouring cells come to it together.
+    template <int MOST, bool BY_VERTEX, class Visit>
+    DEVICE void for_groups_of_corners(const Visit& visit) const {
+        constexpr int N = UNROLLS ? smaller(CORNERS, MOST) : 1;
+        #pragma unroll (UNROLLS ? CORNERS / N : 1)
+        for (int first = 0; first < CORNERS; first += N) {
+            Corner corners[N];
+            if (level.hashed) find<true, BY_VERTEX>(first, corners);
+            else find<false, BY_VERTEX>(first, corners);
+            visit(corners);
         }
-        corner.entry = level.entry<Settings::HASH>(vertex);
-        return corner;
     }
 
-    // Where the corner's first feature is among the parameters.
-    DEVICE int64 index(const Corner& corner) const { return level.offset + int64(corner.entry) * Settings::FEATURES; }
+    template <bool BY_VERTEX = false, class Visit>
+    DEVICE void for_each_corner(const Visit& visit) const {
+        for_groups_of_corners<16, BY_VERTEX>([&](const auto& corners) {
+            #pragma unroll
+            for (const Corner& corner : corners) visit(corner);
+        });
+    }
+
+    template <bool HASHED, bool BY_VERTEX, int N>
+    DEVICE void find(int first, Corner (&corners)[N]) const {
+        #pragma unroll
+        for (int i = 0; i < N; ++i) {
+            uint32 vertex[DIMS];
+            #pragma unroll
+            for (int d = 0; d < DIMS; ++d) {
+                const int tap = ((first + i) * SIDES >> TAPS / 2 * d) % TAPS + (d ? 0 : threadIdx.x % SIDES);
+                corners[i].taps[d] = BY_VERTEX ? (tap - origin[d]) % TAPS : tap;
+                vertex[d] = origin[d] + Interpolation::FIRST + corners[i].taps[d];
+            }
+            corners[i].entry = HASHED ? level.hashed_entry<Settings::HASH>(vertex) : level.dense_entry(vertex);
+        }
+    }
 
     // The corner's weight, or its derivative in t along `sloped_axis`.
     DEVICE Number weight(const Corner& corner, int sloped_axis = -1) const {
@@ -82,53 +105,3 @@ struct Cell {
         return product;
     }
 };
-
-// Consecutive rows of a warp that lie in one cell, as samples along a ray do. They sum their gradients with
-// shuffles, which cost far less than the atomics that they save.
-struct Run {
-    bool leads;
-    int rows_left;  // From this one to the end of the run.
-    int longest;    // In the warp, rounded up to a power of two.
-
-    template <int DIMS>
-    DEVICE explicit Run(const uint32 (&cell)[DIMS]) {
-        leads = lane_id() < LANES;
-        #pragma unroll
-        for (int d = 0; d < DIMS; ++d) leads |= cell[d] != shuffle(cell[d], lane_id() - LANES);
-        const uint32 later_leaders = ballot(leads) >> lane_id() / LANES * LANES >> LANES;
-        rows_left = smaller(count_trailing_zeros(later_leaders) / LANES + 1, WARP_SIZE / LANES - lane_id() / LANES);
-        for (longest = 1; ballot(longest < rows_left);) longest *= 2;
-    }
-
-    // Leaves the run's sum with its leader.
-    template <int N>
-    DEVICE void sum(Real (&values)[N]) const {
-        for (int distance = 1; distance < longest; distance *= 2) {
-            #pragma unroll
-            for (int i = 0; i < N; ++i) {
-                const Real later = shuffle(values[i], lane_id() + distance * LANES);
-                if (distance < rows_left) values[i] += later;
-            }
-        }
-    }
-};
-
-// Calls add(part, corner, shares) with what each corner gets of N features' gradients. The whole warp must call it.
-template <class Settings, int N, class Add>
-DEVICE void scatter(const Cell<Settings>& cell, const Number (&g)[N], bool in_batch, const Add& add) {
-    const Run run(cell.origin);
-    #pragma unroll (Cell<Settings>::UNROLL)
-    for (int number = 0; number < Cell<Settings>::CORNERS; ++number) {
-        const auto corner = cell.corner(number);
-        const Number weight = cell.weight(corner);
-        static_for<PARTS>([&](auto part) {
-            if constexpr (has_part(WANTED_DPARAMS, decltype(part)::VALUE)) {
-                Real shares[N];
-                #pragma unroll (unroll_up_to(40, N))
-                for (int f = 0; f < N; ++f) shares[f] = in_batch ? (weight * g[f])[part] : 0;
-                run.sum(shares);
-                if (run.leads && threadIdx.x % LANES < Cell<Settings>::SIDES) add(part, corner, shares);
-            }
-        });
-    }
-}

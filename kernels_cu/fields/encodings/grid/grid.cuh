@@ -1,9 +1,10 @@
 // Multiresolution grids, with their tables in global memory.
 #pragma once
-#include "fields/encodings/grid/cell.cuh"
+#include "fields/encodings/grid/jacobian.cuh"
+#include "fields/encodings/grid/scatter.cuh"
 
 template <class Settings>
-struct Grid {
+struct GridFromTables {
     static constexpr int DIMS = Settings::DIMS, FEATURES = Settings::FEATURES, LEVELS = Settings::LEVELS;
     static constexpr int WIDTH = LEVELS * FEATURES;
 
@@ -13,12 +14,15 @@ struct Grid {
         constexpr bool EVEN = COLUMN % 2 == 0 && FEATURES % 2 == 0;
         const auto look_up = [&](int l, auto fade) {
             Number values[FEATURES] = {};
-            gather(sample, Own(x, Settings::level(l)), fade, values);
+            gather(sample, Own(x, Settings::level(l)), l, fade, values);
             put_all<EVEN>(sink, COLUMN + l * FEATURES, values);
         };
         sample.for_levels<LEVELS, true>(sample.first_level, sample.level_step, look_up, [&](int l) {
             const Number zeros[FEATURES] = {};
             put_all<EVEN>(sink, COLUMN + l * FEATURES, zeros);
+            if constexpr (JACOBIAN == Jacobian::Saved) {
+                for (int d = 0; d < DIMS; ++d) SavedSlopes<Settings>{sample}.put(l, d, zeros);
+            }
         });
     }
 
@@ -41,10 +45,7 @@ struct Grid {
         sample.for_levels<LEVELS, true>(sample.first_level, sample.level_step, [&](int l, auto fade) {
             Own cell(x, Settings::level(l));
             cell.snap_if_stochastic(sample.arguments, sample.row, l);
-            scatter(cell, level_cotangent(g, COLUMN + l * FEATURES, fade).at, sample.in_batch,
-                    [&](int part, const auto& corner, const auto& shares) {
-                        target.template add<Settings::ALIGNMENT>(part, cell.index(corner), shares);
-                    });
+            scatter(cell, level_cotangent(g, COLUMN + l * FEATURES, fade).at, sample.in_batch, target);
         });
     }
 
@@ -61,34 +62,56 @@ private:
         return values;
     }
 
-    template <class Fade>
-    static DEVICE void gather(const Sample& sample, const Own& cell, Fade fade, Number (&values)[FEATURES]) {
-        #pragma unroll (Own::UNROLL)
-        for (int number = 0; number < Own::CORNERS; ++number) {
-            const auto corner = cell.corner(number);
+    // Calls visit(corner, its entry).
+    template <class Visit>
+    static DEVICE void for_each_entry(const Sample& sample, const Own& cell, const Visit& visit) {
+        const auto table = sample.arguments.parameters.from(cell.level.offset);
+        cell.template for_each_corner<X_GPAR>([&](const auto& corner) {
             Entry entry;
-            sample.arguments.parameters.get<Settings::ALIGNMENT>(cell.index(corner), entry);
-            const Number weight = cell.weight(corner);
-            #pragma unroll (unroll_up_to(40, FEATURES))
-            for (int f = 0; f < FEATURES; ++f) values[f] += weight * entry[f];
-        }
+            table.template get<Settings::ALIGNMENT>(int64(corner.entry) * FEATURES, entry);
+            visit(corner, entry);
+        });
+    }
+
+    static DEVICE void add_weighted(Number (&sums)[FEATURES], const Number& weight, const Entry& entry) {
         #pragma unroll (unroll_up_to(40, FEATURES))
-        for (int f = 0; f < FEATURES; ++f) values[f] = sum_parts_across<Own::SIDES>(values[f]) * fade;
+        for (int f = 0; f < FEATURES; ++f) sums[f] += weight * entry[f];
+    }
+
+    template <class Fade>
+    static DEVICE void join_sides(Number (&sums)[FEATURES], Fade fade) {
+        #pragma unroll (unroll_up_to(40, FEATURES))
+        for (int f = 0; f < FEATURES; ++f) sums[f] = sum_parts_across<Own::SIDES>(sums[f]) * fade;
+    }
+
+    template <class Fade>
+    static DEVICE void gather(const Sample& sample, const Own& cell, int l, Fade fade, Number (&values)[FEATURES]) {
+        constexpr int AXES = JACOBIAN == Jacobian::Saved ? DIMS : 0;
+        Number slopes[larger(AXES, 1)][FEATURES] = {};
+        for_each_entry(sample, cell, [&](const auto& corner, const Entry& entry) {
+            add_weighted(values, cell.weight(corner), entry);
+            #pragma unroll
+            for (int d = 0; d < AXES; ++d) add_weighted(slopes[d], cell.weight(corner, d), entry);
+        });
+        join_sides(values, fade);
+        if constexpr (AXES > 0) {
+            #pragma unroll
+            for (int d = 0; d < AXES; ++d) join_sides(slopes[d], fade), SavedSlopes<Settings>{sample}.put(l, d, slopes[d]);
+        }
     }
 
     static DEVICE void add_slopes(const Sample& sample, const Own& cell, const LevelCotangent& g,
                                   Number (&sums)[DIMS]) {
-        #pragma unroll (Own::UNROLL)
-        for (int number = 0; number < Own::CORNERS; ++number) {
-            const auto corner = cell.corner(number);
-            Entry entry;
-            sample.arguments.parameters.get<Settings::ALIGNMENT>(cell.index(corner), entry);
+        for_each_entry(sample, cell, [&](const auto& corner, const Entry& entry) {
             Number pull = g.at[0] * entry[0];
             #pragma unroll (unroll_up_to(40, FEATURES))
             for (int f = 1; f < FEATURES; ++f) pull += g.at[f] * entry[f];
             pull = pull * Real(cell.level.scale);
             #pragma unroll (unroll_up_to(40, DIMS))
             for (int d = 0; d < DIMS; ++d) sums[d] += pull * cell.weight(corner, d);
-        }
+        });
     }
 };
+
+template <class Settings>
+using Grid = Choose<JACOBIAN == Jacobian::Read, GridFromSlopes<Settings>, GridFromTables<Settings>>;

@@ -38,13 +38,15 @@ struct Level {
     uint32 reciprocal;  // (2^32 - 1) / size.
     bool hashed;
 
-    // It has no branch, so that the loads of all of a cell's corners are in flight together.
+    // The size of a hashed level is a power of two.
     template <Hash HASH, int DIMS>
-    DEVICE uint32 entry(const uint32 (&vertex)[DIMS]) const {
-        uint32 dense = 0;
+    DEVICE uint32 hashed_entry(const uint32 (&vertex)[DIMS]) const { return hash<HASH>(vertex) & size - 1; }
+
+    template <int DIMS>
+    DEVICE uint32 dense_entry(const uint32 (&vertex)[DIMS]) const {
+        uint32 index = 0;
         #pragma unroll
-        for (int d = DIMS - 1; d >= 0; --d) dense = dense * resolution + vertex[d];
-        const uint32 index = hashed ? hash<HASH>(vertex) : dense;
+        for (int d = DIMS - 1; d >= 0; --d) index = index * resolution + vertex[d];
         const uint32 remainder = index - multiply_high(index, reciprocal) * size;  // Too large by at most one size.
         return smaller(remainder, remainder - size);
     }

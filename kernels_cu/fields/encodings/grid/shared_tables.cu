@@ -4,7 +4,7 @@
 //
 // Generated: Settings, COLUMN (the grid's first), GROUP, CAPACITY (in entries), SCATTERS, Cotangent.
 #include "generated.cuh"
-#include "fields/encodings/grid/cell.cuh"
+#include "fields/encodings/grid/scatter.cuh"
 #include "fields/encodings/table_gradients.cuh"
 
 static_assert(!LEVELS_BY_ROW);
@@ -78,13 +78,11 @@ struct SharedLevel {
     }
 
     DEVICE void gather(const Cell<Settings>& cell, Number (&values)[GROUP]) const {
-        #pragma unroll (Cell<Settings>::UNROLL)
-        for (int number = 0; number < Cell<Settings>::CORNERS; ++number) {
-            const auto corner = cell.corner(number);
+        cell.for_each_corner([&](const auto& corner) {
             const Number weight = cell.weight(corner);
             #pragma unroll
             for (int f = 0; f < GROUP; ++f) values[f] += weight * table[f][corner.entry];
-        }
+        });
     }
 
     struct Inputs {
@@ -105,17 +103,25 @@ struct SharedLevel {
         for_each_row(fetch, [&](int row, bool in_batch, const Inputs& inputs) {
             Cell<Settings> cell(inputs.x, level);
             cell.snap_if_stochastic(encoding, smaller(row, rows - 1), l);
-            scatter(cell, inputs.g, in_batch, [&](int, const auto& corner, const auto& shares) {
+            const Runs<1> runs([&](int) { return starts_run(cell.origin); });
+            const auto add = [&](int, const auto& corners, auto& shares) {
+                runs.sum(shares);
+                if (!runs.leads(0)) return;
                 #pragma unroll
-                for (int f = 0; f < GROUP; ++f) atomic_add(&table[f][corner.entry], shares[f]);
-            });
+                for (int i = 0; i < count_of<decltype(corners)> * GROUP; ++i) {
+                    atomic_add(&table[i % GROUP][corners[i / GROUP].entry], shares[i / GROUP][i % GROUP]);
+                }
+            };
+            for_shares<false>(cell, inputs.g, in_batch, add);
         });
         sync_block();
         fade_table();
-        add_table_to(FloatSums(work.gradient));
+        FloatSums target(work.gradient);
+        add_table_to(target);
+        target.finish();
     }
 
-    DEVICE void add_table_to(const FloatSums& target) const {
+    DEVICE void add_table_to(FloatSums& target) const {
         for (int entry = threadIdx.x; entry < level.size; entry += THREADS) {
             Real sums[GROUP];
             bool touched = false;

@@ -14,6 +14,7 @@ struct BackwardStart {
 
 struct NoGradient {
     static constexpr bool INDEXES_REGISTERS = false;
+    static constexpr Access ACCESS = Access::Anywhere;
     struct Arguments { int64 unused; };
     struct Storage {};
 
@@ -29,6 +30,7 @@ struct NoGradient {
 // Writes inputs and deltas to global memory, for weight_gradient.cu.
 struct StreamedGradient {
     static constexpr bool INDEXES_REGISTERS = false;
+    static constexpr Access ACCESS = Access::Anywhere;
     struct Arguments {
         Block *inputs, *values, *deltas, *output_deltas;  // The middle two have one layer's tiles after another's.
         RowValues hidden_terms, last_terms;  // One place, without PARTS_APART.
@@ -54,11 +56,11 @@ struct StreamedGradient {
             save_terms(args.hidden_terms, tile + r, start.hidden_terms[r], forward[r]);
             if (PARTS_APART) save_terms(args.last_terms, tile + r, start.last_terms[r], forward[r]);
         }
-        start.deltas.write_to(args.output_deltas + tile * PARTS * OUTPUT_BLOCKS);
+        start.deltas.write_to<ACCESS>(args.output_deltas + tile * PARTS * OUTPUT_BLOCKS);
     }
 
     DEVICE void begin_layer(int layer, const Rows<HIDDEN_BLOCKS>& deltas) {
-        deltas.write_to(args.deltas + (layer * args.tiles + tile) * PARTS * HIDDEN_BLOCKS);
+        deltas.write_to<ACCESS>(args.deltas + (layer * args.tiles + tile) * PARTS * HIDDEN_BLOCKS);
     }
 
     DEVICE void end_layer(int) {}
@@ -83,6 +85,7 @@ struct Split {
 template <bool EVERY_LAYER, bool HOLDS_SUMS>
 struct ResidentGradient {
     static constexpr bool INDEXES_REGISTERS = HOLDS_SUMS;
+    static constexpr Access ACCESS = Access::InShared;
     static constexpr int TERMS = WARPS * SLABS;
     static constexpr int INPUTS_WIDTH =
         EVERY_LAYER ? INPUT_BLOCKS + DEPTH * HIDDEN_BLOCKS : larger(HIDDEN_BLOCKS, INPUT_BLOCKS);
@@ -117,34 +120,40 @@ struct ResidentGradient {
         static DEVICE int first_n() { return warp_id() / DOWN % ACROSS * WIDTH; }
         static DEVICE int share() { return warp_id() / (DOWN * ACROSS); }
 
-        // Blocks past the matrix's edge repeat the last one, and are dropped in the end.
+        // Of a slice that starts at `first`. Blocks past the matrix's edge repeat the last, and are dropped in the end.
         template <int SIZE, int SLICES>
-        static DEVICE int within(int block) { return SIZE % SLICES ? smaller(block, SIZE - 1) : block; }
+        static DEVICE int within(int first, int block) { return SIZE % SLICES ? smaller(block, SIZE - 1 - first) : block; }
 
-        DEVICE void add_term(Storage& stage, int layer, int tile, int part) {
-            const Block* left = stage.deltas_of(layer) + ((share() * TILES + tile) * PARTS + part) * M;
-            const Block* right = stage.inputs_of(layer) + ((share() * TILES + tile) * PARTS + quotient(TOP, part)) * N;
-            slice.template add<1>(
-                [&](int, int m) { return load_left<true>(left[within<M, DOWN>(first_m() + m)]); },
-                [&](int, int n) -> const Block& { return right[within<N, ACROSS>(first_n() + n)]; },
-                [&](int) { return stage.ones + (share() * TILES + tile) * BLOCK; }, HAS_BIAS && part == TOP);
-        }
-
-        DEVICE void add(Storage& stage, int layer) {
-            #pragma unroll (PARTS > 2 ? 1 : 4 / PARTS)
-            for (int tile = 0; tile < TILES; ++tile) {
+        // Adds COUNT parts, from `first_part`, of all this warp's tiles.
+        template <int COUNT>
+        DEVICE void add_terms(Storage& stage, int layer, int first_part) {
+            constexpr int AT_ONCE = smaller(TILES, PARTS > 2 ? larger(2 / COUNT, 1) : 4 / COUNT);
+            #pragma unroll (X_BASE == 2 ? TILES / AT_ONCE : 1)
+            for (int first = 0; first < TILES; first += AT_ONCE) {
+                const int tile = share() * TILES + first;
+                const Block* deltas = as_base(stage.deltas_of(layer) + tile * PARTS * M + first_m());
+                const Block* inputs = as_base(stage.inputs_of(layer) + tile * PARTS * N + first_n());
                 #pragma unroll
-                for (int part = 0; part < PARTS; ++part) add_term(stage, layer, tile, part);
+                for (int i = 0; i < AT_ONCE * COUNT; ++i) {
+                    const int later = i / COUNT, part = first_part + i % COUNT;
+                    const Block* left = deltas + (later * PARTS + part) * M;
+                    const Block* right = inputs + (later * PARTS + quotient(TOP, part)) * N;
+                    slice.template add<1>(
+                        [&](int, int m) { return load_left<true>(left[within<M, DOWN>(first_m(), m)]); },
+                        [&](int, int n) -> const Block& { return right[within<N, ACROSS>(first_n(), n)]; },
+                        [&](int) { return stage.ones + (tile + later) * BLOCK; }, HAS_BIAS && part == TOP);
+                }
             }
         }
+
+        DEVICE void add(Storage& stage, int layer) { add_terms<PARTS>(stage, layer, 0); }
 
         // The sums start and end at `scale`.
         DEVICE void add_by_part(Storage& stage, int layer, float scale, const Number& part_scales) {
             #pragma unroll
             for (int part = 0; part < PARTS; ++part) {
                 slice.change_scale(part ? part_scales[part - 1] : scale, part_scales[part]);
-                #pragma unroll (PARTS > 2 ? 2 : 4)
-                for (int tile = 0; tile < TILES; ++tile) add_term(stage, layer, tile, part);
+                add_terms<1>(stage, layer, part);
             }
             slice.change_scale(part_scales[TOP], scale);
         }
@@ -215,7 +224,7 @@ private:
             const int r = i / (PARTS * WIDTH), part = i / WIDTH % PARTS;
             const Fragment fragment =
                 rescaled(deltas.at[r][i % WIDTH][part], [&](int q) { return factors[r][part][q % 2]; });
-            stage.deltas_of(layer)[warp_id() * SLABS * WIDTH + i].put(fragment);
+            stage.deltas_of(layer)[warp_id() * SLABS * WIDTH + i].template put<ACCESS>(fragment);
         }
     }
 

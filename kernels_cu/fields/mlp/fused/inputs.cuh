@@ -5,8 +5,13 @@
 #include "fields/encodings/bases.cuh"
 #include "fields/mlp/fused/shape.cuh"
 
+struct WithoutStage {
+    static constexpr int STAGED_BYTES = 0;
+    DEVICE void stage(int64, int64) const {}
+};
+
 // From an encoding's own kernels.
-struct EncodedInputs {
+struct EncodedInputs : WithoutStage {
     static constexpr bool ALL_VARY = true;
     Features features;
     FeatureGradients gradients;
@@ -39,7 +44,7 @@ struct EncodedInputs {
 // From DirectFeatures. Only a basis of one column can give its gradient here: other columns of the same input would be
 // in other lanes.
 template <class Direct>
-struct DirectInputs : Direct {
+struct DirectInputs : Direct, WithoutStage {
     static_assert(Direct::COUNT == 1 || !WANTED_DX);
     static constexpr bool ALL_VARY = Direct::WIDTH % BLOCK == 0 && PARTS == 1;
     OutputMatrix<Real, WANTED_DX, N_INPUTS> dx;

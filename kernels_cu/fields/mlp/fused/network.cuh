@@ -45,7 +45,7 @@ struct Shared {
     KeptStorage<KEEP> kept;
     Choose<BUFFERS_RESULTS && !BORROWS, ResultBuffer, NoStorage> result_buffer;
 };
-static_assert(sizeof(Shared) <= SHARED_BYTES);
+static_assert(sizeof(Shared) + Inputs::STAGED_BYTES <= SHARED_BYTES);
 
 // One iteration of a warp: its tiles go through the whole network. It is a template only so that `if constexpr`
 // discards what does not apply.
@@ -58,6 +58,7 @@ public:
 
     // Returns this lane's share of a named loss.
     DEVICE Real run() {
+        args.inputs.stage(rows, tile);
         #pragma unroll
         for (int r = 0; r < ROW_TILES; ++r) {
             const float largest_bias = SCALES_BIASES ? shared.biases.largest : 0;
@@ -140,7 +141,7 @@ private:
         const Rows<INPUT_BLOCKS> inputs = load_inputs();
         const SplitRows coordinates = load_coordinates();
         begin();
-        if constexpr (WRITES_INPUTS_EARLY) inputs.write_to(gradient.inputs(0));
+        if constexpr (WRITES_INPUTS_EARLY) inputs.template write_to<Gradient::ACCESS>(gradient.inputs(0));
         return collect(result_buffer(gradient.inputs(1)), [&](int first, const auto& put) {
             auto sums = product<false, GROUP, Inputs::ALL_VARY>(0, first, inputs);
             add_low_parts(sums, first, coordinates);
@@ -162,7 +163,7 @@ private:
             const auto panel = weights.template panel<false, HIDDEN_BLOCKS, 1, INPUT_BLOCKS>(0, 0, k);
             const Rows<1> next = load_inputs<1>(smaller(k + 1, INPUT_BLOCKS - 1));
             args.inputs.prefetch_block(rows, tile, k + BLOCKS_AHEAD);
-            if constexpr (WRITES_INPUTS_EARLY) inputs.write_to(gradient.inputs(0), k, INPUT_BLOCKS);
+            if constexpr (WRITES_INPUTS_EARLY) inputs.template write_to<Gradient::ACCESS>(gradient.inputs(0), k, INPUT_BLOCKS);
             sums.template add_product<false, 1>(inputs, 0, panel);
             inputs = next;
         }
@@ -171,13 +172,18 @@ private:
         return values;
     }
 
-    DEVICE BlockMatrix gradient_inputs(int layer) const { return {gradient.inputs(layer), HIDDEN_BLOCKS}; }
+    DEVICE BlockMatrixOf<Operand, Gradient::ACCESS> gradient_inputs(int layer) const {
+        return {gradient.inputs(layer), HIDDEN_BLOCKS};
+    }
 
-    DEVICE BlockMatrix kept(int layer) const {
-        if constexpr (KEEP == Keep::AsInputs) return gradient_inputs(layer + 1);
-        Block* own = args.scratch + (blockIdx.x * WARPS + warp_id()) * DEPTH * LAYER_BLOCKS;
-        if constexpr (KEEP == Keep::InShared) own = shared.kept.blocks[warp_id()];
-        return {own + layer * LAYER_BLOCKS, HIDDEN_BLOCKS};
+    DEVICE auto kept(int layer) const {
+        if constexpr (KEEP == Keep::AsInputs) {
+            return gradient_inputs(layer + 1);
+        } else {
+            Block* own = args.scratch + (blockIdx.x * WARPS + warp_id()) * DEPTH * LAYER_BLOCKS;
+            if constexpr (KEEP == Keep::InShared) own = shared.kept.blocks[warp_id()];
+            return PrivateMatrix{own + layer * LAYER_BLOCKS, HIDDEN_BLOCKS};
+        }
     }
 
     DEVICE void keep(int layer, int r, int column, const Forward& result) {
@@ -203,7 +209,7 @@ private:
     template <class Produce>
     DEVICE Rows<HIDDEN_BLOCKS> collect(Block* result_buffer, const Produce& produce) {
         Rows<HIDDEN_BLOCKS> layer;
-        const BlockMatrix waiting{result_buffer, HIDDEN_BLOCKS};  // NVRTC 12.1 cannot parse this as a temporary below.
+        const PrivateMatrix waiting{result_buffer, HIDDEN_BLOCKS};  // NVRTC 12.1 cannot parse this as a temporary below.
         #pragma unroll (COLUMN_UNROLL)
         for (int first = 0; first < HIDDEN_BLOCKS; first += GROUP) {
             produce(first, [&](int r, int column, const Parts<Fragment>& block) {
@@ -304,7 +310,7 @@ private:
 
     DEVICE void backward_first_layer(const Rows<HIDDEN_BLOCKS>& deltas) {
         gradient.begin_layer(0, deltas);
-        if constexpr (HAS_GRADIENT && !WRITES_EARLY) load_inputs().write_to(gradient.inputs(0));
+        if constexpr (HAS_GRADIENT && !WRITES_EARLY) load_inputs().template write_to<Gradient::ACCESS>(gradient.inputs(0));
         if constexpr (WANTS_INPUT_GRADIENT) {
             #pragma unroll (BUFFERS_RESULTS || WALKS_INPUTS ? 1 : INPUT_BLOCKS)
             for (int column = 0; column < INPUT_BLOCKS; ++column) {

@@ -12,23 +12,26 @@ constexpr int MIDDLE_LAYERS = DEPTH - 1;
 // A slab is one part of one tile. Each weight fragment that a warp loads serves all of its slabs.
 constexpr int SLABS = ROW_TILES * PARTS;
 
+using PrivateMatrix = BlockMatrixOf<Operand, Access::Private>;
+
 // A warp's rows of one layer, in registers.
 template <int WIDTH>
 struct Rows {
     Parts<Fragment> at[ROW_TILES][WIDTH];
 
     // As columns from `first` on of a matrix that is `width` blocks wide.
+    template <Access ACCESS>
     DEVICE void write_to(Block* blocks, int first = 0, int width = WIDTH) const {
         #pragma unroll
         for (int i = 0; i < ROW_TILES * WIDTH; ++i) {
-            BlockMatrix{blocks, width}.put(i / WIDTH, first + i % WIDTH, at[i / WIDTH][i % WIDTH]);
+            BlockMatrixOf<Operand, ACCESS>{blocks, width}.put(i / WIDTH, first + i % WIDTH, at[i / WIDTH][i % WIDTH]);
         }
     }
 
     DEVICE void read_from(Block* blocks) {
         #pragma unroll
         for (int i = 0; i < ROW_TILES * WIDTH; ++i) {
-            at[i / WIDTH][i % WIDTH] = BlockMatrix{blocks, WIDTH}.get(i / WIDTH, i % WIDTH);
+            at[i / WIDTH][i % WIDTH] = PrivateMatrix{blocks, WIDTH}.get(i / WIDTH, i % WIDTH);
         }
     }
 };
@@ -57,12 +60,12 @@ struct WeightColumns {
     }
 
     DEVICE SharedOperand<Operand> at(int k) const {
-        return {start.first + 2 * k * start.k_stride, start.n_stride, start.k_stride};
+        return {start.first, start.n_stride, start.k_stride, 2 * k * start.k_stride};
     }
 
     DEVICE Fragment fragment(int column, int k) const {
         return load_quarters<TRANSPOSED>([&](int i) {
-            return at(k).first + (2 * column + i / 2) * start.n_stride + i % 2 * start.k_stride;
+            return start.first + (2 * column + i / 2) * start.n_stride + (2 * k + i % 2) * start.k_stride;
         });
     }
 };

@@ -1,0 +1,53 @@
+"""A forward pass in one launch, whose warps encode their own rows: see staged_inputs.cuh."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+
+from cupynn.fields.cuda.chunk import Chunk, ScratchLayout
+from cupynn.fields.cuda.encoding.source import declare_sample
+from cupynn.fields.cuda.mlp.fused import FusedNetwork
+from cupynn.fields.cuda.source import FieldSource
+from cupynn.fields.encodings.composite import side_by_side
+from cupynn.fields.encodings.grid.encoding import Grid
+from cupynn.runtime.arguments import Struct
+
+L2_SHARE = 0.5  # For all the tables, since every warp reads every level.
+FEW_ROWS = 2**14  # They touch too little of any table for that to matter.
+LEAST_WARPS = 8  # On a multiprocessor.
+MOST_UNROLLED_LOADS = 512  # Of a row, for the time that compiling takes.
+
+
+class StagedNetwork(FusedNetwork):
+    def suits(self, rows: int) -> bool:
+        table_bytes = sum(table.size for grid in self.variant.model.trainable for table in grid.tables) * self.variant.real_bytes
+        return rows <= FEW_ROWS or table_bytes <= L2_SHARE * self.variant.limits.l2_bytes
+
+    def _declare_inputs(self, source: FieldSource) -> str:
+        model = self.variant.model
+        loads = sum(grid.corners * grid.width for grid in model.trainable) // 2
+        declare_sample(source, max(leaf.lanes for leaf in model.encoding.leaves()))
+        source.alias(Encoding=model.encoding.cuda_type(source))
+        source.define(SLICES=max(model.n_levels, 1) if loads <= MOST_UNROLLED_LOADS else 1)
+        source.include("fields/mlp/fused/staged_inputs.cuh")
+        return "StagedInputs"
+
+    def _input_arguments(self, chunk: Chunk) -> Struct:
+        return Struct(encoding=chunk.encoding())
+
+
+def staged_network(plain: FusedNetwork) -> StagedNetwork | None:
+    variant, shape = plain.variant, replace(plain.shape, stages_inputs=True)
+    if os.environ.get("X_RT"): shape = replace(shape, row_tiles=1)
+    if variant.backward or variant.parts > 1 or not variant.scaled or variant.request.levels_by_row or plain.direct:
+        return None
+    encoding = variant.model.encoding
+    children = side_by_side(encoding)
+    if not encoding.width or children != tuple(encoding.leaves()):
+        return None
+    if not all(isinstance(each, Grid) for each in variant.model.trainable):
+        return None
+    if not shape.holds_weights or not shape.fits(LEAST_WARPS):
+        return None
+    return StagedNetwork(plain.network, shape, ScratchLayout())
