@@ -14,6 +14,7 @@ from cupynn.fields.spec.model import Model
 from cupynn.tinycudann import bindings as _C
 from cupynn.tinycudann.bindings import free_temporary_memory, rtc_set_cache_dir
 from cupynn.tinycudann.native import Config, NativeModule, Precision, describe_both, evaluate, wants_float32_outputs
+from cupynn.torch import owners
 from cupynn.torch.function import NO_TORCHSCRIPT
 from cupynn.torch.queries import explain
 from cupynn.torch.queue import DTYPES, default_device
@@ -52,6 +53,7 @@ class Module(torch.nn.Module):
         self.loss_scale = _C.default_loss_scale(_PRECISIONS[self.dtype])
         model = self._configure(float32_outputs=dtype is None and wants_float32_outputs())
         self.params = torch.nn.Parameter(initial_params(model, seed, default_device()))
+        owners.enrol(self)
 
     def _configure(self, float32_outputs: bool) -> Model:
         try:
@@ -142,6 +144,7 @@ class Module(torch.nn.Module):
             self._configure(wants_float32_outputs())
             if "precision" in state:
                 self.precision = _PRECISIONS[self.dtype]
+        owners.enrol(self)
 
     def extra_repr(self) -> str:
         """Describes the module for PyTorch's `repr`.

@@ -1,7 +1,8 @@
-"""Fields as PyTorch modules, and functions of cupynn's arrays as PyTorch functions."""
+"""Fields as PyTorch modules, their optimizer, and functions of cupynn's arrays as PyTorch functions."""
 
 from cupynn.torch.arrays import wrap
 from cupynn.torch.distributed import GradientReducer
 from cupynn.torch.field import Field, load
+from cupynn.torch.optimizer import Adam
 
-__all__ = ["Field", "GradientReducer", "load", "wrap"]
+__all__ = ["Adam", "Field", "GradientReducer", "load", "wrap"]

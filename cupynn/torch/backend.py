@@ -40,34 +40,64 @@ def run(
     inputs: Sequence[Tensor],
     residual: Tensor | None = None,
     keep_residual: bool = False,
+    sink: Tensor | None = None,
 ) -> tuple[list[Tensor], Tensor | None]:
-    """The outputs, and if it was asked for one and has one, a residual that speeds up their first derivative."""
+    """The outputs, and if it was asked for one and has one, a residual that speeds up their first derivative.
+
+    A `sink` is the last output of an earlier run, which this one adds to. It is only for runs that nothing intercepts.
+    """
     if is_intercepted(inputs):
         return _operator(list(inputs), primitive.name, _to_text(primitive, request)), None
-    return run_now(primitive, request, inputs, residual, keep_residual)
+    return run_now(primitive, request, inputs, residual, keep_residual, sink)
 
 
 @torch.compiler.disable  # Under compiled autograd, Dynamo would free a tensor once only its address is in use.
 def run_now(
-    primitive: Primitive, request: Any, inputs: Sequence[Tensor], residual: Tensor | None, keep_residual: bool
+    primitive: Primitive,
+    request: Any,
+    inputs: Sequence[Tensor],
+    residual: Tensor | None,
+    keep_residual: bool,
+    sink: Tensor | None,
 ) -> tuple[list[Tensor], Tensor | None]:
     """Inputs of a form that the kernels have taken as they were need no second look. That spares most host time."""
     target = queue.current(inputs[0])
     if target is None:
-        return _run_twin(primitive, request, _readable(primitive, request, inputs)), None
-    deterministic = torch.are_deterministic_algorithms_enabled()
-    addresses = list(map(Tensor.data_ptr, inputs))
-    forms = [
-        (t.shape, t.stride(), t.dtype, t.get_device(), t.is_neg(), address % VECTOR_BYTES if address else None)
-        for t, address in zip(inputs, addresses, strict=False)
-    ]
-    plan = primitive.plans.get(key := (request, deterministic, *forms))
+        return _run_twin(primitive, request, _readable(primitive, request, inputs), sink), None
+    key, addresses = _plan_key(request, inputs)
+    plan = primitive.plans.get(key)
     if plan is None:
-        readable = _readable(primitive, request, inputs)
+        readable, deterministic = _readable(primitive, request, inputs), torch.are_deterministic_algorithms_enabled()
         plan, addresses = primitive.plan(request, target, readable, deterministic), list(map(Tensor.data_ptr, readable))
         if all(map(operator.is_, readable, inputs)):
             primitive.keep_plan(key, plan)
-    return plan.run(target, addresses, residual, keep_residual)
+    return plan.run(target, addresses, residual, keep_residual, sink)
+
+
+def run_again(primitive: Primitive, request: Any, inputs: Sequence[Any]) -> list[Tensor] | None:
+    """The short way for a call that nothing records or watches, on inputs of a form that the kernels have taken.
+
+    The inputs need not have been checked, since only sound ones have a plan. For any other call it gives None.
+    """
+    if torch.is_grad_enabled() or not internals.is_plainly_eager() or not _PLAIN.issuperset(map(type, inputs)):
+        return None
+    try:
+        key, addresses = _plan_key(request, inputs)
+    except RuntimeError:  # A tensor without strides, or without memory.
+        return None
+    plan = primitive.plans.get(key)
+    if plan is None or (target := queue.current(inputs[0])) is None:
+        return None
+    return plan.run(target, addresses)[0]
+
+
+def _plan_key(request: Any, inputs: Sequence[Tensor]) -> tuple[tuple[Any, ...], list[int]]:
+    """And the addresses of the inputs."""
+    key, addresses = [request, torch.are_deterministic_algorithms_enabled()], []
+    for t in inputs:
+        addresses.append(address := t.data_ptr())
+        key += t.shape, t.stride(), t.dtype, t.get_device(), t.is_neg(), address % VECTOR_BYTES if address else None
+    return tuple(key), addresses
 
 
 def _readable(primitive: Primitive, request: Any, inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -88,9 +118,10 @@ def _readable(primitive: Primitive, request: Any, inputs: Sequence[Tensor]) -> l
     return readable
 
 
-def _run_twin(primitive: Primitive, request: Any, inputs: Sequence[Tensor]) -> list[Tensor]:
+def _run_twin(primitive: Primitive, request: Any, inputs: Sequence[Tensor], sink: Tensor | None) -> list[Tensor]:
     arrays = [(t.float() if t.dtype in (torch.float16, torch.bfloat16) else t).detach().numpy() for t in inputs]
-    outputs = zip(primitive.twin(request, arrays)[0], primitive.signature(request).outputs, strict=True)
+    results, _ = primitive.twin(request, arrays, sink=None if sink is None else sink.numpy())
+    outputs = zip(results, primitive.signature(request).outputs, strict=True)
     return [torch.from_numpy(output).to(DTYPES[kind.dtype]) for output, kind in outputs]
 
 
@@ -110,7 +141,7 @@ def define_operator(name: str, arguments: str, decode: Callable[..., tuple[Primi
     """
 
     def compute(*values: Any) -> list[Tensor]:
-        return run_now(*decode(*values), None, False)[0]
+        return run_now(*decode(*values), None, False, None)[0]
 
     def shapes(*values: Any) -> list[Tensor]:
         primitive, request, inputs = decode(*values)

@@ -15,6 +15,7 @@ from cupynn.fields.cuda.device_function import device_function
 from cupynn.fields.spec import views
 from cupynn.fields.spec.config import EncodingLike, NetworkLike
 from cupynn.fields.spec.dicts import parse_encoding, parse_network
+from cupynn.torch import owners
 from cupynn.torch.function import NO_TORCHSCRIPT
 from cupynn.torch.queries import check_params, explain, module_query
 from cupynn.torch.queue import DTYPES, default_device
@@ -87,6 +88,7 @@ class Field(torch.nn.Module):
         self._max_level: float | None = self._n_levels
         # Not a buffer: DistributedDataParallel would rewrite that before every forward pass, and spoil earlier ones.
         self._device_max_level = self._max_level_on(params.device, DTYPES[model.dtype])
+        owners.enrol(self)
 
     def forward(
         self,
@@ -391,6 +393,7 @@ class Field(torch.nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         model = read(state["_spec"]).model  # Refuses a newer format now, and not at the first call.
         super().__setstate__(state)
+        owners.enrol(self)
         if self._device_max_level is not None:  # Earlier releases kept an integer.
             self._device_max_level = self._device_max_level.to(DTYPES[model.dtype])
 

@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cupynn.runtime.primitive import Primitive, not_zero
-from cupynn.torch import backend, batching, internals
+from cupynn.runtime.primitive import Derivative, Primitive, not_zero
+from cupynn.torch import backend, batching, internals, totals
 from cupynn.torch.batching import Tensors
 
 Derivatives = Sequence[Tensor | None]
-Observer = Callable[[Any, Sequence[Tensor], Tensors], None]  # Takes a request, its inputs and its outputs.
+# It takes a request, its inputs, and its outputs but for one that was added to a sink.
+Observer = Callable[[Any, Sequence[Tensor], Sequence[Tensor]], None]
 
 NO_TORCHSCRIPT = (
     "TorchScript cannot hold a cupynn module, whose kernels are compiled at run time. Save the model with "
@@ -69,19 +70,19 @@ class PrimitiveCall(torch.autograd.Function):
         keep_residual = static.grad_enabled and any(ctx.needs_input_grad)
         outputs, residual = backend.run(static.primitive, static.request, inputs, static.residual, keep_residual)
         _save(ctx, static, residual, inputs)
+        if keep_residual and not backend.is_intercepted(inputs):
+            totals.enrol(ctx, inputs[0])
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> Derivatives:
         batching.refuse_batched_gradients(cotangents)
-        wanted = internals.wanted_gradients(ctx, ctx.needs_input_grad[1:])
-        derivative = ctx.primitive.reverse(ctx.request, not_zero(cotangents), wanted)
-        if derivative is None:
-            return (None,) * (1 + len(wanted))
-        residual, *inputs = ctx.saved_tensors
-        operands = derivative.gather(inputs, cotangents)
-        outputs = apply(derivative.primitive, derivative.request, operands, residual, ctx.observer)
-        return None, *derivative.scatter(outputs)
+        share = totals.share_of(ctx)
+        gradients = _gradients(ctx, cotangents, share)
+        if share and (total := share[1].leave()) is not None:
+            own = gradients[share[0]]
+            gradients[share[0]] = total if own is None else total + own
+        return None, *gradients
 
     @staticmethod
     def jvp(ctx: Any, _static: None, *tangents: Tensor | None) -> Derivatives:
@@ -96,6 +97,33 @@ class PrimitiveCall(torch.autograd.Function):
         if None not in derivative.results:
             return results
         return tuple([zero if t is None else t for t, zero in zip(results, _zeros(ctx, inputs), strict=True)])
+
+
+def _gradients(ctx: Any, cotangents: Derivatives, share: totals.Share | None) -> list[Tensor | None]:
+    """One for each input. It is None for a zero, and for one that went into the call's `share` of a total."""
+    wanted = internals.wanted_gradients(ctx, ctx.needs_input_grad[1:])
+    derivative = ctx.primitive.reverse(ctx.request, not_zero(cotangents), wanted)
+    if derivative is None:
+        return [None] * len(wanted)
+    residual, *inputs = ctx.saved_tensors
+    primitive, request, operands = derivative.primitive, derivative.request, derivative.gather(inputs, cotangents)
+    if not (share and _can_add(derivative, share[0], operands)):
+        return derivative.scatter(apply(primitive, request, operands, residual, ctx.observer))
+    total, operands = share[1], list(map(internals.outside_transforms, operands))
+    *outputs, total.value = backend.run(primitive, request, operands, residual, False, total.value)[0]
+    if ctx.observer is not None:
+        ctx.observer(request, operands, outputs)
+    return derivative.scatter([*outputs, None])
+
+
+def _can_add(derivative: Derivative, position: int, operands: Sequence[Tensor]) -> bool:
+    """Whether the gradient in that input can go straight into a sink. Nothing may record the pass, or look into it."""
+    signature = derivative.primitive.signature(derivative.request)
+    if not signature.adds_to_last_output or derivative.results[position] != len(signature.outputs) - 1:
+        return False
+    if torch.is_grad_enabled() or internals.may_carry_tangents() or internals.may_be_transformed():
+        return False
+    return not (backend.is_intercepted(operands) or torch.jit.is_tracing() or torch.is_anomaly_enabled())
 
 
 _record = internals.plain_apply(PrimitiveCall)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from operator import attrgetter
+from types import BuiltinFunctionType
 from typing import Any
 
 import torch
@@ -38,8 +39,14 @@ is_batched_gradient: Callable[[torch.Tensor], bool] = _private(
 outside_transforms: Callable[[torch.Tensor], torch.Tensor] = _private(
     "_C._functorch.unwrap_if_dead", lambda tensor: tensor.view_as(tensor)
 )
-_running_node: Callable[[], Any] = _private("_C._current_autograd_node", lambda: None)
+running_node: Callable[[], Any] = _private("_C._current_autograd_node", lambda: None)
 _will_execute: Callable[[Any], bool] = _private("_C._will_engine_execute_node", lambda node: True)
+will_surely_run: Callable[[Any], bool] = _private("_C._will_engine_execute_node", lambda node: False)
+_ENGINE_CALLBACK = "autograd.Variable._execution_engine.queue_callback"
+after_backward_pass: Callable[[Callable[[], None]], None] = _private(_ENGINE_CALLBACK, lambda callback: None)
+_pass_number: Callable[[], int] = _private("_C._current_graph_task_id", lambda: -1)
+_frame_compiler: Callable[[], Any] = _private("_C._dynamo.eval_frame.get_eval_frame_callback", lambda: True)
+_jit_trace: Callable[[], Any] = _private("_C._get_tracing_state", lambda: True)
 # It became public in PyTorch 2.3.
 is_compiling: Callable[[], bool] = _private("compiler.is_compiling", _private("_utils.is_compiling", lambda: False))
 
@@ -49,9 +56,21 @@ def plain_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     return getattr(super(torch.autograd.Function, function), "apply", function.apply)
 
 
+def backward_pass() -> int:
+    """The number of the one that is running. It is -1 if there is none, or no way to keep something until it ends."""
+    return _pass_number() if isinstance(after_backward_pass, BuiltinFunctionType) else -1
+
+
 def may_carry_tangents() -> bool:
     """Whether forward-mode differentiation is on."""
     return getattr(torch.autograd.forward_ad, "_current_level", 0) >= 0
+
+
+def is_plainly_eager() -> bool:
+    """Whether it is certain that no compiler, tracer, transform or forward mode is at work. Dynamo cannot trace it."""
+    if _frame_compiler() is not None:
+        return False
+    return not (may_be_transformed() or may_be_intercepted() or _jit_trace() or may_carry_tangents())
 
 
 def wanted_gradients(ctx: Any, needed: Sequence[bool]) -> tuple[bool, ...]:
@@ -59,7 +78,7 @@ def wanted_gradients(ctx: Any, needed: Sequence[bool]) -> tuple[bool, ...]:
 
     `needed` is their `needs_input_grad`, which stays true for the parameters during `grad(y, x)`.
     """
-    if sum(needed) < 2 or _running_node() is not ctx:
+    if sum(needed) < 2 or running_node() is not ctx:
         return tuple(needed)
     first, *others = [index for index, need in enumerate(needed) if need]
     edges, wanted = ctx.next_functions[-len(needed) :], [False] * len(needed)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from cupynn.common import checks
 from cupynn.fields import explanation, queries
+from cupynn.fields.primitive import FIELD
 from cupynn.fields.queries import Library
 from cupynn.torch import backend, function, internals, queue
 from cupynn.torch.queue import DTYPES
@@ -35,6 +36,10 @@ def module_query(
     if watch := watch_if_due(module, name):
         library = TENSORS._replace(apply=partial(function.apply, observer=watch.inspect))
         return _query(library, name, spec, x, params, max_level, options)
+    if name == "value" and not options and not internals.is_compiling():
+        request, rest = (read(spec), ()) if max_level is None else (read_with_max_level(spec), (max_level,))
+        if outputs := backend.run_again(FIELD, request, (x, params, *rest)):
+            return outputs[0]
     return query(name, spec, x, params, max_level, **options)
 
 

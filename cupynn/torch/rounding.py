@@ -64,7 +64,8 @@ class Watch:
     def _compare(self, request: Request, inputs: Sequence[Tensor], outputs: Any) -> None:
         model, wide = request.model, widening.request_in_float32(request)
         few = [tensor[:MOST_ROWS] if tensor.ndim == 2 else tensor for tensor in inputs]
-        narrow = outputs if len(inputs[0]) <= MOST_ROWS else backend.run(FIELD, request, few)[0]
+        is_whole = len(inputs[0]) <= MOST_ROWS and len(outputs) == len(request.signature.outputs)
+        narrow = outputs if is_whole else backend.run(FIELD, request, few)[0]
         for ours, exact in zip(narrow, backend.run(FIELD, wide, few)[0], strict=True):
             error = _relative_error(ours, exact.to(ours.dtype))
             # The terms of a parameter gradient cancel at a minimum, and then its relative error is large but harmless.

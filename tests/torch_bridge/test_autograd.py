@@ -16,10 +16,10 @@ def passes(monkeypatch):
     """For each pass that runs: its number of ε's, the names of what it computes, and whether it had a residual."""
     seen, run = [], backend.run
 
-    def watched(primitive, request, inputs, residual=None, keep_residual=False):
+    def watched(primitive, request, inputs, residual=None, *rest):
         names = " ".join(name for name in ("y", "dx", "dparams") if getattr(request, name))
         seen.append((request.algebra.duals, names, residual is not None))
-        return run(primitive, request, inputs, residual, keep_residual)
+        return run(primitive, request, inputs, residual, *rest)
 
     monkeypatch.setattr(backend, "run", watched)
     monkeypatch.setattr("cupynn.torch.rounding.Watch.if_due", lambda *_: None)  # The comparisons with float32.

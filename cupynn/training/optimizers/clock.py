@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -140,6 +141,29 @@ class Clock:
         applied = int(self._counters[_STEP] - 1 - self._counters[_SKIPPED_BEFORE])
         period = self.schedules[index].period
         return StepState(self.rate(index, applied), applied // period + 1, period, (applied + 1) % period == 0)
+
+
+@dataclass(frozen=True)
+class GivenClock:
+    """Stands in for a `Clock` where the caller sets the rate of a lone optimizer, and no step is skipped."""
+
+    device: Device
+    rate: float = 0.0  # On the CPU.
+    address: int = 0  # On a GPU, that of the `words`.
+
+    spoiled = False
+    RATE_WORD = _LOSSES + 1
+
+    @staticmethod
+    def words(rate: float) -> list[int | float]:
+        """clock.cuh's Clock in its first step, and then a StepState that is due."""
+        return [*[int(member == _STEP) for member in range(_LOSSES + 1)], rate, 1, 1, 1]
+
+    def addresses(self, gpu: Gpu, index: int) -> tuple[int, int]:
+        return self.address, self.address + 8 * self.RATE_WORD
+
+    def state(self, index: int) -> StepState:
+        return StepState(self.rate, 1, 1, True)
 
 
 def _sound(gradient: np.ndarray) -> bool:
