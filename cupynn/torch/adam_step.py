@@ -31,7 +31,7 @@ class Task(NamedTuple):
     spec: str | None  # Of the field whose parameters these are.
     weights: Tensor
     gradient: Tensor
-    state: Mapping[str, Tensor]  # Contiguous, with `state_dtypes`.
+    state: Mapping[str, Tensor]  # Contiguous and aligned, with `state_dtypes`.
 
 
 @lru_cache(maxsize=256)
@@ -44,7 +44,10 @@ def take(rate: float | Tensor, tasks: Sequence[Task], clocks: dict[torch.device,
     """`clocks` keeps a few words on each GPU from step to step, so that the launches stay the same."""
     opened = set()
     for task in tasks:
-        weights, gradient = (backend.with_memory(tensor).contiguous() for tensor in (task.weights, task.gradient))
+        weights, gradient = backend.with_memory(task.weights).contiguous(), backend.with_memory(task.gradient)
+        # The update clears its gradient. An ordinary one may share its memory with another, as those of a + b can.
+        if task.spec is None or not gradient.is_contiguous():
+            gradient = gradient.clone(memory_format=torch.contiguous_format)
         tensors = weights, gradient, *[task.state[key] for key in _KEYS.values()]
         target = queue.current(weights)
         if target is None:
@@ -57,11 +60,9 @@ def take(rate: float | Tensor, tasks: Sequence[Task], clocks: dict[torch.device,
             target.launch_all(_launches(*form, clocks[device].data_ptr(), *map(Tensor.data_ptr, tensors)))
         if weights is not task.weights:
             task.weights.copy_(weights)
-        if gradient is not task.gradient:
-            task.gradient.zero_()
-        # So that a backward pass through the old values raises an error.
-        torch.autograd.graph.increment_version(task.weights)
-        torch.autograd.graph.increment_version(task.gradient)
+        torch.autograd.graph.increment_version(task.weights)  # So that a backward pass through the old values fails.
+        if gradient is task.gradient:
+            torch.autograd.graph.increment_version(gradient)
 
 
 def _compute(task: Task, rate: float, tensors: Sequence[Tensor]) -> None:

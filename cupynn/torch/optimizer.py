@@ -11,6 +11,7 @@ from torch import Tensor
 
 from cupynn.common import checks
 from cupynn.common.notices import Notices
+from cupynn.runtime.primitive import VECTOR_BYTES
 from cupynn.torch import adam_step, owners, queue
 from cupynn.training.optimizers import adam
 from cupynn.training.settings import below_one, non_negative
@@ -24,7 +25,7 @@ class Adam(torch.optim.Optimizer):
 
     Such an entry keeps its value, its moments and its own step count, so a large table costs little more than reading
     its gradient. The tables are those of `cupynn.torch.Field` and of the tinycudann drop-in. Their networks, and all
-    other parameters, take every step. Unlike PyTorch's optimizers, `step` leaves each `.grad` filled with zeros.
+    other parameters, take every step. `step` uses up a field's `.grad`, and leaves zeros in it.
 
     Args:
         params: Parameters of float32 or float64, or dicts that give groups of them their own settings.
@@ -62,6 +63,8 @@ class Adam(torch.optim.Optimizer):
         super().__setstate__(state)
         self._forget()
         for group in self.param_groups:
+            for key in "fused", "capturable":  # From PyTorch's Adam. They would make a later load cast the counts.
+                group.pop(key, None)
             for params in group["params"]:
                 if self.state.get(params):
                     _restore(self.state[params], params, _settings(group))
@@ -74,7 +77,7 @@ class Adam(torch.optim.Optimizer):
 
     @torch.compiler.disable
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Updates each parameter that has a gradient, and fills that gradient with zeros. It never waits for a GPU.
+        """Updates each parameter that has a gradient, and clears the gradients of fields. It never waits for a GPU.
 
         Args:
             closure: A function that computes the loss and its gradients, and is called first.
@@ -87,8 +90,8 @@ class Adam(torch.optim.Optimizer):
             >>> from cupynn.torch import Adam
             >>> weight = torch.nn.Parameter(torch.ones(()))
             >>> Adam([weight], lr=0.25).step(lambda: weight.square().backward())
-            >>> round(weight.item(), 3), weight.grad.item()
-            (0.75, 0.0)
+            >>> round(weight.item(), 3)
+            0.75
         """
         with torch.enable_grad():
             loss = None if closure is None else closure()
@@ -157,12 +160,16 @@ def _form(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.shape, tensor.dtype, tensor.device
 
 
+def _is_aligned(tensor: Tensor) -> bool:
+    return tensor.is_contiguous() and not tensor.data_ptr() % VECTOR_BYTES
+
+
 def _restore(state: dict[str, Any], params: Tensor, settings: adam.Adam) -> dict[str, Tensor]:
     """Makes the state what the kernel takes. It may be new, loaded, or left behind by a move of the parameters."""
     shape, device = params.shape, params.device
     for key, dtype in adam_step.state_dtypes(settings, params.dtype).items():
         value = state.get(key)
-        if isinstance(value, Tensor) and _form(value) == (shape, dtype, device) and value.is_contiguous():
+        if isinstance(value, Tensor) and _form(value) == (shape, dtype, device) and _is_aligned(value):
             continue
         if params.is_cuda and torch.cuda.is_current_stream_capturing():
             raise RuntimeError("take one step of Adam before capturing it, or every replay would reset its state")

@@ -33,6 +33,7 @@ RESULT_ERROR = 0.25
 CORRELATION = 0.25
 FEWEST_VALUES = 512  # So that a correlation by chance is far below that.
 SMALLEST_COTANGENT = 3.5e-7  # float16 has steps of 6e-8 there, and rounding to them is an error of 5%.
+PATIENCE = 128  # Calls. Weights that start at zero pass no gradient on, until a GradScaler lets a step through.
 
 _ADVICE = 'cupynn.torch.Field(..., precision="float32") computes it in float32'
 
@@ -93,7 +94,11 @@ class Watch:
         if cotangent is None or cotangent.numel() < FEWEST_VALUES or not _is_ordinary([cotangent]):
             return
         values = cotangent.detach()
-        size = torch.linalg.vector_norm(values, dtype=torch.float32) / values.count_nonzero().clamp(min=1).sqrt()
+        count = values.count_nonzero()
+        # What underflows keeps its sign, but a product with a matrix of zeros is +0 throughout.
+        if not (count or values.signbit().any() or self.calls["value", True] >= PATIENCE):
+            return
+        size = torch.linalg.vector_norm(values, dtype=torch.float32) / count.clamp(min=1).sqrt()
         if size < SMALLEST_COTANGENT:
             self.notices.warn(
                 "underflow",

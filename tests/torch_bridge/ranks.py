@@ -11,7 +11,7 @@ import torch.distributed as dist
 import cupynn as cn
 from cupynn.runtime.device import CPU
 from cupynn.runtime.discovery import resolve
-from cupynn.torch import GradientReducer
+from cupynn.torch import Adam, GradientReducer
 from tests.golden import relative_error
 from tests.host.device import HostGpu
 from tests.torch_bridge.support import HAS_GPU, Twin, assert_close, eikonal, points, slope, smooth_field
@@ -96,6 +96,33 @@ def check_a_module(device):
     assert_close(field.params.grad, twin.params.grad)
 
 
+class Calls(torch.nn.Module):
+    def __init__(self, field):
+        super().__init__()
+        self.field = field
+
+    def forward(self, x):
+        return sum(self.field(x * scale).sin().mean() for scale in (1, 0.9, 0.8)) + self.field.params.square().mean()
+
+
+def check_several_calls_and_our_adam(device):
+    """Each step sums two backward passes, and only the second is shared among the ranks."""
+    x = points(16, device=device, dtype=torch.float64)
+    for options in {}, {"find_unused_parameters": True}, {"gradient_as_bucket_view": True}:
+        field = smooth_field(device)
+        model, optimizer = torch.nn.parallel.DistributedDataParallel(Calls(field), **options), Adam(field.parameters())
+        first, second = x.chunk(dist.get_world_size())[dist.get_rank()].chunk(2)
+        for _ in range(3):
+            twin = Twin(field)
+            optimizer.zero_grad(set_to_none=False)
+            with model.no_sync():
+                model(first).backward()
+            model(second).backward()
+            assert_close(field.params.grad, torch.autograd.grad(2 * Calls(twin)(x), twin.params)[0])
+            optimizer.step()
+        assert_same_everywhere(field.params.detach().cpu().numpy())
+
+
 def main(backend, rank, ranks, folder):
     store = dist.FileStore(f"{folder}/store", ranks)
     dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=timedelta(seconds=200))
@@ -107,6 +134,7 @@ def main(backend, rank, ranks, folder):
     if HAS_GPU:
         check_a_busy_side_stream(device)
     check_a_module(torch.device("cuda" if HAS_GPU else "cpu"))
+    check_several_calls_and_our_adam(torch.device("cuda" if HAS_GPU else "cpu"))
     dist.barrier()
     dist.destroy_process_group()
 

@@ -44,7 +44,10 @@ def test_a_stand_in(field, x, stand_ins, monkeypatch, missing):
         with torch.no_grad():
             pulled = pull(y)
         second = grad(eikonal(slope(module(x)[:, 0], x)), (x, module.params))
-        return tangent, pulled, second, func.vmap(func.jacrev(module))(x)
+        total = grad(module(x).sin().sum() + module(x / 2).sum(), module.params)
+        with torch.no_grad():
+            values = [module(x) for _ in range(3)]
+        return tangent, pulled, second, total, values, func.vmap(func.jacrev(module))(x)
 
     assert_matches_twin(field, derivatives)
     assert_close(grad(wrap(cn.sin)(x).sum(), x)[0], x.cos())

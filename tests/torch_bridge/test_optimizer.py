@@ -54,7 +54,7 @@ def test_only_entries_of_a_table_sit_a_step_out(place, kind):
         g[g.abs() < 1] = 0
         module.params.grad, plain.grad = (part.to(plain, copy=True) for part in g.split([len(module.params), 37]))
         optimizer.step()
-        assert not module.params.grad.any() and not plain.grad.any()
+        assert not module.params.grad.any() and torch.equal(plain.grad.double(), g[-37:])
         live = (g != 0) | ~in_table
         g, count = g + 0.1 * expected, count + live
         m, v = torch.where(live, 0.8 * m + 0.2 * g, m), torch.where(live, 0.99 * v + 0.01 * g * g, v)
@@ -85,6 +85,13 @@ def test_groups_schedulers_and_odd_tensors_as_in_pytorchs_adam(place):
     assert_close(moved(Adam), moved(lambda *args, **options: torch.optim.Adam(*args, **options, foreach=False)))
 
 
+def test_parameters_whose_gradients_share_their_memory(place):
+    a, b = (Parameter(torch.zeros(6, dtype=torch.float64, device=place)) for _ in range(2))
+    a.grad = b.grad = torch.ones_like(a)
+    Adam([a, b], lr=0.5, eps=0).step()
+    assert_close(torch.cat([a, b]), torch.full((12,), -0.5))
+
+
 def test_a_saved_state_goes_on_where_it_stopped(place):
     field = smooth_field(place, deterministic=True)
     optimizer, file = Adam(field.parameters(), lr=0.01, betas=(0.8, 0.99)), io.BytesIO()
@@ -107,7 +114,10 @@ def test_it_takes_over_from_pytorchs_adam(place, steps):
     theirs.grad = torch.ones_like(theirs)
     optimizers[1].step()
     optimizers[1].state[theirs]["step"].fill_(steps)
-    optimizers[0].load_state_dict(copy.deepcopy(optimizers[1].state_dict()))
+    saved = copy.deepcopy(optimizers[1].state_dict())
+    saved["param_groups"][0]["capturable"] = True
+    optimizers[0].load_state_dict(saved)
+    optimizers[0].load_state_dict(optimizers[0].state_dict())
     start = ours.data.copy_(theirs).clone()
     for beta2 in 0.99, 0.9999 if steps < 2**16 else 0.99:
         for optimizer, params in zip(optimizers, (ours, theirs), strict=True):

@@ -8,8 +8,8 @@ import torch
 
 import cupynn as cn
 import cupynn.tinycudann as tcnn
-from cupynn.torch import Field, backend
-from tests.torch_bridge.support import Twin, assert_close, points, trained
+from cupynn.torch import Field, backend, rounding
+from tests.torch_bridge.support import Twin, assert_close, eikonal, points, slope, trained
 
 NETWORK = {"otype": "FullyFusedMLP", "n_neurons": 16, "n_hidden_layers": 2}
 
@@ -24,6 +24,15 @@ def messages(work, times=5):
         for _ in range(times):
             work()
     return [str(warning.message) for warning in caught if "this module" in str(warning.message)]
+
+
+def test_a_call_that_adds_to_a_total_is_compared_on_its_own(kernels, monkeypatch):
+    """Only the first of the two calls is compared, and the other one has spoiled the total before its turn."""
+    field, x, compared, error = new_field(kernels), points(9, device=kernels), [], rounding._relative_error
+    monkeypatch.setattr(rounding, "_relative_error", lambda *pair: (compared.append(pair[0].ndim), error(*pair))[1])
+    field(x)
+    assert not messages(lambda: (field(x).sum() + field(x).sum() * torch.inf).backward(), 1)
+    assert compared.count(1) == 1
 
 
 def test_calls_1_2_4_and_8_are_compared(kernels, monkeypatch):
@@ -61,11 +70,34 @@ def test_an_overflow_but_not_a_cotangent_that_is_not_finite(kernels):
     assert "overflows" in said and "float32" in said
 
 
-@pytest.mark.parametrize("size, count", [(1e-8, 1), (1e-7, 1), (1e-5, 0)])
+@pytest.mark.parametrize("size, count", [(-1e-8, 1), (1e-7, 1), (1e-5, 0)])
 def test_the_drop_in_reports_a_cotangent_that_underflows(place, size, count):
     model, x = tcnn.Network(3, 3, NETWORK).to(place), points(300, device=place)
     said = messages(lambda: (model(x).float() * size).sum().backward())
     assert len(said) == count and all("CUPYNN_FLOAT32_OUTPUTS" in message for message in said)
+
+
+def test_a_cotangent_of_plain_zeros_is_reported_only_if_it_lasts(place, monkeypatch):
+    monkeypatch.setattr(rounding, "PATIENCE", 8)
+    model, x = tcnn.Network(3, 3, NETWORK).to(place), points(300, device=place)
+    said = [messages(lambda: (model(x).float() * 1e-8).sum().backward(), times) for times in (7, 1)]
+    assert list(map(len, said)) == [0, 1]
+
+
+def test_a_sphere_start_is_no_underflow(place):
+    """Its first layer ignores the encoding. The first steps are left out, as a GradScaler may do."""
+    encoding, x = tcnn.Encoding(3, {"otype": "Identity"}).to(place), points(300, device=place).requires_grad_()
+    weight, steps = torch.zeros(16, 3, device=place, requires_grad=True), iter(range(8))
+    optimizer, signs = torch.optim.Adam([weight], lr=1e-4), torch.arange(16, device=place) % 2 - 0.5
+
+    def step():
+        optimizer.zero_grad()
+        y = (encoding(x).float() @ weight.T + x[:, :1]).sin() @ signs
+        (1024 * ((y - 1).square().mean() + eikonal(slope(y, x)))).backward()
+        if next(steps) > 2:
+            optimizer.step()
+
+    assert not messages(step, 8) and x.grad.any()
 
 
 def test_the_switch_for_float32_outputs_keeps_such_a_gradient(place, monkeypatch):

@@ -243,6 +243,16 @@ def test_a_call_that_never_comes_is_an_error(field, x, monkeypatch):
         (a + b).backward()
 
 
+@pytest.mark.filterwarnings("ignore:Dynamo")
+def test_a_backward_pass_within_a_compiled_function(field, x):
+    def step(module):
+        loss = sum(terms(module, x))
+        loss.backward()
+        return module.params.grad
+
+    assert_close(torch.compile(step, backend="eager")(field), step(Twin(field)))
+
+
 def test_calls_are_forgotten(field, x):
     gc.collect()
     before, kept = len(totals._streams), sum(terms(field, x))
