@@ -75,6 +75,7 @@ class PrimitiveCall(torch.autograd.Function):
         return tuple(outputs)
 
     @staticmethod
+    @torch.compiler.disable  # Dynamo would trace this if a compiled function calls `backward()`.
     def backward(ctx: Any, *cotangents: Tensor | None) -> Derivatives:
         batching.refuse_batched_gradients(cotangents)
         share = totals.share_of(ctx)

@@ -15,7 +15,6 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from cupynn.runtime.primitive import Primitive
@@ -24,7 +23,7 @@ from cupynn.torch import internals
 Node = Any  # The `ctx` of an autograd function, with its `primitive` and its `request`.
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False)
 class Total:
     """The gradient in one tensor, from the calls of one backward pass that run on one stream."""
 
@@ -64,7 +63,6 @@ def _register_hook(node: Node, hook: Any) -> Any:
     return super(type(node), node).register_hook(hook)
 
 
-@torch.compiler.disable
 def share_of(node: Node) -> Share | None:
     """For a call whose backward is starting. If it gets a share it must `leave` that, even with nothing to add."""
     if internals.running_node() is not node:

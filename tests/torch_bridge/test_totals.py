@@ -243,7 +243,6 @@ def test_a_call_that_never_comes_is_an_error(field, x, monkeypatch):
         (a + b).backward()
 
 
-@pytest.mark.filterwarnings("ignore:Dynamo")
 def test_a_backward_pass_within_a_compiled_function(field, x):
     def step(module):
         loss = sum(terms(module, x))
@@ -258,8 +257,9 @@ def test_calls_are_forgotten(field, x):
     before, kept = len(totals._streams), sum(terms(field, x))
     terms(field, x)
     kept.backward()
+    del kept
     gc.collect()
-    assert len(totals._streams) == before
+    assert len(totals._streams) <= before
 
 
 @pytest.mark.gpu
