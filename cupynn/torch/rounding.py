@@ -33,6 +33,7 @@ RESULT_ERROR = 0.25
 CORRELATION = 0.25
 FEWEST_VALUES = 512  # So that a correlation by chance is far below that.
 SMALLEST_COTANGENT = 3.5e-7  # float16 has steps of 6e-8 there, and rounding to them is an error of 5%.
+PATIENCE = 128  # Calls. Weights that start at zero pass no gradient on, until a GradScaler lets a step through.
 
 _ADVICE = 'cupynn.torch.Field(..., precision="float32") computes it in float32'
 
@@ -64,7 +65,8 @@ class Watch:
     def _compare(self, request: Request, inputs: Sequence[Tensor], outputs: Any) -> None:
         model, wide = request.model, widening.request_in_float32(request)
         few = [tensor[:MOST_ROWS] if tensor.ndim == 2 else tensor for tensor in inputs]
-        narrow = outputs if len(inputs[0]) <= MOST_ROWS else backend.run(FIELD, request, few)[0]
+        is_whole = len(inputs[0]) <= MOST_ROWS and len(outputs) == len(request.signature.outputs)
+        narrow = outputs if is_whole else backend.run(FIELD, request, few)[0]
         for ours, exact in zip(narrow, backend.run(FIELD, wide, few)[0], strict=True):
             error = _relative_error(ours, exact.to(ours.dtype))
             # The terms of a parameter gradient cancel at a minimum, and then its relative error is large but harmless.
@@ -92,7 +94,11 @@ class Watch:
         if cotangent is None or cotangent.numel() < FEWEST_VALUES or not _is_ordinary([cotangent]):
             return
         values = cotangent.detach()
-        size = torch.linalg.vector_norm(values, dtype=torch.float32) / values.count_nonzero().clamp(min=1).sqrt()
+        count = values.count_nonzero()
+        # What underflows keeps its sign, but a product with a matrix of zeros is +0 throughout.
+        if not (count or values.signbit().any() or self.calls["value", True] >= PATIENCE):
+            return
+        size = torch.linalg.vector_norm(values, dtype=torch.float32) / count.clamp(min=1).sqrt()
         if size < SMALLEST_COTANGENT:
             self.notices.warn(
                 "underflow",
