@@ -13,6 +13,7 @@ from cupynn.autodiff.lazy import fusion
 from cupynn.autodiff.ops import structure
 from cupynn.autodiff.tape import Arrays, Derivatives, Operation, bind, thread
 from cupynn.autodiff.views import is_contiguous
+from cupynn.runtime.derived_plans import plan_for
 from cupynn.runtime.device import CPU, Gpu, Memory
 from cupynn.runtime.primitive import ROWS, VECTOR_BYTES, Derivative, Primitive, not_zero
 
@@ -50,9 +51,11 @@ def run(
     plan = primitive.plans.get(key := tuple(forms))
     if plan is None:
         memories = _readable(primitive, request, inputs)
-        plan, addresses = primitive.plan(request, device, memories, deterministic), list(map(device.address, memories))
-        if all(map(operator.is_, memories, [array.memory for array in inputs])):
+        plan = plan_for(primitive, request, device, memories, deterministic)
+        if all(map(operator.is_, memories, [array._memory for array in inputs])):
             primitive.keep_plan(key, plan)
+        else:
+            addresses = list(map(address_of, memories))
     outputs, residual = plan.run(device, addresses, residual, keep_residual, sink)
     return [Array(memory, device) for memory in outputs], residual
 

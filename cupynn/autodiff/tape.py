@@ -158,7 +158,8 @@ class Trace(ABC):
         values, links = list(arrays), [None] * len(arrays)
         for position, array in enumerate(arrays):
             if isinstance(array, Tracer):
-                array.trace.check_running()
+                if not array.trace.running:
+                    array.trace.check_running()
                 if array.trace is self:
                     values[position], links[position] = array.value, array.link
         return values, links
@@ -178,8 +179,11 @@ class DerivativeTrace(Trace):
         return self.record(operation, values, links, bind(operation, *values))
 
     def record(self, operation: Operation, inputs: Arrays, links: list[Any], outputs: Arrays) -> tuple[Array, ...]:
-        linked = zip(outputs, self.link(operation, inputs, links, outputs), strict=True)
-        return tuple([y if link is None or y.dtype.kind != "f" else Tracer(y, self, link) for y, link in linked])
+        boxed = list(outputs)
+        for position, link in enumerate(self.link(operation, inputs, links, outputs)):
+            if link is not None and (y := outputs[position]).dtype.kind == "f":
+                boxed[position] = Tracer(y, self, link)
+        return tuple(boxed)
 
 
 def latest_trace(arrays: Derivatives) -> Trace | None:
@@ -215,11 +219,12 @@ class Leaf:
 class Node:
     """One recorded operation. It holds no box of its own trace, so the tape has no reference cycles."""
 
-    __slots__ = ("inputs", "n_outputs", "operation", "outputs", "origins", "time", "writes")
+    __slots__ = ("inputs", "n_outputs", "operation", "outputs", "origins", "time", "wanted", "writes")
 
     def __init__(self, operation: Operation, inputs: Arrays, origins: list[Origin | None], outputs: Arrays) -> None:
         self.operation, self.origins, self.n_outputs, self.time = operation, origins, len(outputs), next(_clock)
-        self.inputs, self.outputs = operation.residuals(inputs, outputs, [origin is not None for origin in origins])
+        self.wanted = [origin is not None for origin in origins]
+        self.inputs, self.outputs = operation.residuals(inputs, outputs, self.wanted)
         self.writes = self._count_writes()
 
     def _count_writes(self) -> int:
@@ -231,7 +236,9 @@ class Node:
     def pull(self, cotangents: Derivatives) -> Derivatives:
         if self._count_writes() != self.writes:
             raise TraceError("an array that this gradient depends on was overwritten in place after it was used")
-        wanted = [origin is not None for origin in self.origins]
+        wanted = self.wanted
+        if Leaf not in map(type, self.origins):
+            return self.operation.reverse(self.inputs, self.outputs, cotangents, wanted)
         sinks = [origin.sink if isinstance(origin, Leaf) else None for origin in self.origins]
         if (
             any([sink is not None for sink in sinks])
@@ -255,7 +262,7 @@ Origin = Leaf | tuple[Node, int]  # Where a value came from: an argument, or a n
 class ReverseTrace(DerivativeTrace):
     def link(self, operation: Operation, inputs: Arrays, links: list[Any], outputs: Arrays) -> list[Origin]:
         node = Node(operation, inputs, links, outputs)
-        return [(node, position) for position in range(len(outputs))]
+        return [(node, 0)] if len(outputs) == 1 else [(node, position) for position in range(len(outputs))]
 
 
 class _Walk:
@@ -274,10 +281,11 @@ class _Walk:
                 self.gradients[origin] = _plus(self.gradients.get(origin), cotangent)
                 continue
             node, position = origin
-            if node not in self.cotangents:
-                self.cotangents[node] = [None] * node.n_outputs
+            arrived = self.cotangents.get(node)
+            if arrived is None:
+                arrived = self.cotangents[node] = [None] * node.n_outputs
                 heapq.heappush(self.waiting, (-node.time, node))
-            self.cotangents[node][position] = _plus(self.cotangents[node][position], cotangent)
+            arrived[position] = _plus(arrived[position], cotangent)
 
 
 def _plus(total: Array | None, term: Array) -> Array:

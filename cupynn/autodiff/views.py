@@ -49,10 +49,14 @@ def as_axes(axes: Axes, ndim: int) -> tuple[int, ...]:
 
 @lru_cache(maxsize=1024)
 def common_shape(*shapes: Shape) -> Shape:
-    try:
-        return np.broadcast_shapes(*shapes)
-    except ValueError:
-        raise ValueError(f"cannot broadcast the shapes {' and '.join(map(str, shapes))} together") from None
+    common = list(max(shapes, key=len, default=()))
+    for shape in shapes:
+        for axis, size in enumerate(shape, len(common) - len(shape)):
+            if common[axis] == 1:
+                common[axis] = size
+            elif size not in (1, common[axis]):
+                raise ValueError(f"cannot broadcast the shapes {' and '.join(map(str, shapes))} together")
+    return tuple(common)
 
 
 def check_broadcast(shape: Shape, target: Shape) -> None:
@@ -88,10 +92,17 @@ class Slicing:
     __slots__ = ("_key", "entries", "shape")
 
     def __init__(self, entries: Sequence[int | range | None]) -> None:
-        self.entries = entries
-        self.shape = tuple([1 if entry is None else len(entry) for entry in entries if not isinstance(entry, int)])
+        shape: list[int] = []
+        key: list[Any] = []
+        for entry in entries:
+            if type(entry) is range:
+                shape.append(len(entry))
+                key.append(_as_slice(entry))
+            else:
+                shape += [1] * (entry is None)
+                key.append(entry)
         # The ellipsis keeps NumPy from turning a single element into a scalar.
-        self._key = (*[_as_slice(entry) if isinstance(entry, range) else entry for entry in entries], ...)
+        self.entries, self.shape, self._key = entries, tuple(shape), (*key, ...)
 
     def of(self, memory: Memory) -> Memory:
         return memory[self._key]

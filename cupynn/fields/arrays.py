@@ -57,8 +57,8 @@ def _one_hot(x: Array, index: int, width: int, value: float = 1.0) -> Array:
 
 @lru_cache(maxsize=256)
 def _repeated(device: Device, dtype: np.dtype, index: int, width: int, value: float, batch: int) -> Array:
-    row = _among_zeros(device, dtype, width, value)[width - 1 - index : 2 * width - 1 - index]
-    return shapes.broadcast_to(row, (batch, width))
+    row = _among_zeros(device, dtype, width, value).memory[width - 1 - index : 2 * width - 1 - index]
+    return Array(np.broadcast_to(row, (batch, width)), device)
 
 
 @lru_cache(maxsize=256)

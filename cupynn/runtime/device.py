@@ -6,12 +6,14 @@ import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import starmap
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
 from cupynn.runtime.arguments import Struct
+from cupynn.runtime.formulas import applied
 from cupynn.runtime.kernel import Kernel, with_arguments
 from cupynn.runtime.transcript import Transcript
 
@@ -64,7 +66,7 @@ class Launch(NamedTuple):
     def of(cls, kernel: Kernel, blocks: Blocks, arguments: Struct) -> Launch:
         x, y, z = (*blocks, 1, 1)[:3] if isinstance(blocks, tuple) else (blocks, 1, 1)
         kernel, packer = with_arguments(kernel, arguments.layout)
-        return cls(kernel, x, y, z, packer.pack(*arguments.words))
+        return cls(kernel, x, y, z, applied(packer.pack, arguments.words))
 
 
 class Form:
@@ -72,14 +74,18 @@ class Form:
 
     __slots__ = ("_launch", "_pack", "_rest")
 
-    def __init__(self, kernel: Kernel, blocks: Blocks, arguments: Struct, blanks: int) -> None:
-        launch = Launch.of(kernel, blocks, arguments)
+    def __init__(self, launch: Launch, blanks: int) -> None:
         self._launch, self._rest = launch[:-1], launch.parameter[8 * blanks :]
-        self._pack = struct.Struct(f"<{blanks}q").pack
+        self._pack = _words_packer(blanks)
 
     def filled(self, words: Sequence[int]) -> tuple[Launch]:
         """For `launch_all`."""
         return (tuple.__new__(Launch, (*self._launch, self._pack(*words) + self._rest)),)  # Quicker than `Launch()`.
+
+
+@cache
+def _words_packer(count: int) -> Callable[..., bytes]:
+    return struct.Struct(f"<{count}q").pack
 
 
 class Launcher(ABC):

@@ -68,7 +68,7 @@ class Plan(ABC):
         return outputs, residual if keep_residual else None
 
     def _work_out(self, queue: Queue, key: tuple[int, ...]) -> None:
-        residual, is_filled, is_sink, scratch, *arrays = key
+        (residual, is_filled, is_sink, scratch), arrays = key[:4], key[4:]
         outputs, inputs, recorder = arrays[: len(self.outputs)], arrays[len(self.outputs) :], _Recorder(queue)
         self.launch(recorder, Addresses(inputs, outputs, scratch, residual, bool(is_filled), bool(is_sink)))
         if not recorder.allocated:

@@ -49,8 +49,9 @@ class Signature(NamedTuple):
         """The shapes that `types` have beside such inputs. The first input that has a named axis gives its size."""
         sizes: dict[int | str, int] = {}
         for kind, shape in zip(self.inputs, input_shapes, strict=True):
-            sizes = dict(zip(kind.shape, shape, strict=False)) | sizes
-        return [tuple([axis if isinstance(axis, int) else sizes[axis] for axis in kind.shape]) for kind in types]
+            for axis, size in zip(kind.shape, shape, strict=False):
+                sizes.setdefault(axis, size)
+        return [tuple([sizes[axis] if type(axis) is str else axis for axis in kind.shape]) for kind in types]
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from cupynn.runtime.arguments import Struct, as_word
-from cupynn.runtime.device import Device, Form, Gpu, Memory
+from cupynn.runtime.device import Device, Form, Gpu, Launch, Memory
 from cupynn.runtime.kernel import Kernel, ceil_div, constants
 from cupynn.runtime.primitive import VECTOR_BYTES
 
@@ -36,7 +36,8 @@ def write_words(device: Device, target: Memory, words: Sequence[int | float]) ->
 @lru_cache(maxsize=256)
 def _copy_form(gpu: Gpu, count: int, most_bytes: int) -> Form:
     copies = [Struct(target=0, source=0, bytes=0)] * _MAX_COPIES
-    return Form(_COPY_MANY, (striding_blocks(gpu, most_bytes // VECTOR_BYTES), count), Struct(copies=copies), 3 * count)
+    blocks = striding_blocks(gpu, most_bytes // VECTOR_BYTES), count
+    return Form(Launch.of(_COPY_MANY, blocks, Struct(copies=copies)), 3 * count)
 
 
 def copy_many(gpu: Gpu, pairs: Sequence[tuple[Memory, Memory]]) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cupynn.runtime.derived_plans import plan_for
 from cupynn.runtime.device import Shape
 from cupynn.runtime.primitive import PRIMITIVES, VECTOR_BYTES, Primitive
 from cupynn.torch import internals, queue
@@ -64,7 +65,8 @@ def run_now(
     plan = primitive.plans.get(key := (request, deterministic, *forms))
     if plan is None:
         readable = _readable(primitive, request, inputs)
-        plan, addresses = primitive.plan(request, target, readable, deterministic), list(map(Tensor.data_ptr, readable))
+        plan = plan_for(primitive, request, target, readable, deterministic)
+        addresses = list(map(Tensor.data_ptr, readable))
         if all(map(operator.is_, readable, inputs)):
             primitive.keep_plan(key, plan)
     return plan.run(target, addresses, residual, keep_residual)

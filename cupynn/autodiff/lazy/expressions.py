@@ -46,13 +46,14 @@ MIN = Reduction(np.minimum, "Min", Function(np.minimum, "smallest({0}, {1})"))
 
 
 class Expression:
-    __slots__ = ("operands", "steps")
+    __slots__ = ("most_steps", "operands", "steps")
 
     operands: Sequence[Array]
-    steps: frozenset[object]  # A token for each step of the kernel that would compute it, so shared ones count once.
+    most_steps: int  # Of the kernel that would compute it. It is quick to find, but may count a shared step twice.
+    steps: frozenset[object] | None  # A token for each step, once an exact count has been needed.
 
     def __init__(self, operands: Sequence[Array]) -> None:
-        self.operands, self.steps = operands, frozenset()
+        self.operands, self.most_steps, self.steps = operands, 1, None
 
 
 class Constant(Expression):
@@ -61,7 +62,7 @@ class Constant(Expression):
     __slots__ = ("value",)
 
     def __init__(self, value: np.generic) -> None:
-        self.operands, self.steps, self.value = (), frozenset(), value
+        self.operands, self.most_steps, self.steps, self.value = (), 1, None, value
 
 
 class Applied(Expression):
@@ -70,7 +71,7 @@ class Applied(Expression):
     __slots__ = ("function",)
 
     def __init__(self, function: Function, operands: Sequence[Array]) -> None:
-        self.operands, self.steps, self.function = operands, frozenset(), function
+        self.operands, self.most_steps, self.steps, self.function = operands, 1, None, function
 
 
 class Viewed(Expression):
@@ -79,8 +80,7 @@ class Viewed(Expression):
     __slots__ = ("view",)
 
     def __init__(self, view: View, base: Array) -> None:
-        super().__init__((base,))
-        self.view = view
+        self.operands, self.most_steps, self.steps, self.view = (base,), 1, None, view
 
 
 class Gathered(Expression):
@@ -106,6 +106,6 @@ def constant(value: Any, shape: Shape, dtype: np.dtype, device: Device) -> Array
 
 def underlying(array: Array) -> Array:
     """The array that a pending view looks at. Any other array is its own."""
-    while isinstance(array._pending, Viewed):
+    while type(array._pending) is Viewed:
         array = array._pending.operands[0]
     return array

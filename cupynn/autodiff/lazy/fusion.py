@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from functools import reduce as fold
 from functools import wraps
 from typing import Any, NamedTuple, ParamSpec, TypeVar
-from weakref import WeakValueDictionary
+from weakref import ref
 
 import numpy as np
 
@@ -37,10 +37,11 @@ from cupynn.autodiff.lazy.expressions import (
     underlying,
 )
 from cupynn.autodiff.lazy.layout import extent, overlap
-from cupynn.runtime.device import Device, Gpu, Memory, Shape
+from cupynn.runtime.device import CPU, Device, Gpu, Memory, Shape
 
 MAX_STEPS = 80  # Bounds a kernel's compile time, and keeps its arguments within CUDA's 4 KB.
 SHORT_AXIS = 4  # A reduction over so few elements is written out, and fuses with what follows.
+_TIDYING_INTERVAL = 1024
 
 _DIVIDE = Function(np.divide, "{0} / {1}")
 P = ParamSpec("P")
@@ -49,6 +50,8 @@ T = TypeVar("T")
 
 def _quietly(function: Callable[P, T]) -> Callable[P, T]:
     """Kernels give infinities and NaNs without a warning, so NumPy does too."""
+    if not np.__version__.startswith("1."):
+        return np.errstate(all="ignore")(function)
 
     @wraps(function)
     def quiet(*args: P.args, **kwargs: P.kwargs) -> T:
@@ -73,7 +76,7 @@ class _Thread(threading.local):
     def __init__(self) -> None:
         self.deferring = False
         self.changes: Changes | None = None
-        self.pending: WeakValueDictionary[int, Array] = WeakValueDictionary()  # Oldest first.
+        self.pending: list[ref[Array]] = []  # Oldest first. Some are gone, or have been computed since.
 
 
 _thread = _Thread()
@@ -94,7 +97,9 @@ def deferred() -> Iterator[None]:
     finally:
         _thread.deferring = False
         while _thread.pending:  # Newest first: computing a result frees its intermediates, which then cost nothing.
-            compute(_thread.pending.popitem()[1])
+            if (array := _thread.pending.pop()()) is not None:
+                compute(array)
+                del array
 
 
 @contextmanager
@@ -136,12 +141,27 @@ def shares_memory(array: Array, memory: Memory) -> bool:
 
 def settle(memory: Memory, device: Device) -> None:
     """Computes every pending value that reads `memory`, so that it can be overwritten."""
-    for reference in _thread.pending.valuerefs():
+    if not (_thread.pending and isinstance(device, Gpu) and memory.size):
+        return
+    start, stop = extent(device, memory)
+    for reference in _still_pending():
         array = reference()
-        if array is None or array.device is not device or array._pending is None or isinstance(array._pending, Viewed):
+        if array is None or array.device is not device or array._pending is None or type(array._pending) is Viewed:
             continue
-        if any(shares_memory(operand, memory) for operand in array._pending.operands):
-            compute(array)
+        for operand in array._pending.operands:
+            stored = underlying(operand)._memory
+            if stored is not None and stored.size:
+                first, last = extent(device, stored)
+                if first < stop and start < last:
+                    compute(array)
+                    break
+
+
+def _still_pending() -> list[ref[Array]]:
+    """Drops the others from the thread's list."""
+    pending = _thread.pending
+    pending[:] = kept = [each for each in pending if (array := each()) is not None and array._pending is not None]
+    return kept
 
 
 def writable(array: Array) -> Memory:
@@ -222,17 +242,23 @@ def _read_finished(gpu: Gpu) -> None:
 
 def _result(shape: Shape, dtype: np.dtype, device: Device, expression: Expression) -> Array:
     array = promise(shape, dtype, device, expression)
-    if not (_thread.deferring and isinstance(device, Gpu)):
+    if device is CPU or not _thread.deferring:
         compute(array)
         return array
-    while len(steps := _steps(array, expression)) > MAX_STEPS:
+    most_steps = 1
+    for operand in expression.operands:
+        most_steps += 1 if operand._pending is None else operand._pending.most_steps
+    while most_steps > MAX_STEPS and (most_steps := len(_count_steps(array))) > MAX_STEPS:
         largest = max(expression.operands, key=lambda operand: len(_steps_of(operand)))
         if largest._pending is None:
             compute(array)
             return array
         compute(largest)
-    expression.steps = steps
-    _thread.pending[id(array)] = array
+    expression.most_steps = most_steps
+    pending = _thread.pending
+    pending.append(ref(array))
+    if not len(pending) % _TIDYING_INTERVAL:
+        _still_pending()
     return array
 
 
@@ -243,13 +269,15 @@ def _own_step(array: Array) -> frozenset[object]:
 
 
 def _steps_of(array: Array) -> frozenset[object]:
-    return (array._pending is not None and array._pending.steps) or _own_step(array)
+    return _own_step(array) if array._pending is None else array._pending.steps or _count_steps(array)
 
 
-def _steps(array: Array, expression: Expression) -> frozenset[object]:
+def _count_steps(array: Array) -> frozenset[object]:
+    expression = array._pending
     steps = _own_step(array).union(*map(_steps_of, expression.operands))
     # Through a view, the same steps are taken again at other positions.
-    return frozenset([object() for _ in steps]) if isinstance(expression, Viewed) else steps
+    expression.steps = frozenset([object() for _ in steps]) if isinstance(expression, Viewed) else steps
+    return expression.steps
 
 
 def full(value: Any, shape: Shape, dtype: np.dtype, device: Device) -> Array:
@@ -268,19 +296,24 @@ def _evaluate(function: Function, values: Sequence[Any], dtype: np.dtype) -> np.
 
 def apply(function: Function, operands: Sequence[Array], dtype: np.dtype) -> Array:
     """`function` of each element of the broadcast operands."""
-    device = operands[0].device
-    if isinstance(device, Gpu) and not _thread.deferring:
+    device: Any = operands[0].device
+    if device is not CPU and not _thread.deferring:
         return launches.apply(device, function, operands, dtype)
-    shape = views.common_shape(*[operand.shape for operand in operands])
-    if not isinstance(device, Gpu):
+    shape, values = operands[0].shape, []
+    for operand in operands:
+        if operand.shape and operand.shape != shape:
+            shape = views.common_shape(*[each.shape for each in operands]) if shape else operand.shape
+        source = operand._pending
+        if type(source) is Viewed:
+            source = underlying(operand)._pending
+        if type(source) is Constant:
+            values.append(source.value)
+    if device is CPU:
         return Array(views.broadcast(_evaluate(function, [_values(x) for x in operands], dtype), shape), device)
-    sources = [underlying(operand)._pending for operand in operands]
-    values = [source.value for source in sources if isinstance(source, Constant)]
     if len(values) == len(operands):
         return full(_evaluate(function, values, dtype), shape, dtype, device)
-    if function is ADD and (merged := _merged(*operands)):
-        return _result(shape, dtype, device, merged)
-    return _result(shape, dtype, device, Applied(function, operands))
+    merged = _merged(*operands) if function is ADD else None
+    return _result(shape, dtype, device, merged or Applied(function, operands))
 
 
 def view(array: Array, how: views.View) -> Array:
@@ -349,7 +382,7 @@ def _assemble(array: Array, expression: Assembled) -> Memory:
 
 def _merged(left: Array, right: Array) -> Assembled | None:
     """Their sum as one list of pieces, if either is made of pieces."""
-    if left.shape != right.shape or not any(isinstance(term._pending, Assembled) for term in (left, right)):
+    if left.shape != right.shape or Assembled not in (type(left._pending), type(right._pending)):
         return None
     parts = [*pieces_of(left), *pieces_of(right)]
     if wholes := [piece for region, piece in parts if region is None]:

@@ -1,4 +1,7 @@
-"""The three ends of an expression: write it, reduce it, or add it at indices. Plans are cached by their layouts."""
+"""The three ends of an expression: write it, reduce it, or add it at indices.
+
+Launches are cached by their layouts, and come from formulas where the sizes keep changing.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +18,8 @@ from cupynn.autodiff.lazy.expressions import Constant, Function, Reduction
 from cupynn.autodiff.lazy.layout import QUAD, Axis, Placement
 from cupynn.autodiff.lazy.program import Outline, Program, Step, source, word_of
 from cupynn.runtime.arguments import Struct, as_word
-from cupynn.runtime.device import Form, Gpu, Memory, Shape
+from cupynn.runtime.device import Form, Gpu, Launch, Memory, Shape
+from cupynn.runtime.formulas import Formulas
 from cupynn.runtime.kernel import Kernel, c_type, ceil_div, power_of_two_from
 
 THREADS = 256
@@ -55,14 +59,20 @@ def _inputs(operands: int, scalars: int) -> Struct:
     return Struct(arrays=[0] * operands, scalars=[0] * (scalars + 1))
 
 
-@lru_cache(maxsize=_PLANS)
-def _map_form(entry: str, outline: Outline, results: tuple[int, ...], shape: Shape, output: np.dtype) -> Form:
-    steps, operands, scalars = outline
+@Formulas
+def _map_launch(key: tuple[Any, ...], sizes: tuple[Shape, Sequence[Placement]]) -> Launch:
+    (entry, steps, scalars, results, output), (shape, operands) = key, sizes
     axes = layout.collapsed(layout.axes_of(shape, operands))
     indexing, counts = _Indexing(layout.rank_for(axes), layout.needs_64_bits(axes)), (len(operands), scalars)
     quads, space = layout.space(axes, indexing.rank, len(operands), QUAD)
     kernel = _kernel(entry, steps, results, counts, indexing, output)
-    return Form(kernel, ceil_div(quads, THREADS), Struct(inputs=_inputs(*counts), space=space), sum(counts))
+    return Launch.of(kernel, ceil_div(quads, THREADS), Struct(inputs=_inputs(*counts), space=space))
+
+
+@lru_cache(maxsize=_PLANS)
+def _map_form(entry: str, outline: Outline, results: tuple[int, ...], shape: Shape, output: np.dtype) -> Form:
+    steps, operands, scalars = outline
+    return Form(_map_launch((entry, steps, scalars, results, output), (shape, operands)), len(operands) + scalars)
 
 
 def _map(entry: str, program: Program, results: tuple[int, ...], shape: Shape, output: np.dtype) -> None:
@@ -138,11 +148,10 @@ def _closeness(axes: Sequence[Axis]) -> float:
     return min((abs(stride) for axis in axes[-1:] for stride in axis.strides if stride), default=np.inf)
 
 
-@lru_cache(maxsize=_PLANS)
-def _reduce_plan(
-    outline: Outline, result: int, shape: Shape, over: tuple[int, ...], output: np.dtype, reduction: str, blocks: int
-) -> _ReducePlan:
-    steps, operands, scalars = outline
+@Formulas
+def _reduce_launch(key: tuple[Any, ...], sizes: tuple[Shape, Sequence[Placement]]) -> tuple[Launch, int]:
+    """And the outputs in a block."""
+    (steps, scalars, result, over, output, reduction, blocks), (shape, operands) = key, sizes
     axes = layout.axes_of(shape, operands)
     kept = layout.collapsed([axis for position, axis in enumerate(axes) if position not in over])
     reduced = layout.collapsed(
@@ -163,7 +172,16 @@ def _reduce_plan(
     kernel = _kernel("reduce", steps, (result,), counts, indexing, output, reduction)
     blanks: Any = {"output": 0, "partials": 0, "tickets": 0, "scale": 0.0, "inputs": _inputs(*counts)}
     arguments = Struct(**blanks, kept=outer, reduced=inner, lanes=lanes, lane_step=lane_step)
-    return _ReducePlan(Form(kernel, (groups, splits), arguments, 4 + sum(counts)), (groups, splits, THREADS // lanes))
+    return Launch.of(kernel, (groups, splits), arguments), THREADS // lanes
+
+
+@lru_cache(maxsize=_PLANS)
+def _reduce_plan(
+    outline: Outline, result: int, shape: Shape, over: tuple[int, ...], output: np.dtype, reduction: str, blocks: int
+) -> _ReducePlan:
+    steps, operands, scalars = outline
+    launch, outputs = _reduce_launch((steps, scalars, result, over, output, reduction, blocks), (shape, operands))
+    return _ReducePlan(Form(launch, 4 + len(operands) + scalars), (launch.x, launch.y, outputs))
 
 
 def _tickets(device: Gpu, count: int) -> Memory:

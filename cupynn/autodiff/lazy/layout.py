@@ -73,7 +73,7 @@ def space(axes: Sequence[Axis], rank: int, n_operands: int, width: int) -> tuple
 def _divisor(size: int) -> Struct:
     """Granlund and Montgomery's multiplier and shift, which divide any number below 2^31 by `size`."""
     shift = (size - 1).bit_length()
-    return Struct(size=size, multiplier=((2**shift - size) << 32) // size + 1, shift=shift)
+    return Struct(size=size, multiplier=(((1 << shift) - size) << 32) // size + 1, shift=shift)
 
 
 def extent(device: Gpu, memory: Memory) -> tuple[int, int]:

@@ -11,7 +11,7 @@ from cupynn.autodiff.array import Array, stored
 from cupynn.autodiff.lazy import fusion
 from cupynn.autodiff.lazy.expressions import SUM
 from cupynn.runtime.arguments import Struct
-from cupynn.runtime.device import Form, Gpu, Shape
+from cupynn.runtime.device import Form, Gpu, Launch, Shape
 from cupynn.runtime.kernel import Kernel, c_type, ceil_div, constants, round_up
 
 _DEPTH, _PADDING = 16, 4
@@ -67,7 +67,7 @@ def _plan(
         chunk=chunk,
     )
     shape = (*[splits] * (splits > 1), *batch, rows, columns)
-    return Form(_kernel(dtype, output, tile), (tiles, splits), arguments, 3), shape, output
+    return Form(Launch.of(_kernel(dtype, output, tile), (tiles, splits), arguments), 3), shape, output
 
 
 def matmul(device: Gpu, left: Array, right: Array) -> Array:

@@ -37,7 +37,7 @@ class Program:
         self.addresses: list[int] = []
         self.placements: list[Placement] = []
         self.scalars: list[int] = []
-        self._visited: dict[tuple[int, Path], int] = {}
+        self._visited: dict[int | tuple[int, Path], int] = {}
         self._loads: dict[tuple[Any, ...], int] = {}
 
     def operand(self, memory: Memory) -> int:
@@ -49,22 +49,27 @@ class Program:
     def value(self, array: Array, path: Path = ()) -> int:
         """The number of the step that gives `array`."""
         expression = array._pending
-        key = id(array), () if type(expression) is Constant else path
+        kind = type(expression)
+        key = (id(array), path) if path and kind is not Constant else id(array)
         number = self._visited.get(key)
         if number is not None:
             return number
-        if type(expression) is Applied:
-            arguments = tuple([self.value(operand, path) for operand in expression.operands])
-            number = self._step("apply", array.dtype, expression.function, arguments)
-        elif type(expression) is Constant:
-            number = self._step("scalar", array.dtype, self._scalar(word_of(expression)))
-        elif type(expression) is Viewed:
-            number = self.value(expression.operands[0], (expression, *path))
-        elif type(expression) is Gathered:
+        if kind is Applied:
+            arguments: tuple[int, ...] = ()
+            for operand in expression.operands:
+                arguments += (self.value(operand, path),)
+            number = self.steps.setdefault(("apply", array.dtype, expression.function, arguments), len(self.steps))
+        elif kind is Constant:
+            number = self._step("scalar", array.dtype, len(self.scalars))
+            self.scalars.append(word_of(expression))
+        elif kind is Viewed:  # Operands are broadcast anyway.
+            is_implied = type(expression.view) is views.Broadcasting
+            number = self.value(expression.operands[0], path if is_implied else (expression, *path))
+        elif kind is Gathered:
             source, *indices = expression.operands
             number = self._step("gather", array.dtype, *self.indexed(source.memory, indices, path))
         else:
-            number = self._load(_through(path, array.memory) if path else array.memory)
+            number = self._load(_through(path, array.memory) if path and array.shape else array.memory)
         self._visited[key] = number
         return number
 
@@ -84,13 +89,14 @@ class Program:
         return len(self.scalars) - len(values)
 
     def _load(self, memory: Memory) -> int:
-        operand = self.operand(memory)
-        key = self.addresses[-1], self.placements[-1], memory.dtype
-        if key in self._loads:
-            del self.memories[-1], self.addresses[-1], self.placements[-1]
-        else:
-            self._loads[key] = self._step("load", memory.dtype, operand)
-        return self._loads[key]
+        address, where, dtype = key = self.device.address(memory), placement(memory), memory.dtype
+        number = self._loads.get(key)
+        if number is None:
+            number = self._loads[key] = self._step("load", dtype, len(self.memories))
+            self.memories.append(memory)
+            self.addresses.append(address)
+            self.placements.append(where)
+        return number
 
     def outline(self) -> Outline:
         return tuple(self.steps), tuple(self.placements), len(self.scalars)

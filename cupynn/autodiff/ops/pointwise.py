@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -29,6 +30,8 @@ class Pointwise(Operation):
         self.name, self.function, self.partials = name, function, partials
         self.takes, self.gives_bool = takes, gives_bool
         self.reads = [_reads(partial) for partial in partials]
+        flags = itertools.product((False, True), repeat=len(partials))
+        self.kept = {wanted: set().union(*itertools.compress(self.reads, wanted)) for wanted in flags}
 
     def __call__(self, *values: ArrayLike) -> Array:
         inputs = conversion.promote(values, floating=self.takes == FLOAT)
@@ -42,14 +45,15 @@ class Pointwise(Operation):
     def _partial(self, position: int, factor: Array, values: Arrays) -> Array:
         partial = self.partials[position]
         assert partial is not None
-        return partial(factor, *[values[read] for read in self.reads[position]])
+        return partial(factor, *map(values.__getitem__, self.reads[position]))
 
     def reverse(self, inputs: Arrays, outputs: Arrays, cotangents: Any, wanted: Sequence[bool]) -> Derivatives:
         values = (*inputs, *outputs)
-        return [
-            structure.sum_to(self._partial(position, cotangents[0], values), inputs[position].shape) if want else None
-            for position, want in enumerate(wanted)
-        ]
+        gradients: list[Array | None] = [None] * len(inputs)
+        for position, x in enumerate(inputs):
+            if wanted[position]:
+                gradients[position] = structure.sum_to(self._partial(position, cotangents[0], values), x.shape)
+        return gradients
 
     def forward(self, inputs: Arrays, outputs: Arrays, tangents: Derivatives) -> Derivatives:
         values = (*inputs, *outputs)
@@ -57,7 +61,7 @@ class Pointwise(Operation):
         return [shapes.broadcast_to(sum(terms[1:], terms[0]), outputs[0].shape)]
 
     def residuals(self, inputs: Arrays, outputs: Arrays, wanted: Sequence[bool]) -> tuple[Arrays, Arrays]:
-        read = {at for reads, want in zip(self.reads, wanted, strict=True) if want for at in reads}
+        read = self.kept[tuple(wanted)]
         return [x if at in read else outline(x) for at, x in enumerate(inputs)], outputs if -1 in read else ()
 
     def batched(self, size: int, inputs: Arrays, mapped: Sequence[bool]) -> Arrays:

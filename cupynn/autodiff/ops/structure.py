@@ -98,8 +98,12 @@ class Sum(Linear):
     def transpose(self, cotangent: Array, source: Array) -> Array:
         if self.divisor > 1:  # In float16, the divisor itself may overflow.
             cotangent = (cotangent.astype(np.float32) if self.dtype == np.float16 else cotangent) / self.divisor
-        kept = tuple([1 if axis in self.axes else size for axis, size in enumerate(source.shape)])
-        return broadcast(reshaped(cotangent.astype(source.dtype), kept), source.shape)
+        if cotangent.dtype != source.dtype:
+            cotangent = cotangent.astype(source.dtype)
+        if cotangent.shape:
+            kept = [1 if axis in self.axes else size for axis, size in enumerate(source.shape)]
+            cotangent = reshaped(cotangent, tuple(kept))
+        return broadcast(cotangent, source.shape)
 
     def batched(self, size: int, inputs: Arrays, mapped: Sequence[bool]) -> Arrays:
         return bind(Sum(tuple([axis + 1 for axis in self.axes]), self.dtype, self.divisor), *inputs)

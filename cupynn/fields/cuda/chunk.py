@@ -5,7 +5,7 @@ Each method that returns a `Struct` gives the C++ struct that its docstring name
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -47,6 +47,14 @@ def spread(size: int, parts: Sequence[int], values: Sequence[Memory]) -> list[Me
     for part, value in zip(parts, values, strict=True):
         number[part] = value
     return number
+
+
+def runs(batch: int, capacity: int) -> Iterator[tuple[int, int]]:
+    """The first row of each chunk, and its number of rows. `range` would not take the unknowns of a formula."""
+    first_row = 0
+    while first_row < batch:
+        yield first_row, min(capacity, batch - first_row)
+        first_row += capacity
 
 
 class ScratchLayout:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from cupynn.fields.cuda.chunk import Chunk, Gradient, ScratchLayout
+from cupynn.fields.cuda.chunk import Chunk, Gradient, ScratchLayout, runs
 from cupynn.fields.cuda.clear import clear, clear_uncounted_rows
 from cupynn.fields.cuda.encoding.kernels import EncodingKernels
 from cupynn.fields.cuda.mlp.fused import FusedNetwork
@@ -92,8 +92,8 @@ class Kernels:
             params, gradient = self.plain_copy.make(chunk, address, self._copies(chunk.capacity))
         extra = chunk.scratch(self.layout.bytes_per_row)
         run_network = self.network.start(queue, params, gradient, extra) if self.network else None
-        for first_row in range(0, chunk.whole_batch, chunk.capacity):
-            chunk.first_row, chunk.rows = first_row, min(chunk.capacity, chunk.whole_batch - first_row)
+        for run in runs(chunk.whole_batch, chunk.capacity):
+            chunk.first_row, chunk.rows = run
             if self.encoding and self.encodes and not features_are_known:
                 self.encoding.encode(chunk)
             if run_network:

@@ -16,6 +16,8 @@ def wide(monkeypatch):
     monkeypatch.setattr(layout, "NARROW_LIMIT", 0)
     for name in "_map_form", "_single_form", "_reduce_plan":
         monkeypatch.setattr(launches, name, getattr(launches, name).__wrapped__)
+    for name in "_map_launch", "_reduce_launch":
+        monkeypatch.setattr(launches, name, getattr(launches, name).function)
 
 
 def test_indexing_in_64_bits(gpu, wide):

@@ -1,0 +1,100 @@
+"""Plans from formulas, so that a batch of a new size costs the host little more than one of a known size."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, NoReturn
+
+from cupynn.runtime.device import Launch, Launcher, Limits, Memory, Queue, Shape
+from cupynn.runtime.formulas import Formulas
+from cupynn.runtime.kernel import round_up
+from cupynn.runtime.plan import Addresses, Plan
+from cupynn.runtime.primitive import VECTOR_BYTES, Primitive
+
+Forms = tuple[tuple[Shape, Shape], ...]  # The shape and the strides of each input.
+
+
+class _Input(NamedTuple):
+    """All that a plan may know of one."""
+
+    shape: Shape
+    strides: Shape
+    alignment: int
+
+
+class _Notebook(Launcher):
+    """A `Queue` that only notes launches. A plan that allocates while it launches gets no formula."""
+
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self.launches: list[Launch] = []
+
+    def empty(self, shape: Shape, dtype: Any) -> NoReturn:
+        raise TypeError("a formula cannot allocate")
+
+    zeros = empty
+
+    def address(self, memory: _Input) -> int:
+        return memory.alignment
+
+    def strides(self, memory: _Input) -> Shape:
+        return memory.strides
+
+    def launch_all(self, launches: Sequence[Launch]) -> None:
+        self.launches += launches
+
+
+class _Family(NamedTuple):
+    """Plans that differ only in the forms of their inputs."""
+
+    primitive: Primitive
+    request: Any
+    limits: Limits
+    deterministic: bool
+    alignments: tuple[int, ...]
+
+    def plan(self, forms: Forms) -> Plan:
+        inputs = [_Input(*form, alignment) for form, alignment in zip(forms, self.alignments, strict=True)]
+        return self.primitive.plan(self.request, _Notebook(self.limits), inputs, self.deterministic)
+
+
+@Formulas
+def _needs(family: _Family, forms: Forms) -> tuple[Any, ...]:
+    plan = family.plan(forms)
+    return plan.outputs, _rounded(plan.scratch_bytes), _rounded(plan.residual_bytes), plan.reads_residual
+
+
+def _rounded(size: int) -> int:
+    """Up by at most a sixteenth, so that the allocator can hand out the same blocks again."""
+    return round_up(size, 1 << max(size.bit_length() - 5, 0))
+
+
+@Formulas
+def _launches(key: tuple[_Family, bool, bool], numbers: tuple[Any, ...]) -> list[Launch]:
+    (family, is_filled, is_sink), (forms, places) = key, numbers
+    notebook = _Notebook(family.limits)
+    family.plan(forms).launch(notebook, Addresses(*places, is_filled, is_sink))
+    return notebook.launches
+
+
+class _DerivedPlan(Plan):
+    def __init__(self, family: _Family, forms: Forms, needs: tuple[Any, ...]) -> None:
+        outputs, self.scratch_bytes, self.residual_bytes, self.reads_residual = needs
+        super().__init__(outputs)
+        self.family, self.forms = family, forms
+
+    def launch(self, queue: Queue, addresses: Addresses) -> None:
+        launches = _launches.get((self.family, *addresses[4:]), (self.forms, addresses[:4]))
+        if launches is None:
+            self.family.plan(self.forms).launch(queue, addresses)
+        else:
+            queue.launch_all(launches)
+
+
+def plan_for(primitive: Primitive, request: Any, queue: Queue, inputs: Sequence[Memory], deterministic: bool) -> Plan:
+    """One that does what the primitive's own would. It comes from formulas once the request has had several forms."""
+    alignments = tuple([queue.address(memory) % VECTOR_BYTES for memory in inputs])
+    family = _Family(primitive, request, queue.limits, deterministic, alignments)
+    forms = tuple([(memory.shape, queue.strides(memory)) for memory in inputs])
+    needs = _needs.get(family, forms)
+    return primitive.plan(request, queue, inputs, deterministic) if needs is None else _DerivedPlan(family, forms, needs)
