@@ -78,6 +78,8 @@ def _launches(key: tuple[_Family, bool, bool], numbers: tuple[Any, ...]) -> list
 
 
 class _DerivedPlan(Plan):
+    is_cheap = True
+
     def __init__(self, family: _Family, forms: Forms, needs: tuple[Any, ...]) -> None:
         outputs, self.scratch_bytes, self.residual_bytes, self.reads_residual = needs
         super().__init__(outputs)

@@ -13,11 +13,11 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, NoReturn, TypeVar
 
 T = TypeVar("T")
-Numbers = Sequence[Any]  # Integers in nested tuples. For one key, only the integers and the tuples' lengths vary.
+Numbers = tuple[Any, ...]  # Integers in nested tuples. For one key, only the integers and the tuples' lengths vary.
 
 FIRST_PATIENCE, MOST_PATIENCE = 8, 128  # Unanswered calls before a formula is derived, which costs as much as ten.
 MOST_KEYS = 1024
-MOST_FORMULAS = 8  # For each key.
+MOST_FORMULAS, MOST_RESULTS = 8, 64  # For each key.
 
 
 class Formulas(Generic[T]):
@@ -31,16 +31,25 @@ class Formulas(Generic[T]):
         self._known: dict[Hashable, _Known] = {}
 
     def __call__(self, key: Hashable, numbers: Numbers) -> T:
-        result = self.get(key, numbers)
-        return self.function(key, numbers) if result is None else result
+        """It remembers only the results that no formula gave, so numbers that never recur leave nothing behind."""
+        known = self._known.get(key) or self._begin(key)
+        result = known.results.get(numbers) or self._by_formula(known, key, numbers)
+        if result is None:
+            if len(known.results) >= MOST_RESULTS:
+                known.results.clear()
+            result = known.results[numbers] = self.function(key, numbers)
+        return result
 
     def get(self, key: Hashable, numbers: Numbers) -> T | None:
         """The function's result, if a formula gives it."""
-        known = self._known.get(key)
-        if known is None:
-            if len(self._known) >= MOST_KEYS:
-                self._known.clear()
-            known = self._known[key] = _Known()
+        return self._by_formula(self._known.get(key) or self._begin(key), key, numbers)
+
+    def _begin(self, key: Hashable) -> _Known:
+        if len(self._known) >= MOST_KEYS:
+            self._known.clear()
+        return self._known.setdefault(key, _Known())
+
+    def _by_formula(self, known: _Known, key: Hashable, numbers: Numbers) -> T | None:
         for formula in known.formulas:
             if (result := formula(numbers)) is not None:
                 return result
@@ -57,6 +66,7 @@ class Formulas(Generic[T]):
 class _Known:
     def __init__(self) -> None:
         self.formulas: tuple[Callable[[Numbers], Any], ...] = ()
+        self.results: dict[Numbers, Any] = {}
         self.misses, self.patience = 0, FIRST_PATIENCE
 
 
@@ -66,9 +76,9 @@ def derive(function: Callable[[Numbers], T], numbers: Numbers) -> Callable[[Numb
     unknowns = script.unknowns(numbers)
     try:
         formula = script.finished(unknowns, function(unknowns))
+        return formula if formula(numbers) == function(numbers) else None
     except Exception:  # If the fault is the function's own, the caller's ordinary call will raise it again.
         return None
-    return formula if formula(numbers) == function(numbers) else None
 
 
 def applied(function: Callable[..., T], arguments: Sequence[Any]) -> T:

@@ -32,6 +32,7 @@ class Plan(ABC):
     scratch_bytes = 0
     residual_bytes = 0  # Of what a run can leave for its derivatives, to save them work.
     reads_residual = False
+    is_cheap = False  # To make again. Then it is kept only if its form recurs.
 
     def __init__(self, outputs: Sequence[tuple[Shape, str]]) -> None:
         self.outputs = outputs

@@ -83,12 +83,19 @@ class Primitive(ABC):
     def __init__(self, name: str) -> None:
         self.name = name
         self.plans: dict[Hashable, Plan] = {}  # By a request and the form of its inputs, as each tape describes that.
+        self._seen: set[int] = set()  # The hashes of keys whose plans were not kept.
         PRIMITIVES[name] = self
 
     def __repr__(self) -> str:
         return self.name
 
     def keep_plan(self, key: Hashable, plan: Plan) -> None:
+        """Piling up plans that serve only once would make Python collect garbage, which costs more than a step."""
+        if plan.is_cheap and (mark := hash(key)) not in self._seen:
+            if len(self._seen) >= MOST_PLANS:
+                self._seen.clear()
+            self._seen.add(mark)
+            return
         if len(self.plans) >= MOST_PLANS:
             self.plans.clear()
         self.plans[key] = plan

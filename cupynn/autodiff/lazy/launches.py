@@ -69,7 +69,6 @@ def _map_launch(key: tuple[Any, ...], sizes: tuple[Shape, Sequence[Placement]]) 
     return Launch.of(kernel, ceil_div(quads, THREADS), Struct(inputs=_inputs(*counts), space=space))
 
 
-@lru_cache(maxsize=_PLANS)
 def _map_form(entry: str, outline: Outline, results: tuple[int, ...], shape: Shape, output: np.dtype) -> Form:
     steps, operands, scalars = outline
     return Form(_map_launch((entry, steps, scalars, results, output), (shape, operands)), len(operands) + scalars)
@@ -134,11 +133,6 @@ def scatter(entry: str, device: Gpu, target: Memory, values: Array, indices: Seq
         _map(entry, program, (result, offset), values.shape, target.dtype)
 
 
-class _ReducePlan(NamedTuple):
-    form: Form
-    partials: Shape  # Blocks across the outputs, blocks that share each output, and outputs in a block.
-
-
 def _power_of_two(at_least: int, at_most: int) -> int:
     return min(power_of_two_from(at_least), at_most)
 
@@ -149,8 +143,8 @@ def _closeness(axes: Sequence[Axis]) -> float:
 
 
 @Formulas
-def _reduce_launch(key: tuple[Any, ...], sizes: tuple[Shape, Sequence[Placement]]) -> tuple[Launch, int]:
-    """And the outputs in a block."""
+def _reduce_launch(key: tuple[Any, ...], sizes: tuple[Shape, Sequence[Placement]]) -> tuple[Launch, Shape]:
+    """And the blocks across the outputs, the blocks that share each output, and the outputs in a block."""
     (steps, scalars, result, over, output, reduction, blocks), (shape, operands) = key, sizes
     axes = layout.axes_of(shape, operands)
     kept = layout.collapsed([axis for position, axis in enumerate(axes) if position not in over])
@@ -172,16 +166,7 @@ def _reduce_launch(key: tuple[Any, ...], sizes: tuple[Shape, Sequence[Placement]
     kernel = _kernel("reduce", steps, (result,), counts, indexing, output, reduction)
     blanks: Any = {"output": 0, "partials": 0, "tickets": 0, "scale": 0.0, "inputs": _inputs(*counts)}
     arguments = Struct(**blanks, kept=outer, reduced=inner, lanes=lanes, lane_step=lane_step)
-    return Launch.of(kernel, (groups, splits), arguments), THREADS // lanes
-
-
-@lru_cache(maxsize=_PLANS)
-def _reduce_plan(
-    outline: Outline, result: int, shape: Shape, over: tuple[int, ...], output: np.dtype, reduction: str, blocks: int
-) -> _ReducePlan:
-    steps, operands, scalars = outline
-    launch, outputs = _reduce_launch((steps, scalars, result, over, output, reduction, blocks), (shape, operands))
-    return _ReducePlan(Form(launch, 4 + len(operands) + scalars), (launch.x, launch.y, outputs))
+    return Launch.of(kernel, (groups, splits), arguments), (groups, splits, THREADS // lanes)
 
 
 def _tickets(device: Gpu, count: int) -> Memory:
@@ -198,7 +183,10 @@ def reduce(
     if not program.addresses:  # C++ has no empty arrays.
         program.operand(target.reshape(-1)[:1].reshape(()))
     blocks = _BLOCKS_PER_MULTIPROCESSOR * device.limits.multiprocessors
-    form, partials = _reduce_plan(program.outline(), result, array.shape, axes, target.dtype, reduction.cuda, blocks)
+    steps, operands, scalars = program.outline()
+    key = steps, scalars, result, axes, target.dtype, reduction.cuda, blocks
+    launch, partials = _reduce_launch(key, (array.shape, operands))
     scratch = [device.empty(partials, np.int64), _tickets(device, partials[0])] if partials[1] > 1 else []
     addresses = [device.address(memory) for memory in scratch] or [0, 0]
-    device.launch_all(form.filled([device.address(target), *addresses, as_word(1 / divisor), *program.words()]))
+    words = [device.address(target), *addresses, as_word(1 / divisor), *program.words()]
+    device.launch_all(Form(launch, len(words)).filled(words))

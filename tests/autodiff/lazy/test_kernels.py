@@ -14,8 +14,7 @@ from tests.host.nvrtc import compile_for, limits_for
 def wide(monkeypatch):
     """Small arrays take the path that huge ones do."""
     monkeypatch.setattr(layout, "NARROW_LIMIT", 0)
-    for name in "_map_form", "_single_form", "_reduce_plan":
-        monkeypatch.setattr(launches, name, getattr(launches, name).__wrapped__)
+    monkeypatch.setattr(launches, "_single_form", launches._single_form.__wrapped__)
     for name in "_map_launch", "_reduce_launch":
         monkeypatch.setattr(launches, name, getattr(launches, name).function)
 
