@@ -49,7 +49,7 @@ def as_axes(axes: Axes, ndim: int) -> tuple[int, ...]:
 
 @lru_cache(maxsize=1024)
 def common_shape(*shapes: Shape) -> Shape:
-    common = list(max(shapes, key=len, default=()))
+    common = [1] * max(map(len, shapes), default=0)
     for shape in shapes:
         for axis, size in enumerate(shape, len(common) - len(shape)):
             if common[axis] == 1:

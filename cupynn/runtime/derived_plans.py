@@ -71,9 +71,9 @@ def _rounded(size: int) -> int:
 
 @Formulas
 def _launches(key: tuple[_Family, bool, bool], numbers: tuple[Any, ...]) -> list[Launch]:
-    (family, is_filled, is_sink), (forms, places) = key, numbers
+    (family, is_filled, is_sink), (forms, (inputs, outputs, scratch, residual)) = key, numbers
     notebook = _Notebook(family.limits)
-    family.plan(forms).launch(notebook, Addresses(*places, is_filled, is_sink))
+    family.plan(forms).launch(notebook, Addresses(inputs, outputs, scratch, residual, is_filled, is_sink))
     return notebook.launches
 
 
@@ -99,4 +99,6 @@ def plan_for(primitive: Primitive, request: Any, queue: Queue, inputs: Sequence[
     family = _Family(primitive, request, queue.limits, deterministic, alignments)
     forms = tuple([(memory.shape, queue.strides(memory)) for memory in inputs])
     needs = _needs.get(family, forms)
-    return primitive.plan(request, queue, inputs, deterministic) if needs is None else _DerivedPlan(family, forms, needs)
+    return (
+        primitive.plan(request, queue, inputs, deterministic) if needs is None else _DerivedPlan(family, forms, needs)
+    )

@@ -3,7 +3,7 @@
 Working out a launch takes many calls and objects, but only a few additions and divisions. To find those, the function
 runs once on `Unknown`s, which write down each operation as a line of Python. Each comparison becomes a condition, so a
 formula answers only where the function would have taken the same branches. Any other use of an `Unknown` raises, and
-then there is no formula.
+then there is no formula. Only `type(n)` can tell one from a number, so such a function must use `isinstance`.
 """
 
 from __future__ import annotations
@@ -96,7 +96,7 @@ class _Script:
         self.lines: list[str] = []
         self.globals: dict[str, Any] = {"new": tuple.__new__}
         self.results: dict[str, Unknown] = {}  # By their expressions, so that none is computed twice.
-        self.count = 0
+        self.count, self.is_finished = 0, False
 
     def unknowns(self, value: Any) -> Any:
         return tuple(map(self.unknowns, value)) if isinstance(value, tuple) else self._unknown(value)
@@ -118,6 +118,8 @@ class _Script:
         return holds
 
     def text(self, value: Any) -> str:
+        if self.is_finished:
+            raise TypeError("an unknown number was kept in an object that a formula cannot make")
         kind = type(value)
         if kind is Unknown:
             return value._name
@@ -131,7 +133,10 @@ class _Script:
 
     def finished(self, unknowns: Numbers, result: Any) -> Callable[[Numbers], Any]:
         unpacking = [f"try: {self.text(unknowns)} = numbers", "except ValueError: return None"]
-        exec("\n ".join(["def formula(numbers):", *unpacking, *self.lines, f"return {self.text(result)}"]), self.globals)
+        exec(
+            "\n ".join(["def formula(numbers):", *unpacking, *self.lines, f"return {self.text(result)}"]), self.globals
+        )
+        self.is_finished = True
         return self.globals.pop("formula")
 
 
@@ -172,7 +177,7 @@ class Unknown:
         raise TypeError("an unknown number cannot be written out")
 
     def __bool__(self) -> bool:
-        return self._script.condition(self._name, bool(self._value))
+        return self._script.condition(self._script.text(self), bool(self._value))
 
     def __neg__(self) -> Any:
         return self._script.line(f"-{self._name}", -self._value)

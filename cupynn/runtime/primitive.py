@@ -51,7 +51,7 @@ class Signature(NamedTuple):
         for kind, shape in zip(self.inputs, input_shapes, strict=True):
             for axis, size in zip(kind.shape, shape, strict=False):
                 sizes.setdefault(axis, size)
-        return [tuple([sizes[axis] if type(axis) is str else axis for axis in kind.shape]) for kind in types]
+        return [tuple([axis if isinstance(axis, int) else sizes[axis] for axis in kind.shape]) for kind in types]
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,10 @@ class Primitive(ABC):
 
     @abstractmethod
     def plan(self, request: Any, queue: Queue, inputs: Sequence[Memory], deterministic: bool) -> Plan:
-        """It serves all inputs with these sizes, strides and alignment. `deterministic` is the user's global switch."""
+        """It serves all inputs with these sizes, strides and alignment. `deterministic` is the user's global switch.
+
+        The tapes call it through `plan_for`, which may pass the unknown numbers of a formula in place of real ones.
+        """
 
     @abstractmethod
     def twin(

@@ -73,7 +73,8 @@ class Stage:
     def work(self, args: list[Any], kwargs: dict[str, Any], errors: list[Errors] | None = None) -> None:
         """The part of a step that a graph can hold. With a list for its `errors`, it is compared with float32."""
         if self.search:
-            self._search(lambda: self._backward(args, kwargs), args, kwargs)
+            self.search.begin(lambda: self._backward(args, kwargs))
+            self._search(args, kwargs)
             return
         loss = self._backward(args, kwargs, errors)
         if self.shared:
@@ -86,15 +87,20 @@ class Stage:
         """Whether `go_on` may follow a step, if the program changes nothing in between."""
         return self.search is not None and self._is_repeatable and not self.search.draws
 
+    def prepare(self, args: list[Any], kwargs: dict[str, Any]) -> None:
+        """The evaluation that `go_on` starts from, where no step has left one. The two together do what `work` does."""
+        assert self.search
+        self.search.begin(lambda: self._trial(args, kwargs))
+
     def go_on(self, args: list[Any], kwargs: dict[str, Any]) -> None:
-        """As `work`, but it starts from the last step's evaluation."""
+        """As `work`, but it starts from the last evaluation."""
         if self.terms:
             self.terms.take_from_last_trial()
-        self._search(None, args, kwargs)
+        self._search(args, kwargs)
 
-    def _search(self, first: Callable[[], Memory] | None, args: list[Any], kwargs: dict[str, Any]) -> None:
+    def _search(self, args: list[Any], kwargs: dict[str, Any]) -> None:
         assert self.search
-        is_accepted = self.search.step(first, lambda: self._trial(args, kwargs))
+        is_accepted = self.search.step(lambda: self._trial(args, kwargs))
         if self.terms:
             self.terms.end_trial(is_accepted)
 

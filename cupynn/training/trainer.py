@@ -269,27 +269,31 @@ class Trainer:
         loss = self._advance(Arguments(args, kwargs))
         return (loss, self._terms.latest()) if self._terms else loss
 
-    def _advance(self, arguments: Arguments, goes_on: bool = False) -> Array:
-        """`goes_on` says that the last step's evaluation still holds."""
+    _plain_step = step
+
+    def _advance(self, arguments: Arguments, in_series: int = 0) -> Array:
+        """`in_series` numbers, from 1, the steps of a line search between which nothing else can change."""
         self._recover()
         self._widen_for(self._stage)  # Loading a checkpoint may have brought 16 bits back.
         for array in self._parts.arrays:
             writable(array)  # A tape that still needs the old values will then say so.
         if health.is_look(self._clock.steps):
-            return self._step_and_look(arguments, goes_on)
-        loss = self._step(arguments, goes_on=goes_on)
+            return self._step_and_look(arguments, in_series)
+        loss = self._step(arguments, in_series=in_series)
         if self._skips.is_waiting:
             self._skips.wait(arguments)
         return loss
 
-    def _step(self, arguments: Arguments, errors: list[Errors] | None = None, *, goes_on: bool = False) -> Array:
+    def _step(self, arguments: Arguments, errors: list[Errors] | None = None, *, in_series: int = 0) -> Array:
         """With a list for its `errors`, the step is compared with float32."""
         self._unfinished = True
         loss, stage = self._clock.next_cell(), self._stage
         if stage.needs_check:
             check = partial(stage.check_repeatable, notices=self._notices)
             run_eagerly(check, arguments, self._device, self._float_type)
-        work, replayer = (stage.go_on, self._trial_replayer) if goes_on else (stage.work, self._replayer)
+        if in_series == 1:
+            run_eagerly(stage.prepare, arguments, self._device, self._float_type)
+        work, replayer = (stage.go_on, self._trial_replayer) if in_series else (stage.work, self._replayer)
         if errors is not None:
             run_eagerly(partial(stage.work, errors=errors), arguments, self._device, self._float_type)
         elif self.capture and replayer:
@@ -304,11 +308,11 @@ class Trainer:
             hook()
         return Array(loss, self._device)
 
-    def _step_and_look(self, arguments: Arguments, goes_on: bool) -> Array:
+    def _step_and_look(self, arguments: Arguments, in_series: int) -> Array:
         steps, skipped = self._clock.read()
         errors: list[Errors] = []
         is_checked = self.widen and self._parts.rounding() and health.is_check(steps, skipped, self._nest.decay_steps)
-        loss = self._step(arguments, errors if is_checked else None, goes_on=goes_on)
+        loss = self._step(arguments, errors if is_checked else None, in_series=in_series)
         if errors and (shared := self._stage.shared):
             errors = [errors[0].averaged(shared.reducer, self._device)]
         if errors and (complaint := errors[0].complaint()):
@@ -400,12 +404,12 @@ class Trainer:
         if is_long and number in (1, steps):  # Programs change values in between.
             for replayer in filter(None, (self._replayer, self._trial_replayer)):
                 replayer.distrust()
+        if self.step != self._plain_step:  # The program has replaced it, and its own may do anything.
+            result = self.step(*args)
+            return result[0] if self._terms else result
         # None of the program's own code runs between these steps, so a line search's last evaluation still holds.
-        if is_long and repeats_arguments and self._stage.can_go_on:
-            if number == 1 and self._replayer:  # Its graph would serve only once, so it is not worth recording.
-                self._replayer = self._new_replayer()
-            return self._advance(Arguments(args, {}), goes_on=number > 1)
-        return self._advance(Arguments(args, {})) if self._terms else self.step(*args)
+        is_series = is_long and repeats_arguments and self._stage.can_go_on
+        return self._advance(Arguments(args, {}), number if is_series else 0)
 
     def inference_model(self) -> Any:
         """Makes a copy of the model to evaluate or save. Later steps do not change its weights.

@@ -70,24 +70,25 @@ class LineSearch:
         """Whether a search along the gradient itself has failed too. It waits for the device."""
         return float(Progress(*self._progress).failures) >= 2
 
-    def step(self, first: Callable[[], Memory] | None, second: Callable[[], Memory]) -> Array:
-        """Each function returns the loss at the present weights, and adds its gradient to the nest's.
+    def begin(self, evaluate: Callable[[], Memory]) -> None:
+        """`evaluate` returns the loss at the present weights, and adds its gradient to the nest's."""
+        self._clear([self.total, *self.nest.buffers])
+        with rewinding() as generators:
+            self._begin_at(evaluate())
+        self.draws |= bool(generators)
+
+    def step(self, evaluate: Callable[[], Memory]) -> Array:
+        """Goes on from the loss and the gradient that `begin` or the last step left.
 
         It returns whether the trial was accepted, and leaves the loss and the gradient of the weights that it has kept.
-        Without `first`, it starts from those.
         """
-        if first:
-            self._clear([self.total, *self.nest.buffers])
-            with rewinding() as generators:
-                self._begin_at(first())
-            self.draws |= bool(generators)
         self.nest.step(self.loss.memory)
         self._clear([self.total])
         kept = self.start
         try:
             self._propose(weights := _joined(self.weights))
             self._place(weights)
-            new_loss = Array(second().reshape(-1), self.device)
+            new_loss = Array(evaluate().reshape(-1), self.device)
             weights, gradient = _joined(self.weights), _joined(self.gradients)  # The weights, as they were rounded.
             is_accepted, kept = self._judge(weights, gradient, new_loss), weights
         finally:

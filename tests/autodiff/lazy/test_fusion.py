@@ -235,3 +235,24 @@ def test_random_programs_match_numpy(gpu, seed):
         results, random_program(standard_numpy, [normal(4, 4), normal(4, 4, seed=1)], seed), strict=True
     ):
         assert_same(result, expected)
+
+
+def test_a_value_that_is_used_twice_counts_once(gpu, launches):
+    x = on(gpu, 7)
+    expected = x.numpy()
+    with deferred():
+        for _ in range(30):
+            x, expected = (x + x) * 0.5, (expected + expected) * 0.5
+    assert len(launches) <= 2
+    assert_same(x, expected)
+
+
+def test_a_write_is_seen_among_thousands_of_pending_values(gpu):
+    x = on(gpu, 7)
+    expected = x.numpy() * 2
+    with deferred():
+        doubled = x * 2
+        for _ in range(3000):
+            x + 1
+        x[...] = 0
+    assert_same(doubled, expected)

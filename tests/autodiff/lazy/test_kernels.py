@@ -76,3 +76,23 @@ def test_nvrtc_compiles_every_family(capability, dtype):
     for kernel in kernels:
         report = compile_for(kernel, capability)
         assert dtype == "float64" or report.spilled_bytes == 0, kernel.generated
+
+
+def test_launches_at_ever_new_sizes_are_those_that_are_worked_out_in_full(monkeypatch):
+    device, rng, answers = DryRun(limits_for(90)), np.random.default_rng(0), []
+
+    def checked(formulas):
+        def launch(key, sizes):
+            answers.append(formulas.get(key, sizes))
+            assert answers[-1] in (None, formulas.function(key, sizes))
+            return formulas(key, sizes)
+
+        return launch
+
+    for name in "_map_launch", "_reduce_launch":
+        monkeypatch.setattr(launches, name, checked(getattr(launches, name)))
+    for rows in [*range(70_001, 70_041), *(2 ** rng.uniform(0, 17, 150)).astype(int)]:
+        x = cn.zeros((rows, 5 if rows > 999 else rng.integers(1, 9)), device=device)
+        for view in x, x.T, x[::-2, :3]:
+            cn.sum(view * view[:1], axis=0), cn.max(view[:, :1] + view), cn.mean(view, axis=1)
+    assert sum(answer is not None for answer in answers) > len(answers) / 2

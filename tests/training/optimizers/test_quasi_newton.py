@@ -325,3 +325,35 @@ def test_an_interrupt_just_after_the_weights_move_puts_them_back(device, monkeyp
     with pytest.raises(KeyboardInterrupt):
         quiet_fit(trainer, 32)
     assert w.tolist() == seen[-1]
+
+
+@pytest.mark.parametrize("has_aux", [False, True])
+def test_a_long_fit_goes_through_a_subclasss_own_step(has_aux):
+    class Shrinking(cn.Trainer):
+        def step(self, scale):
+            return super().step(scale / (1 + self.steps))
+
+    def loss(w, scale):
+        return (scale * rosenbrock(w), {"scale": scale}) if has_aux else scale * rosenbrock(w)
+
+    fitted, stepped = (Shrinking(start(), loss, BFGS(), has_aux=has_aux) for _ in range(2))
+    results = [stepped.step(1.0) for _ in range(32)]
+    assert quiet_fit(fitted, 32, (1.0,)).tolist() == [float(each[0] if has_aux else each) for each in results]
+
+
+def test_a_later_long_fit_runs_the_loss_three_times_and_sees_new_values(gpu):
+    calls, settings = [], {"outer": {"scale": 1.0}}
+
+    def loss(w):
+        calls.append(gpu.capturing)
+        return settings["outer"]["scale"] * rosenbrock(w)
+
+    trainer = cn.Trainer(start(gpu), loss, BFGS())
+    quiet_fit(trainer, 32)
+    calls.clear()
+    quiet_fit(trainer, 32)
+    assert calls == [False, True, True]
+    settings["outer"]["scale"], trainer.model[...] = 3.0, start(gpu)
+    losses = quiet_fit(trainer, 32)
+    assert losses[0] == pytest.approx(3 * float(rosenbrock(start())))
+    assert losses[-1] >= 3 * float(rosenbrock(trainer.model)) * (1 - 1e-9) and losses[-1] < 0.1 * losses[0]
