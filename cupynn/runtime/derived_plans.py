@@ -13,6 +13,8 @@ from cupynn.runtime.primitive import VECTOR_BYTES, Primitive
 
 Forms = tuple[tuple[Shape, Shape], ...]  # The shape and the strides of each input.
 
+_LARGE_BYTES = 2**20
+
 
 class _Input(NamedTuple):
     """All that a plan may know of one."""
@@ -55,18 +57,25 @@ class _Family(NamedTuple):
 
     def plan(self, forms: Forms) -> Plan:
         inputs = [_Input(*form, alignment) for form, alignment in zip(forms, self.alignments, strict=True)]
-        return self.primitive.plan(self.request, _Notebook(self.limits), inputs, self.deterministic)
+        return _with_room(self.primitive.plan(self.request, _Notebook(self.limits), inputs, self.deterministic))
+
+
+def _with_room(plan: Plan) -> Plan:
+    """Rounds its large blocks up by at most 1/32, so that the allocator can hand them out again for the next size.
+
+    A plan must get the same room with or without formulas, or two recordings of one step would differ.
+    """
+    plan.scratch_bytes, plan.residual_bytes = (
+        size if size < _LARGE_BYTES else round_up(size, 1 << (size.bit_length() - 6))
+        for size in (plan.scratch_bytes, plan.residual_bytes)
+    )
+    return plan
 
 
 @Formulas
 def _needs(family: _Family, forms: Forms) -> tuple[Any, ...]:
     plan = family.plan(forms)
-    return plan.outputs, _rounded(plan.scratch_bytes), _rounded(plan.residual_bytes), plan.reads_residual
-
-
-def _rounded(size: int) -> int:
-    """Up by at most a sixteenth, so that the allocator can hand out the same blocks again."""
-    return round_up(size, 1 << max(size.bit_length() - 5, 0))
+    return plan.outputs, plan.scratch_bytes, plan.residual_bytes, plan.reads_residual
 
 
 @Formulas
@@ -98,7 +107,6 @@ def plan_for(primitive: Primitive, request: Any, queue: Queue, inputs: Sequence[
     alignments = tuple([queue.address(memory) % VECTOR_BYTES for memory in inputs])
     family = _Family(primitive, request, queue.limits, deterministic, alignments)
     forms = tuple([(memory.shape, queue.strides(memory)) for memory in inputs])
-    needs = _needs.get(family, forms)
-    return (
-        primitive.plan(request, queue, inputs, deterministic) if needs is None else _DerivedPlan(family, forms, needs)
-    )
+    if needs := _needs.get(family, forms):
+        return _DerivedPlan(family, forms, needs)
+    return _with_room(primitive.plan(request, queue, inputs, deterministic))

@@ -107,7 +107,7 @@ def compare(primitive, request, rng, rows, is_tidy):
     expected = primitive.primitive.plan(request, theirs, inputs, False)
     assert (plan.outputs, plan.reads_residual) == (expected.outputs, expected.reads_residual)
     for name in "scratch_bytes", "residual_bytes":
-        assert getattr(expected, name) <= getattr(plan, name) <= getattr(expected, name) * 17 / 16
+        assert getattr(expected, name) <= getattr(plan, name) <= getattr(expected, name) * 33 / 32
     is_filled, is_sink = (not is_tidy and rng.random() < 0.5 for _ in range(2))
     outputs, residual = tuple(address() for _ in plan.outputs), address() * plan.reads_residual
     places = tuple(each.address for each in inputs), outputs, address(), residual
@@ -127,6 +127,13 @@ def test_the_launches_are_those_of_the_full_plan(name):
     assert primitive.count == (0 if name in REQUESTS else 20)
     for _ in range(150):
         compare(primitive, request, rng, int(2 ** rng.uniform(-1, 21)), is_tidy=False)
+
+
+def test_a_plan_allocates_the_same_before_and_after_its_formulas():
+    primitive, inputs = Counting(FIELD), [Place((90_001, 3), (3, 1), 512), Place((SMOOTH.n_params,), (1,), 1024)]
+    plans = [plan_for(primitive, REQUESTS["values"], Ledger(), inputs, False) for _ in range(20)]
+    assert not plans[0].is_cheap and plans[-1].is_cheap
+    assert len({(plan.scratch_bytes, plan.residual_bytes) for plan in plans}) == 1
 
 
 class Forgetful(DryRun):
