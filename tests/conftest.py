@@ -1,6 +1,7 @@
 import pytest
 
 from cupynn.autodiff.lazy import fusion
+from cupynn.runtime import derived_plans
 from cupynn.runtime.device import CPU
 from cupynn.runtime.discovery import gpu_problem, resolve
 from tests.host.device import HostGpu
@@ -36,6 +37,13 @@ def pytest_runtest_setup(item):
 def no_earlier_warnings():
     """A GPU's warning about stray points comes at the next read, which could be another test's."""
     fusion._unread.clear()
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_formulas():
+    """Tests share models, and some of them patch the code that a formula stands for."""
+    for formulas in derived_plans._needs, derived_plans._launches:
+        formulas._known.clear()
 
 
 @pytest.fixture

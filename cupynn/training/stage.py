@@ -68,6 +68,7 @@ class Stage:
         self.watched = self.function or next(updates, None)  # The user's code, which may read values that change.
         self.in_loss = False
         self.needs_check = bool(self.search) and self.function is not None
+        self.needs_preparing = True  # Whether `go_on` has no evaluation to start from.
         self._is_repeatable = True
 
     def work(self, args: list[Any], kwargs: dict[str, Any], errors: list[Errors] | None = None) -> None:

@@ -271,29 +271,29 @@ class Trainer:
 
     _plain_step = step
 
-    def _advance(self, arguments: Arguments, in_series: int = 0) -> Array:
-        """`in_series` numbers, from 1, the steps of a line search between which nothing else can change."""
+    def _advance(self, arguments: Arguments, goes_on: bool = False) -> Array:
+        """`goes_on` says that the last step's evaluation still holds, unless the stage `needs_preparing`."""
         self._recover()
         self._widen_for(self._stage)  # Loading a checkpoint may have brought 16 bits back.
         for array in self._parts.arrays:
             writable(array)  # A tape that still needs the old values will then say so.
         if health.is_look(self._clock.steps):
-            return self._step_and_look(arguments, in_series)
-        loss = self._step(arguments, in_series=in_series)
+            return self._step_and_look(arguments, goes_on)
+        loss = self._step(arguments, goes_on=goes_on)
         if self._skips.is_waiting:
             self._skips.wait(arguments)
         return loss
 
-    def _step(self, arguments: Arguments, errors: list[Errors] | None = None, *, in_series: int = 0) -> Array:
+    def _step(self, arguments: Arguments, errors: list[Errors] | None = None, *, goes_on: bool = False) -> Array:
         """With a list for its `errors`, the step is compared with float32."""
         self._unfinished = True
         loss, stage = self._clock.next_cell(), self._stage
         if stage.needs_check:
             check = partial(stage.check_repeatable, notices=self._notices)
             run_eagerly(check, arguments, self._device, self._float_type)
-        if in_series == 1:
+        if goes_on and stage.needs_preparing:
             run_eagerly(stage.prepare, arguments, self._device, self._float_type)
-        work, replayer = (stage.go_on, self._trial_replayer) if in_series else (stage.work, self._replayer)
+        work, replayer = (stage.go_on, self._trial_replayer) if goes_on else (stage.work, self._replayer)
         if errors is not None:
             run_eagerly(partial(stage.work, errors=errors), arguments, self._device, self._float_type)
         elif self.capture and replayer:
@@ -308,11 +308,11 @@ class Trainer:
             hook()
         return Array(loss, self._device)
 
-    def _step_and_look(self, arguments: Arguments, in_series: int) -> Array:
+    def _step_and_look(self, arguments: Arguments, goes_on: bool) -> Array:
         steps, skipped = self._clock.read()
         errors: list[Errors] = []
         is_checked = self.widen and self._parts.rounding() and health.is_check(steps, skipped, self._nest.decay_steps)
-        loss = self._step(arguments, errors if is_checked else None, in_series=in_series)
+        loss = self._step(arguments, errors if is_checked else None, goes_on=goes_on)
         if errors and (shared := self._stage.shared):
             errors = [errors[0].averaged(shared.reducer, self._device)]
         if errors and (complaint := errors[0].complaint()):
@@ -408,8 +408,8 @@ class Trainer:
             result = self.step(*args)
             return result[0] if self._terms else result
         # None of the program's own code runs between these steps, so a line search's last evaluation still holds.
-        is_series = is_long and repeats_arguments and self._stage.can_go_on
-        return self._advance(Arguments(args, {}), number if is_series else 0)
+        self._stage.needs_preparing = number == 1
+        return self._advance(Arguments(args, {}), goes_on=is_long and repeats_arguments and self._stage.can_go_on)
 
     def inference_model(self) -> Any:
         """Makes a copy of the model to evaluate or save. Later steps do not change its weights.
