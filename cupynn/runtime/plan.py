@@ -33,6 +33,7 @@ class Plan(ABC):
     scratch_bytes = 0
     residual_bytes = 0  # Of what a run can leave for its derivatives, to save them work.
     reads_residual = 0  # How many parts that has. A run can read any residual that has at least as many.
+    is_cheap = False  # To make again. Then it is kept only if its form recurs.
 
     def __init__(self, outputs: Sequence[tuple[Shape, str]]) -> None:
         self.outputs = outputs
@@ -70,7 +71,7 @@ class Plan(ABC):
         return outputs, residual if keep_residual else None
 
     def _work_out(self, queue: Queue, key: tuple[int, ...]) -> None:
-        residual, is_filled, is_sink, scratch, *arrays = key
+        (residual, is_filled, is_sink, scratch), arrays = key[:4], key[4:]
         outputs, inputs, recorder = arrays[: len(self.outputs)], arrays[len(self.outputs) :], _Recorder(queue)
         self.launch(recorder, Addresses(inputs, outputs, scratch, residual, bool(is_filled), bool(is_sink)))
         if not recorder.allocated:

@@ -49,7 +49,8 @@ class Signature(NamedTuple):
         """The shapes that `types` have beside such inputs. The first input that has a named axis gives its size."""
         sizes: dict[int | str, int] = {}
         for kind, shape in zip(self.inputs, input_shapes, strict=True):
-            sizes = dict(zip(kind.shape, shape, strict=False)) | sizes
+            for axis, size in zip(kind.shape, shape, strict=False):
+                sizes.setdefault(axis, size)
         return [tuple([axis if isinstance(axis, int) else sizes[axis] for axis in kind.shape]) for kind in types]
 
 
@@ -82,12 +83,19 @@ class Primitive(ABC):
     def __init__(self, name: str) -> None:
         self.name = name
         self.plans: dict[Hashable, Plan] = {}  # By a request and the form of its inputs, as each tape describes that.
+        self._seen: set[int] = set()  # The hashes of keys whose plans were not kept.
         PRIMITIVES[name] = self
 
     def __repr__(self) -> str:
         return self.name
 
     def keep_plan(self, key: Hashable, plan: Plan) -> None:
+        """Piling up plans that serve only once would make Python collect garbage, which costs more than a step."""
+        if plan.is_cheap and (mark := hash(key)) not in self._seen:
+            if len(self._seen) >= MOST_PLANS:
+                self._seen.clear()
+            self._seen.add(mark)
+            return
         if len(self.plans) >= MOST_PLANS:
             self.plans.clear()
         self.plans[key] = plan
@@ -97,7 +105,10 @@ class Primitive(ABC):
 
     @abstractmethod
     def plan(self, request: Any, queue: Queue, inputs: Sequence[Memory], deterministic: bool) -> Plan:
-        """It serves all inputs with these sizes, strides and alignment. `deterministic` is the user's global switch."""
+        """It serves all inputs with these sizes, strides and alignment. `deterministic` is the user's global switch.
+
+        The tapes call it through `plan_for`, which may pass the unknown numbers of a formula in place of real ones.
+        """
 
     @abstractmethod
     def twin(

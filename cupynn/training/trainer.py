@@ -269,8 +269,10 @@ class Trainer:
         loss = self._advance(Arguments(args, kwargs))
         return (loss, self._terms.latest()) if self._terms else loss
 
+    _plain_step = step
+
     def _advance(self, arguments: Arguments, goes_on: bool = False) -> Array:
-        """`goes_on` says that the last step's evaluation still holds."""
+        """`goes_on` says that the last step's evaluation still holds, unless the stage `needs_preparing`."""
         self._recover()
         self._widen_for(self._stage)  # Loading a checkpoint may have brought 16 bits back.
         for array in self._parts.arrays:
@@ -289,6 +291,8 @@ class Trainer:
         if stage.needs_check:
             check = partial(stage.check_repeatable, notices=self._notices)
             run_eagerly(check, arguments, self._device, self._float_type)
+        if goes_on and stage.needs_preparing:
+            run_eagerly(stage.prepare, arguments, self._device, self._float_type)
         work, replayer = (stage.go_on, self._trial_replayer) if goes_on else (stage.work, self._replayer)
         if errors is not None:
             run_eagerly(partial(stage.work, errors=errors), arguments, self._device, self._float_type)
@@ -400,12 +404,12 @@ class Trainer:
         if is_long and number in (1, steps):  # Programs change values in between.
             for replayer in filter(None, (self._replayer, self._trial_replayer)):
                 replayer.distrust()
+        if self.step != self._plain_step:  # The program has replaced it, and its own may do anything.
+            result = self.step(*args)
+            return result[0] if self._terms else result
         # None of the program's own code runs between these steps, so a line search's last evaluation still holds.
-        if is_long and repeats_arguments and self._stage.can_go_on:
-            if number == 1 and self._replayer:  # Its graph would serve only once, so it is not worth recording.
-                self._replayer = self._new_replayer()
-            return self._advance(Arguments(args, {}), goes_on=number > 1)
-        return self._advance(Arguments(args, {})) if self._terms else self.step(*args)
+        self._stage.needs_preparing = number == 1
+        return self._advance(Arguments(args, {}), goes_on=is_long and repeats_arguments and self._stage.can_go_on)
 
     def inference_model(self) -> Any:
         """Makes a copy of the model to evaluate or save. Later steps do not change its weights.

@@ -1,4 +1,7 @@
-"""The three ends of an expression: write it, reduce it, or add it at indices. Plans are cached by their layouts."""
+"""The three ends of an expression: write it, reduce it, or add it at indices.
+
+Launches are cached by their layouts, and come from formulas where the sizes keep changing.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +18,8 @@ from cupynn.autodiff.lazy.expressions import Constant, Function, Reduction
 from cupynn.autodiff.lazy.layout import QUAD, Axis, Placement
 from cupynn.autodiff.lazy.program import Outline, Program, Step, source, word_of
 from cupynn.runtime.arguments import Struct, as_word
-from cupynn.runtime.device import Form, Gpu, Memory, Shape
+from cupynn.runtime.device import Form, Gpu, Launch, Memory, Shape
+from cupynn.runtime.formulas import Formulas
 from cupynn.runtime.kernel import Kernel, c_type, ceil_div, power_of_two_from
 
 THREADS = 256
@@ -55,14 +59,19 @@ def _inputs(operands: int, scalars: int) -> Struct:
     return Struct(arrays=[0] * operands, scalars=[0] * (scalars + 1))
 
 
-@lru_cache(maxsize=_PLANS)
-def _map_form(entry: str, outline: Outline, results: tuple[int, ...], shape: Shape, output: np.dtype) -> Form:
-    steps, operands, scalars = outline
+@Formulas
+def _map_launch(key: tuple[Any, ...], sizes: tuple[Shape, Sequence[Placement]]) -> Launch:
+    (entry, steps, scalars, results, output), (shape, operands) = key, sizes
     axes = layout.collapsed(layout.axes_of(shape, operands))
     indexing, counts = _Indexing(layout.rank_for(axes), layout.needs_64_bits(axes)), (len(operands), scalars)
     quads, space = layout.space(axes, indexing.rank, len(operands), QUAD)
     kernel = _kernel(entry, steps, results, counts, indexing, output)
-    return Form(kernel, ceil_div(quads, THREADS), Struct(inputs=_inputs(*counts), space=space), sum(counts))
+    return Launch.of(kernel, ceil_div(quads, THREADS), Struct(inputs=_inputs(*counts), space=space))
+
+
+def _map_form(entry: str, outline: Outline, results: tuple[int, ...], shape: Shape, output: np.dtype) -> Form:
+    steps, operands, scalars = outline
+    return Form(_map_launch((entry, steps, scalars, results, output), (shape, operands)), len(operands) + scalars)
 
 
 def _map(entry: str, program: Program, results: tuple[int, ...], shape: Shape, output: np.dtype) -> None:
@@ -124,11 +133,6 @@ def scatter(entry: str, device: Gpu, target: Memory, values: Array, indices: Seq
         _map(entry, program, (result, offset), values.shape, target.dtype)
 
 
-class _ReducePlan(NamedTuple):
-    form: Form
-    partials: Shape  # Blocks across the outputs, blocks that share each output, and outputs in a block.
-
-
 def _power_of_two(at_least: int, at_most: int) -> int:
     return min(power_of_two_from(at_least), at_most)
 
@@ -138,11 +142,10 @@ def _closeness(axes: Sequence[Axis]) -> float:
     return min((abs(stride) for axis in axes[-1:] for stride in axis.strides if stride), default=np.inf)
 
 
-@lru_cache(maxsize=_PLANS)
-def _reduce_plan(
-    outline: Outline, result: int, shape: Shape, over: tuple[int, ...], output: np.dtype, reduction: str, blocks: int
-) -> _ReducePlan:
-    steps, operands, scalars = outline
+@Formulas
+def _reduce_launch(key: tuple[Any, ...], sizes: tuple[Shape, Sequence[Placement]]) -> tuple[Launch, Shape]:
+    """And the blocks across the outputs, the blocks that share each output, and the outputs in a block."""
+    (steps, scalars, result, over, output, reduction, blocks), (shape, operands) = key, sizes
     axes = layout.axes_of(shape, operands)
     kept = layout.collapsed([axis for position, axis in enumerate(axes) if position not in over])
     reduced = layout.collapsed(
@@ -163,7 +166,7 @@ def _reduce_plan(
     kernel = _kernel("reduce", steps, (result,), counts, indexing, output, reduction)
     blanks: Any = {"output": 0, "partials": 0, "tickets": 0, "scale": 0.0, "inputs": _inputs(*counts)}
     arguments = Struct(**blanks, kept=outer, reduced=inner, lanes=lanes, lane_step=lane_step)
-    return _ReducePlan(Form(kernel, (groups, splits), arguments, 4 + sum(counts)), (groups, splits, THREADS // lanes))
+    return Launch.of(kernel, (groups, splits), arguments), (groups, splits, THREADS // lanes)
 
 
 def _tickets(device: Gpu, count: int) -> Memory:
@@ -180,7 +183,10 @@ def reduce(
     if not program.addresses:  # C++ has no empty arrays.
         program.operand(target.reshape(-1)[:1].reshape(()))
     blocks = _BLOCKS_PER_MULTIPROCESSOR * device.limits.multiprocessors
-    form, partials = _reduce_plan(program.outline(), result, array.shape, axes, target.dtype, reduction.cuda, blocks)
+    steps, operands, scalars = program.outline()
+    key = steps, scalars, result, axes, target.dtype, reduction.cuda, blocks
+    launch, partials = _reduce_launch(key, (array.shape, operands))
     scratch = [device.empty(partials, np.int64), _tickets(device, partials[0])] if partials[1] > 1 else []
     addresses = [device.address(memory) for memory in scratch] or [0, 0]
-    device.launch_all(form.filled([device.address(target), *addresses, as_word(1 / divisor), *program.words()]))
+    words = [device.address(target), *addresses, as_word(1 / divisor), *program.words()]
+    device.launch_all(Form(launch, len(words)).filled(words))
