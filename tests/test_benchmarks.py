@@ -100,7 +100,7 @@ def test_the_surface_peer_has_our_model_loss_and_gradient(monkeypatch):
     peer_loss = surface_loss(model, torch.tensor(volume.T.copy()), points, normals)
     peer_loss.backward()
 
-    our_loss = training.SurfaceLoss(gear, volume, 256, CPU)
+    our_loss = training.SurfaceLoss(training.target_rows(gear), volume, 256, CPU)
     batch = [cn.asarray(array, device=CPU) for array in (points.numpy(), np.pad(normals.numpy(), [(0, 128), (0, 0)]))]
     monkeypatch.setattr(our_loss, "draw", lambda: batch)
     loss, gradient = loss_and_gradient(field, our_loss)

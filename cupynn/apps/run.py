@@ -140,12 +140,14 @@ class Run:
         A model of several parts is a dict, whose first part is that field. A fit with a `schedule` is timed.
         """
         with self._catching_interrupt(), _own_random_stream(self.device):
-            self._train(trainer, progress, schedule)
+            with self.device.compiling_ahead():  # This lasts until a step is captured.
+                self._train(trainer, progress, schedule)
             model = trainer.inference_model()
             field = next(iter(model.values())) if isinstance(model, dict) else model
             field.metadata = {**self._header(), **metadata}
             field.save(self.folder / FIELD, field.metadata)
-            yield field
+            with self.device.compiling_ahead():
+                yield field
         if self._interrupted:
             done = f"{trainer.steps:,}" + (f" of {self.steps:,}" if self.steps != MOST_STEPS else "")
             raise KeyboardInterrupt(f"Stopped after step {done}. The results so far are in {self.folder}")

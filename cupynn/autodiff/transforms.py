@@ -24,8 +24,11 @@ from cupynn.autodiff.tape import (
 )
 from cupynn.common import trees
 from cupynn.common.trees import Tree
+from cupynn.runtime.device import CPU
 
 Function = Callable[..., Any]
+
+_seen: set[object] = set()  # The code of the functions that have been differentiated. Their kernels are compiled.
 
 
 def stop_gradient(tree: Tree) -> Tree:
@@ -157,8 +160,14 @@ def value_and_grad(function: Function, argnums: int | Sequence[int] = 0, has_aux
     """
     views.as_integers(argnums)  # A wrong type is refused now, and not at the first call.
 
+    code = getattr(function, "__code__", type(function))
+
     @functools.wraps(function, updated=())
     def differentiated(*args: Any, **kwargs: Any) -> tuple[Any, Tree]:
+        if code not in _seen:
+            _seen.add(code)
+            with next((each.device for each in trees.leaves(args) if isinstance(each, Array)), CPU).compiling_ahead():
+                return differentiated(*args, **kwargs)
         recording = record(function, argnums, has_aux, args, kwargs)
         gradients = recording.as_arguments(recording.gradients())
         value = (recording.value, *recording.aux) if has_aux else recording.value

@@ -49,7 +49,8 @@ def march(
             values = device.empty((0, *lattice.sides[1:]), corner.dtype)
         planes = min(step, n_planes - first)
         slab = Slab(lattice, table, level, is_low_beyond, first, planes, values, plane_before, names_before, n_vertices)
-        piece = launch(device, slab) if isinstance(device, Gpu) else twin.run(slab)
+        with device.compiling_ahead():
+            piece = launch(device, slab) if isinstance(device, Gpu) else twin.run(slab)
         vertices.append(piece.vertices)
         faces.append(piece.faces)
         n_vertices += len(piece.vertices)

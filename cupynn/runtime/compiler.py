@@ -130,6 +130,16 @@ def load(kernel: Kernel, capability: int) -> Any:
         return build()
 
 
+def is_compiling() -> bool:
+    """Whether NVRTC is at work in any thread. CuPy also gives it an empty file, only to learn its version."""
+    return any(
+        frame.f_code.co_name == "compile"
+        and frame.f_globals is vars(cupy.cuda.compiler)
+        and (frame.f_back or frame).f_code.co_name != "_preprocess"
+        for frame in sys._current_frames().values()
+    )
+
+
 @contextmanager
 def without_gpu() -> Iterator[None]:
     """Lets `compile_only` run, in any thread. Meanwhile this process must compile nothing else.

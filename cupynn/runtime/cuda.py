@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import threading
 import weakref
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import starmap
 from operator import attrgetter
 from typing import Any
@@ -17,13 +18,16 @@ import cupy
 import numpy as np
 
 from cupynn.runtime import compiler
+from cupynn.runtime.backlog import Backlog
 from cupynn.runtime.device import Allocation, CaptureError, Gpu, Graph, Launch, Limits, Memory, Shape, T
 from cupynn.runtime.kernel import Kernel
 from cupynn.runtime.leases import Keeper, Lease, Loan, pytorch_stream
+from cupynn.runtime.loader import Loader
 from cupynn.runtime.transcript import Transcript
 
 OLDEST_CAPABILITY = 75
 _DEFAULT_SHARED_BYTES = 48 * 1024  # A kernel must ask for more than this.
+_STREAM_PER_THREAD = 2  # This handle names another stream in each thread.
 _ALREADY_CURRENT = nullcontext()
 _current_index = cupy.cuda.runtime.getDevice
 _launch_kernel = cupy.cuda.driver.launchKernel
@@ -97,6 +101,11 @@ class Cuda(Gpu):
         self._thread = _ThreadState()
         self._graph_pools: list[tuple[weakref.ref[_GraphMemory], Any]] = []
         self._keeper = Keeper(index)
+        # A thread that went back to device 0 after each load would make a context there.
+        self._loader = Loader(self.load, compiler.is_compiling, partial(cupy.cuda.runtime.setDevice, index))
+        self._backlog: Backlog | None = None
+        self._backlog_lock = threading.Lock()  # For assigning it.
+        self._shared: set[int] = set()  # The pointers of allocations that another library knows, or once knew.
 
     def current(self) -> AbstractContextManager[Any]:
         """Makes this CuPy's current device for a `with` block."""
@@ -107,16 +116,22 @@ class Cuda(Gpu):
             with cupy.cuda.Device(self.index):
                 return self.empty(shape, dtype)
         try:
-            return cupy.ndarray(shape, dtype)
+            if (backlog := self._backlog) is None:
+                return cupy.ndarray(shape, dtype)
+            backlog.make_room(math.prod(shape) * np.dtype(dtype).itemsize)
+            memory = cupy.ndarray(shape, dtype)
+            self._shared.discard(memory.data.mem.ptr)
+            return memory
         except MemoryError:
             if self.capturing:
                 raise
+        self._end_backlog()
         self.release_unused()  # CuPy has tried its own cache, but knows nothing of dropped graphs.
         return cupy.ndarray(shape, dtype)
 
     def allocate(self, types: Sequence[tuple[Shape, str]], scratch_bytes: int) -> Allocation:
         """Every call of a field comes here. New memory is never borrowed, and scratch memory need not be an array."""
-        if self._thread.capture is None and _current_index() == self.index:
+        if self._thread.capture is None and self._backlog is None and _current_index() == self.index:
             try:
                 arrays = list(starmap(cupy.ndarray, types))
                 scratch = cupy.cuda.alloc(scratch_bytes) if scratch_bytes else None
@@ -137,7 +152,7 @@ class Cuda(Gpu):
         values = np.asarray(values, order="C")
         with self.current():
             if not (capture := self._thread.capture):
-                return _copy_to_device(values, cupy.ndarray(values.shape, values.dtype))
+                return _copy_to_device(values, self.empty(values.shape, values.dtype))
             # The copy happens now, beside the capture, into memory that no recorded launch will reuse.
             with cupy.cuda.using_allocator(), self._aside:
                 pointer = cupy.cuda.alloc(values.nbytes and values.nbytes + 1)
@@ -153,20 +168,31 @@ class Cuda(Gpu):
     def download(self, memory: Memory) -> np.ndarray:
         if self.capturing:
             raise CaptureError
+        self._catch_up()
         with self.current():
             values = memory.get()
         self._keeper.collect()
         return values
 
     def owns(self, values: Any) -> bool:
-        return type(values) is cupy.ndarray and values.data.device_id == self.index
+        if type(values) is not cupy.ndarray or values.data.device_id != self.index:
+            return False
+        self.share(values)  # The caller is about to use it.
+        return True
+
+    def share(self, memory: Memory) -> Memory:
+        """Notes that code other than ours can reach it."""
+        self._shared.add(memory.data.mem.ptr)
+        return memory
 
     def synchronize(self) -> None:
+        self._catch_up()
         with self.current():
             cupy.cuda.get_current_stream().synchronize()
         self._keeper.collect()
 
     def mark(self) -> Callable[[], None]:
+        self._catch_up()
         with self.current():
             return cupy.cuda.get_current_stream().record().synchronize
 
@@ -178,6 +204,8 @@ class Cuda(Gpu):
         elif type(pointer.mem) is Lease:
             with self.current():
                 pointer.mem.note(cupy.cuda.get_current_stream())
+        if (backlog := self._backlog) is not None:
+            backlog.hold(pointer.mem, type(pointer.mem) is Lease or pointer.mem.ptr in self._shared)
         return pointer.ptr
 
     def stream(self) -> int:
@@ -190,6 +218,8 @@ class Cuda(Gpu):
             return Lease(memory, self._keeper, pytorch_stream(self.index)).view() if memory.size else memory
 
     def lend(self, memory: Memory) -> Memory:
+        self._end_backlog()
+        self.share(memory)
         theirs = pytorch_stream(self.index)
         if theirs is None or self.capturing or not memory.size:
             return memory
@@ -209,18 +239,30 @@ class Cuda(Gpu):
         if not thread.has_context:
             cupy.cuda.runtime.setDevice(self.index)
             thread.has_context = True
+        if (backlog := self._backlog) is not None:
+            # Launches on another library's stream use its memory too, which we cannot hold.
+            if stream is None and backlog.takes(launches, cupy.cuda.get_current_stream().ptr):
+                return
+            self._catch_up()
         if stream is None:
             stream = cupy.cuda.get_current_stream().ptr
         if thread.capture is not None:
             thread.capture.transcript.launched(launches)
         for kernel, x, y, z, parameter in launches:
             if x and y and z:
-                function = functions.get(kernel) or self.load(kernel)
+                function = functions.get(kernel) or self._load_among(launches, kernel)
                 thread.parameter.value = parameter
                 # Calling the function itself would take three times as long.
                 _launch_kernel(
                     function.ptr, x, y, z, kernel.threads, 1, 1, kernel.shared_bytes, stream, thread.parameters, 0
                 )
+
+    def _load_among(self, launches: Sequence[Launch], kernel: Kernel) -> Any:
+        self.compile_soon([launch.kernel for launch in launches if launch.x and launch.y and launch.z])
+        return self._loader.result(kernel)
+
+    def compile_soon(self, kernels: Iterable[Kernel]) -> None:
+        self._loader.start(kernels)
 
     def load(self, kernel: Kernel) -> Any:
         """Compiles it, ahead of its first launch. Several threads may do so at once."""
@@ -230,11 +272,66 @@ class Cuda(Gpu):
                 function.max_dynamic_shared_size_bytes = kernel.shared_bytes
             return self._functions.setdefault(kernel, function.kernel)
 
+    @contextmanager
+    def compiling_ahead(self, arguments: Iterable[Memory] = ()) -> Iterator[None]:
+        """If the work raises, its launches stay in the backlog until the device is next used."""
+        backlog = self._new_backlog(arguments)
+        if backlog is None:
+            yield
+            return
+        try:
+            with self._backlog_lock:
+                self._backlog = self._backlog or backlog  # Another thread may have been quicker.
+            yield
+        except BaseException:
+            self._loader.cancel()
+            raise
+        finally:
+            backlog.is_open = False
+        self._catch_up()
+
+    def _new_backlog(self, arguments: Iterable[Memory]) -> Backlog | None:
+        if self.capturing or ((older := self._backlog) is not None and older.is_open):
+            return None
+        self._catch_up()
+        with self.current():
+            stream = cupy.cuda.get_current_stream()
+            if stream.ptr == _STREAM_PER_THREAD or stream.is_capturing():
+                return None
+        pointers = {memory.data.mem.ptr for memory in arguments if is_memory(memory)}
+        return Backlog(self._loader, partial(self._launch_late, stream.ptr), stream, pointers)
+
+    def _launch_late(self, stream: int, launch: Launch) -> None:
+        """From whichever thread catches up."""
+        (kernel, x, y, z, parameter), thread = launch, self._thread
+        with self.current():
+            cupy.cuda.runtime.setDevice(self.index)
+            thread.parameter.value, function = parameter, self._functions[kernel]
+            _launch_kernel(
+                function.ptr, x, y, z, kernel.threads, 1, 1, kernel.shared_bytes, stream, thread.parameters, 0
+            )
+
+    def _catch_up(self) -> None:
+        if (backlog := self._backlog) is None:
+            return
+        is_over = not backlog.is_open
+        backlog.catch_up()
+        with self._backlog_lock:
+            if is_over and self._backlog is backlog:
+                self._backlog = None
+
+    def _end_backlog(self) -> None:
+        if (backlog := self._backlog) is not None:
+            backlog.is_open = False
+            self._catch_up()
+
     @property
     def capturing(self) -> bool:
         return self._thread.capture is not None
 
     def capture(self, work: Callable[[], T], successor_of: Graph[Any] | None = None) -> Graph[T]:
+        self._end_backlog()
+        self._loader.finish()  # Loading a kernel may wait for the whole device.
         with _capture_lock, self.current():
             capture = _Capture(successor_of.keeps_alive.memory if successor_of else self._graph_memory(), self._keeper)
             with capture.memory.stream as stream, cupy.cuda.using_allocator(capture.allocate):
@@ -251,6 +348,8 @@ class Cuda(Gpu):
                 capture.graph = stream.end_capture()
 
         def replay() -> None:
+            if self._backlog is not None:
+                self._catch_up()
             with self.current():
                 capture.replay()
 

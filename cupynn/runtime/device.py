@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import struct
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from itertools import starmap
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
@@ -167,6 +168,13 @@ class Device(ABC):
         """Returns what waits for the work that is on the current stream now, and for no later work."""
         return lambda: None
 
+    def compiling_ahead(self, arguments: Iterable[Memory] = ()) -> AbstractContextManager[None]:
+        """For a `with` block around the first run of some work, so that its kernels compile side by side.
+
+        Meanwhile, no other library may write to the work's `arguments`, or read what the work writes to them.
+        """
+        return nullcontext()
+
 
 class Cpu(Device):
     name = "cpu"
@@ -199,6 +207,9 @@ class Gpu(Device, Launcher):
     def stream(self) -> int:
         """Identifies the current stream."""
         return 0
+
+    def compile_soon(self, kernels: Iterable[Kernel]) -> None:
+        """Begins to compile them on other threads, and returns at once."""
 
     def lend(self, memory: Memory) -> Memory:
         """A view for another library. Once that is gone, the memory is still not reused before their work is done."""

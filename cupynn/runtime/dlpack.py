@@ -63,7 +63,7 @@ def borrow(producer: Any) -> Borrowed:
         from cupynn.runtime import cuda
 
         assert isinstance(device, cuda.Cuda)
-        memory = producer if cuda.is_memory(producer) else device.borrow(source)
+        memory = device.share(producer) if cuda.is_memory(producer) else device.borrow(source)
     else:
         raise ValueError(f"expected an array on the CPU or a CUDA device, got DLPack device type {int(kind)}")
     if source.type_code == capsules.BOOL:

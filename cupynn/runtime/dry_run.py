@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
-from cupynn.runtime.device import Gpu, Graph, Launch, Limits, Shape, T
+from cupynn.runtime.device import Device, Gpu, Graph, Launch, Limits, Shape, T
 from cupynn.runtime.kernel import Kernel
 from cupynn.runtime.transcript import Transcript
 
@@ -51,3 +52,13 @@ class DryRun(Gpu):
 
     def capture(self, work: Callable[[], T], successor_of: Graph[Any] | None = None) -> Graph[T]:
         return Graph(work(), lambda: None, Transcript(), keeps_alive=None)
+
+
+@contextmanager
+def compiling_for(device: Device, work: Callable[[Gpu], object]) -> Iterator[None]:
+    """Begins to compile the kernels that `work` would need on `device`. If the block raises, that is called off."""
+    with device.compiling_ahead():
+        if isinstance(device, Gpu):
+            work(dry_run := DryRun(device.limits))
+            device.compile_soon(dry_run.launched)
+        yield

@@ -72,25 +72,34 @@ class Plan(ABC):
         outputs, inputs, recorder = arrays[: len(self.outputs)], arrays[len(self.outputs) :], _Recorder(queue)
         self.launch(recorder, Addresses(inputs, outputs, scratch, residual, bool(is_filled), bool(is_sink)))
         if not recorder.allocated:
+            queue.launch_all(recorder.launches)
             if len(self._remembered) >= MOST_REMEMBERED:
                 self._remembered.clear()
             self._remembered[key] = recorder.launches
 
 
 class _Recorder(Launcher):
-    """A `Queue` that notes the launches that it passes on. They can be repeated only if nothing was allocated."""
+    """A `Queue` that collects launches, so that their kernels compile side by side, and they can be repeated.
+
+    Neither is possible once something has been allocated, so from then on it passes them on.
+    """
 
     def __init__(self, queue: Queue) -> None:
         self.queue, self.limits, self.allocated = queue, queue.limits, False
         self.launches: list[Launch] = []
 
     def empty(self, shape: Shape, dtype: Any) -> Memory:
-        self.allocated = True
+        self._stop_collecting()
         return self.queue.empty(shape, dtype)
 
     def zeros(self, shape: Shape, dtype: Any) -> Memory:
-        self.allocated = True
+        self._stop_collecting()
         return self.queue.zeros(shape, dtype)
+
+    def _stop_collecting(self) -> None:
+        if not self.allocated:
+            self.allocated = True
+            self.queue.launch_all(self.launches)
 
     def address(self, memory: Memory) -> int:
         return self.queue.address(memory)
@@ -99,5 +108,7 @@ class _Recorder(Launcher):
         return self.queue.strides(memory)
 
     def launch_all(self, launches: Sequence[Launch]) -> None:
-        self.launches += launches
-        self.queue.launch_all(launches)
+        if self.allocated:
+            self.queue.launch_all(launches)
+        else:
+            self.launches += launches

@@ -116,6 +116,7 @@ class Trainer:
         self._trial_replayer = self._new_replayer(trusts=True) if stage.search else None  # For `Stage.go_on`.
         self._skips = health.SkipWatch(self._clock, self._parts, stage.function, self._notices)
         self._notices.given.discard("stalled")
+        self._is_cold = True  # Whether the next step is likely to need new kernels.
 
     def _new_replayer(self, trusts: bool = False) -> Replayer | None:
         if not isinstance(self._device, Gpu):
@@ -277,7 +278,7 @@ class Trainer:
             writable(array)  # A tape that still needs the old values will then say so.
         if health.is_look(self._clock.steps):
             return self._step_and_look(arguments, goes_on)
-        loss = self._step(arguments, goes_on=goes_on)
+        loss = (self._cold_step if self._is_cold else self._step)(arguments, goes_on=goes_on)
         if self._skips.is_waiting:
             self._skips.wait(arguments)
         return loss
@@ -304,11 +305,19 @@ class Trainer:
             hook()
         return Array(loss, self._device)
 
+    def _cold_step(self, arguments: Arguments, errors: list[Errors] | None = None, *, goes_on: bool = False) -> Array:
+        with self._device.compiling_ahead([array.memory for array in arguments.arrays]):
+            loss = self._step(arguments, errors, goes_on=goes_on)
+            self._unfinished = True  # Its launches may still wait for the compiler.
+        self._unfinished = self._is_cold = False
+        return loss
+
     def _step_and_look(self, arguments: Arguments, goes_on: bool) -> Array:
         steps, skipped = self._clock.read()
         errors: list[Errors] = []
         is_checked = self.widen and self._parts.rounding() and health.is_check(steps, skipped, self._nest.decay_steps)
-        loss = self._step(arguments, errors if is_checked else None, goes_on=goes_on)
+        step = self._cold_step if self._is_cold or is_checked else self._step
+        loss = step(arguments, errors if is_checked else None, goes_on=goes_on)
         if errors and (shared := self._stage.shared):
             errors = [errors[0].averaged(shared.reducer, self._device)]
         if errors and (complaint := errors[0].complaint()):
@@ -333,6 +342,7 @@ class Trainer:
         precisions = " and ".join(sorted({field.precision for field in fields}))
         for field in fields:
             field._set_widened(True)
+        self._is_cold = True
         self._notices.warn(
             "widened",
             f"the model goes on in float32 instead of {precisions}, which is slower, because {reason}. {advice}",

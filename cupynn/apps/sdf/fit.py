@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,12 +18,13 @@ from cupynn.apps.sdf.preview import write_preview
 from cupynn.apps.sdf.read import read_geometry
 from cupynn.apps.sdf.shape import Choices, Shape, normalise
 from cupynn.apps.sdf.surface import extract, topology, write_ply
-from cupynn.apps.sdf.training import CPU_RECIPE, GPU_RECIPE, build_trainer, doubled, doublings
+from cupynn.apps.sdf.training import CPU_RECIPE, GPU_RECIPE, Recipe, build_trainer, doubled, doublings, stand_in_trainer
 from cupynn.apps.sdf.volume import refined, sample
 from cupynn.common import checks
 from cupynn.common.files import PathLike
 from cupynn.runtime.device import Gpu
 from cupynn.runtime.discovery import DeviceLike
+from cupynn.runtime.dry_run import compiling_for
 
 SURFACE = "surface.ply"
 
@@ -84,12 +86,14 @@ def fit_sdf(
     with blaming(run.folder / CHECKPOINT):
         settings = _resumed({"doublings": 0, "frame_strays": True} if is_older else run.config, given)
     choices = Choices(settings["keep_sides"], settings["keep_open"], settings["thickness"])
-    shape = load_shape(source, choices, frame_strays=settings["frame_strays"])
     recipe = GPU_RECIPE if run.large else CPU_RECIPE
+    likely = replace(doubled(recipe, settings["doublings"] or 0), smooth=settings["smooth"])
+    with compiling_for(run.device, partial(_rehearse, likely)):  # Meanwhile the host works on the input.
+        shape = load_shape(source, choices, frame_strays=settings["frame_strays"])
+        steps, batch_size = run.prepare([SURFACE], recipe.steps, recipe.batch_size)
     if settings["doublings"] is None:
         settings["doublings"] = doublings(shape, recipe)
     run.config = settings
-    steps, batch_size = run.prepare([SURFACE], recipe.steps, recipe.batch_size)
     _explain(shape, choices)
     chosen = replace(
         doubled(recipe, settings["doublings"]), steps=steps, batch_size=batch_size, smooth=settings["smooth"]
@@ -109,6 +113,13 @@ def fit_sdf(
             stacklevel=2,
         )
     return result
+
+
+def _rehearse(recipe: Recipe, device: Gpu) -> None:
+    """Launches the slow kernels of a fit."""
+    trainer = stand_in_trainer(recipe, device)
+    trainer.step()
+    extract(sample(trainer.model, 33), device)
 
 
 def _settings(**values: Any) -> dict[str, Any]:

@@ -68,15 +68,16 @@ class SurfaceLoss:
     """Draws a new batch on the device at each call: between the points of a fixed pool, fine levels grow blobs.
 
     Rows of all three kinds go through the same operations, and constant columns tell them apart. A step is then a
-    few wide kernels, with nothing to join or split.
+    few wide kernels, with nothing to join or split. `table` has the rows of targets to draw from.
     """
 
-    def __init__(self, shape: Shape, guide: np.ndarray, batch_size: int, device: Device, smooth: bool = False) -> None:
+    def __init__(
+        self, table: np.ndarray, guide: np.ndarray, batch_size: int, device: Device, smooth: bool = False
+    ) -> None:
         counts = [batch_size - 2 * (batch_size // 4), batch_size // 4, batch_size // 4]
         kind = np.repeat([0, 1, 2], counts)[:, None]
         # Each row draws from its own stretch of points, which are in spatial order. That covers the surface evenly,
         # and puts neighbouring rows in the same cells.
-        table = _targets(shape)
         order = np.argsort(_z_order(table[:, :3]))
         stretch = np.repeat([len(order) / count for count in counts], counts)
         self._cloud = cn.asarray(table[order], np.float32, device)
@@ -108,7 +109,7 @@ class SurfaceLoss:
         return cn.sum((DISTANCE_WEIGHT * abs(value - distances) + self._slope_weight * slope_error) * (2 / len(points)))
 
 
-def _targets(shape: Shape) -> np.ndarray:
+def target_rows(shape: Shape) -> np.ndarray:
     """Rows of a point and its normal; and, if the shape has slender walls, its signed distance.
 
     The guide is too coarse for the inside of such a wall, so points in it and beside it are added. There are enough of
@@ -161,9 +162,17 @@ def _field(recipe: Recipe, device: Device) -> cn.Field:
 
 def build_trainer(shape: Shape, recipe: Recipe, device: Device) -> cn.Trainer:
     """Its `step` takes no arguments, and draws from the device's default generator."""
+    return _trainer(target_rows(shape), rough_distance(shape, recipe.guide_cells), recipe, device)
+
+
+def stand_in_trainer(recipe: Recipe, device: Device) -> cn.Trainer:
+    """It needs no shape, and has the kernels of `build_trainer` for a shape without slender walls."""
+    return _trainer(np.zeros((recipe.batch_size, 6)), np.zeros((33, 33, 33), np.float32), recipe, device)
+
+
+def _trainer(table: np.ndarray, guide: np.ndarray, recipe: Recipe, device: Device) -> cn.Trainer:
     field = _field(recipe, device)
-    guide = rough_distance(shape, recipe.guide_cells)
-    loss = SurfaceLoss(shape, guide, recipe.batch_size, device, recipe.smooth)
+    loss = SurfaceLoss(table, guide, recipe.batch_size, device, recipe.smooth)
     first_rate = _SMOOTH_RATE if recipe.smooth else recipe.learning_rate
     rate = cn.CosineDecay(first_rate, first_rate / 100, recipe.steps)
     # This model does not need float32, and compiling for the comparison would take longer than its fit.

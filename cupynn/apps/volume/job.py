@@ -75,7 +75,8 @@ def fit_photographs(
         )
         for _ in load_all(scene.test, downscale) if source else ():
             pass  # A damaged picture is found now, and not after the training.
-        training = method.training(framing, recipe, photos_in(scene, downscale, run.device))
+        with run.device.compiling_ahead():
+            training = method.training(framing, recipe, photos_in(scene, downscale, run.device))
     layers, space = training.layers, training.layers[0].space
     metadata = {"centre": list(space.centre), "side": space.side, "cascades": space.levels, "downscale": downscale}
     with run.trained(training.trainer, metadata, progress, training.schedule) as field:
@@ -85,10 +86,12 @@ def fit_photographs(
         frames = scene.test or scene.train[:SHOWN]
         scores = score(layers, frames if run.large else frames[:: math.ceil(len(frames) / CPU_SCORED)], downscale)
         write_preview(run.folder / PREVIEW, scores, bool(scene.test), run.losses)
-        figures = (
+        figures: dict[str, Any] = (
             {"psnr": scores.mean, "psnr_by_view": scores.psnrs} if scene.test else {"psnr": None, "psnr_by_view": {}}
         )
-        return run.report(field, training_views=len(scene.train), **figures, **method.write(run.folder, training))
+        with run.device.compiling_ahead():
+            figures |= method.write(run.folder, training)
+        return run.report(field, training_views=len(scene.train), **figures)
 
 
 def photos_in(scene: Scene, downscale: float, device: Device) -> PhotosIn:

@@ -66,7 +66,11 @@ class _Jitted:
             if device not in self.replayers:
                 self.replayers[device] = Replayer(device, None, self.function, self.notices, _WORDING)
             replayer = self.replayers[device]
-            results, is_replay = replayer.run(work, arguments, device.stream())
+            if replayer.calls:
+                results, is_replay = replayer.run(work, arguments, device.stream())
+            else:
+                with device.compiling_ahead([array.memory for array in arguments.arrays]):
+                    results, is_replay = replayer.run(work, arguments, device.stream())
             if is_replay:
                 return _Results(_copies(device, results.arrays), results.layout)
             if any(array.device is not device for array in results.arrays):

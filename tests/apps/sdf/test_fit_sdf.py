@@ -13,9 +13,10 @@ from cupynn.apps import fit_sdf
 from cupynn.apps.sdf import fit
 from cupynn.apps.sdf.geometry import Cloud, gear
 from cupynn.apps.sdf.shape import normalise
-from cupynn.apps.sdf.training import NEAR, SurfaceLoss
+from cupynn.apps.sdf.training import GPU_RECIPE, NEAR, SurfaceLoss, target_rows
 from cupynn.cli import main
 from cupynn.runtime.device import CPU
+from cupynn.runtime.dry_run import DryRun, typical_limits
 from tests.older import require
 
 _ANGLES = np.linspace(0, 2 * np.pi, 33)
@@ -76,7 +77,7 @@ def test_the_loss_is_the_documented_one():
     """On a ball, whose guide is known, and with a stand-in field whose value and slope are too."""
     directions = np.array(trimesh.creation.icosphere(4).vertices)
     guide = np.linalg.norm(np.moveaxis(np.indices((65,) * 3), 0, -1) / 64 - 0.5, axis=-1) - 0.4
-    loss = SurfaceLoss(normalise(Cloud(directions, directions)), guide.astype(np.float32), 4096, CPU)
+    loss = SurfaceLoss(target_rows(normalise(Cloud(directions, directions))), guide.astype(np.float32), 4096, CPU)
     seen = []
 
     class Plane:
@@ -115,3 +116,21 @@ def test_the_defaults_on_a_gpu(tmp_path):
     quality = measure(trimesh.Trimesh(gear().vertices, gear().faces), tmp_path)
     assert quality["iou"] > 0.995 and quality["normal_degrees"] < 4 and report["skipped_steps"] == 0
     assert (quality["components"], quality["closed"], quality["euler"]) == (1, True, 0)
+
+
+def test_the_slow_kernels_are_asked_for_before_the_input_is_read(tmp_path, monkeypatch):
+    class Device(DryRun):
+        def compile_soon(self, kernels):
+            assert not self.launched
+            self.foreseen = set(kernels)
+
+    directions = np.random.default_rng(0).normal(size=(500, 3))
+    directions /= np.linalg.norm(directions, axis=1, keepdims=True)
+    monkeypatch.setattr("cupynn.apps.sdf.fit.gear", lambda: Cloud(directions, directions))
+    monkeypatch.setattr("cupynn.apps.sdf.fit.GPU_RECIPE", replace(GPU_RECIPE, guide_cells=32, mesh_side=40))
+    monkeypatch.setattr("cupynn.apps.sdf.fit.write_preview", lambda *args: None)
+    device = Device(typical_limits(80))
+    with pytest.warns(UserWarning, match="does not match"):  # Nothing is computed.
+        fit_sdf(out=tmp_path, steps=2, device=device, progress=False)
+    assert {kernel.entry for kernel in set(device.launched) - device.foreseen} <= {"elementwise"}
+    assert device.foreseen <= set(device.launched)
