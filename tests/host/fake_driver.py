@@ -95,7 +95,7 @@ def fake_cuda(monkeypatch):
         def get(self):
             return on_host(self).copy()
 
-        def set(self, values, stream):
+        def set(self, values, stream=None):
             on_host(self)[...] = values
 
     def zeros(self, shape, dtype):

@@ -8,7 +8,7 @@ from cupynn.apps.sdf import check
 from cupynn.apps.sdf.geometry import Cloud, Mesh, dot
 from cupynn.apps.sdf.guide import rough_distance
 from cupynn.apps.sdf.shape import Choices, normalise
-from cupynn.apps.sdf.training import CPU_RECIPE, GPU_RECIPE, _targets, doublings
+from cupynn.apps.sdf.training import CPU_RECIPE, GPU_RECIPE, target_rows, doublings
 from cupynn.apps.sdf.winding import interpolate
 from tests.apps.sdf.solids import box, joined, turned
 
@@ -105,7 +105,7 @@ def test_a_thin_wall_is_measured_and_gets_finer_lattices():
 def test_the_space_just_past_a_thin_walls_rim_is_trained_on_its_true_distance():
     size = np.array([3, 2, 0.03])
     shape = normalise(joined(box(high=size)))
-    targets = _targets(shape)
+    targets = target_rows(shape)
     beyond = np.maximum(abs(shape.transform.to_input(targets[:, :3]) - size / 2) - size / 2, 0)
     is_past = beyond[:, :2].max(axis=1) > 0.003
     assert is_past.mean() > 0.03
