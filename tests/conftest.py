@@ -3,6 +3,7 @@ import pytest
 from cupynn.autodiff.lazy import fusion
 from cupynn.runtime.device import CPU
 from cupynn.runtime.discovery import gpu_problem, resolve
+from cupynn.runtime.loader import Loader
 from tests.host.device import HostGpu
 
 
@@ -13,6 +14,7 @@ def pytest_addoption(parser):
 
 
 def pytest_sessionstart(session):
+    Loader.has_told = True  # Otherwise the notice of compiling would be in the output of whichever test is running.
     if session.config.getoption("--no-pool"):
         import cupy
 

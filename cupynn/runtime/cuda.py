@@ -102,7 +102,7 @@ class Cuda(Gpu):
         self._graph_pools: list[tuple[weakref.ref[_GraphMemory], Any]] = []
         self._keeper = Keeper(index)
         # A thread that went back to device 0 after each load would make a context there.
-        self._loader = Loader(self.load, compiler.is_compiling, partial(cupy.cuda.runtime.setDevice, index))
+        self._loader = Loader(self.load, compiler.is_compiling, lambda: cupy.cuda.runtime.setDevice(index))
         self._backlog: Backlog | None = None
         self._backlog_lock = threading.Lock()  # For assigning it.
         self._shared: set[int] = set()  # The pointers of allocations that another library knows, or once knew.

@@ -8,7 +8,7 @@ from cupynn.apps.sdf import check
 from cupynn.apps.sdf.geometry import Cloud, Mesh, dot
 from cupynn.apps.sdf.guide import rough_distance
 from cupynn.apps.sdf.shape import Choices, normalise
-from cupynn.apps.sdf.training import CPU_RECIPE, GPU_RECIPE, target_rows, doublings
+from cupynn.apps.sdf.training import CPU_RECIPE, GPU_RECIPE, doublings, target_rows
 from cupynn.apps.sdf.winding import interpolate
 from tests.apps.sdf.solids import box, joined, turned
 
