@@ -250,14 +250,16 @@ class Cuda(Gpu):
             thread.capture.transcript.launched(launches)
         for kernel, x, y, z, parameter in launches:
             if x and y and z:
-                function = functions.get(kernel) or self._load_among(launches, kernel)
+                function = functions.get(kernel) or self._load_among(launches, kernel, stream)
                 thread.parameter.value = parameter
                 # Calling the function itself would take three times as long.
                 _launch_kernel(
                     function.ptr, x, y, z, kernel.threads, 1, 1, kernel.shared_bytes, stream, thread.parameters, 0
                 )
 
-    def _load_among(self, launches: Sequence[Launch], kernel: Kernel) -> Any:
+    def _load_among(self, launches: Sequence[Launch], kernel: Kernel, stream: int) -> Any:
+        if cupy.cuda.runtime.streamIsCapturing(stream):  # What a new thread does as it starts might spoil the capture.
+            return self.load(kernel)
         self.compile_soon([launch.kernel for launch in launches if launch.x and launch.y and launch.z])
         return self._loader.result(kernel)
 

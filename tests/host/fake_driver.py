@@ -105,11 +105,14 @@ def fake_cuda(monkeypatch):
 
     properties = defaultdict(int, name=b"fake", major=8)
     stream = SimpleNamespace(ptr=0, is_capturing=lambda: False, synchronize=lambda: None)
+    runtime = SimpleNamespace(
+        getDeviceProperties=lambda index: properties, setDevice=lambda index: None, streamIsCapturing=lambda ptr: False
+    )
     driver = SimpleNamespace(
         alloc=alloc,
         get_current_stream=lambda: stream,
         pinned_memory=SimpleNamespace(is_memory_pinned=lambda address: False),
-        runtime=SimpleNamespace(getDeviceProperties=lambda index: properties, setDevice=lambda index: None),
+        runtime=runtime,
     )
     monkeypatch.setattr(cuda, "cupy", SimpleNamespace(ndarray=Memory, cuda=driver))
     monkeypatch.setattr(cuda, "_current_index", lambda: 0)
