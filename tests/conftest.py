@@ -4,6 +4,7 @@ from cupynn.autodiff.lazy import fusion
 from cupynn.runtime import derived_plans
 from cupynn.runtime.device import CPU
 from cupynn.runtime.discovery import gpu_problem, resolve
+from cupynn.runtime.loader import Loader
 from tests.host.device import HostGpu
 
 
@@ -14,6 +15,7 @@ def pytest_addoption(parser):
 
 
 def pytest_sessionstart(session):
+    Loader.has_told = True  # Otherwise the notice of compiling would be in the output of whichever test is running.
     if session.config.getoption("--no-pool"):
         import cupy
 
