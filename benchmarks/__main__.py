@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import os
 import re
 import sys
 from collections.abc import Iterator
@@ -17,13 +18,14 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from benchmarks import floors, peers, rows, torch_rows
+from benchmarks import floors, peers, torch_rows
 from benchmarks.worker import Worker
+from cupynn.apps.bench import rows
 from cupynn.runtime.discovery import gpu_problem
+from cupynn.runtime.dry_run import SHARED_KIB
 
 Result = dict[str, Any]
 
-PROCESSES_AT_ONCE = 6  # Each may take 1 GiB of the card.
 RECORDED = json.loads(Path(__file__).with_name("recorded.json").read_text())  # The best peer's milliseconds.
 _COLUMNS = {  # A heading and the number of decimals.
     "wall_ms": ("wall ms", 4),
@@ -44,6 +46,7 @@ def main() -> None:
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
     parser.add_argument("--kernels", action="store_true", help="list each launch's time, and each setup of a peer")
     parser.add_argument("--no-peers", action="store_true", help="use the peers' recorded times")
+    parser.add_argument("--capability", type=int, choices=SHARED_KIB, help="use only an older card's instructions")
     options = parser.parse_args()
     try:
         names = [name for name in RECORDED if re.search(options.pattern, name)]
@@ -53,6 +56,8 @@ def main() -> None:
         parser.error(f"no row matches {options.pattern!r}; the rows are {', '.join(RECORDED)}")
     if problem := gpu_problem():
         sys.exit(f"the benchmarks need a GPU: {problem}")
+    if options.capability:
+        os.environ["BENCHMARK_CAPABILITY"] = str(options.capability)  # For `measure`, in every process.
     card, results = run(names)
     report(card, results, options)
     sys.exit(any("error" in result for result in results.values()))
@@ -67,17 +72,18 @@ def run(names: list[str]) -> tuple[str, dict[str, Result]]:
     chosen = {name: measure.ROWS[name] for name in names if has_torch or name in rows.ROWS}
     results: dict[str, Result] = {name: {} for name in chosen}
 
-    def memory(name: str) -> None:
-        with _noting_failure(results[name], "measuring memory"), closing(Worker()) as worker:
+    def prepare(name: str) -> None:
+        with _noting_failure(results[name], "measuring memory and checking"), closing(Worker()) as worker:
             results[name]["peak_mib"] = worker.call(measure.peak_mib, name)
+            results[name]["check_error"] = worker.call(measure.check, name)
 
-    with ThreadPoolExecutor(PROCESSES_AT_ONCE) as threads:  # First, since it also compiles the rows side by side.
-        list(threads.map(memory, chosen))
+    with ThreadPoolExecutor(measure.processes_at_once()) as threads:  # It also compiles the rows side by side.
+        list(threads.map(prepare, chosen))
     for name, row in chosen.items():
-        with _noting_failure(results[name], "checking and timing"):
-            results[name]["check_error"] = row.check()
-            measure.release_memory()
-            results[name]["wall_ms"] = measure.wall_ms(row.set_up()) * row.steps_in_row
+        if "error" not in results[name]:
+            with _noting_failure(results[name], "timing"):
+                measure.release_memory()
+                results[name]["wall_ms"] = measure.wall_ms(row.set_up()) * row.steps_in_row
     measure.release_memory()
     with closing(Worker()) as worker:
         for name, row in chosen.items():

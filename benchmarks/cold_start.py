@@ -19,7 +19,7 @@ from typing import NamedTuple
 import numpy as np
 
 import cupynn as cn
-from benchmarks.workloads import LOSSES, WORKLOADS
+from cupynn.apps.bench.workloads import LOSSES, WORKLOADS
 
 DEFAULTS = "nerf_rays", "eikonal", "third_order", "fit_sdf"
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from benchmarks.measure import on_gpu, release_memory
-from benchmarks.rows import training_step
-from benchmarks.timing import wall_times
-from benchmarks.workloads import WORKLOADS
+from cupynn.apps.bench.rows import training_step
+from cupynn.apps.bench.timing import wall_times
+from cupynn.apps.bench.workloads import WORKLOADS
 
 
 def main() -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import random
 
-from benchmarks.workloads import Config, Workload, hash_grid, rays, uniform
+from cupynn.apps.bench.workloads import Config, Workload, hash_grid, rays, uniform
 
 MOST_TABLE_VALUES = 2**29  # With Adam's state, that is 10 GB.
 MOST_FEATURES = 128

@@ -15,21 +15,18 @@ import numpy as np
 
 import cupynn as cn
 
-ROUND = 500  # Steps on one draw of the points.
+ROUND = 500  # Steps on one draw of the points. Adam takes the first round.
 
 
 class Problem(NamedTuple):
     is_burgers: bool
     viscosity: float
-    width: int
-    depth: int
-    adam_rounds: int
     errors: tuple[float, ...]
 
 
 PROBLEMS = {
-    "burgers": Problem(True, 0.01 / math.pi, 20, 4, 2, (1e-3, 1e-4, 1e-6, 1e-7)),
-    "allen_cahn": Problem(False, 1e-4, 30, 3, 10, (1e-3, 1e-4, 2e-5)),
+    "burgers": Problem(True, 0.01 / math.pi, (1e-3, 1e-4, 1e-6, 1e-7)),
+    "allen_cahn": Problem(False, 1e-4, (1e-3, 1e-4, 2e-5)),
 }
 
 
@@ -46,7 +43,7 @@ def solution(problem: Problem, field: cn.Field, points: cn.Array) -> tuple[cn.Ar
 
 def rounds(problem: Problem, seed: int, n_points: int) -> Iterator[cn.Field]:
     encoding = cn.Composite([cn.Periodic(2.0, n_dims_to_encode=1), cn.Identity()])
-    network = cn.MLP(problem.width, problem.depth, "Tanh", bias=True)
+    network = cn.MLP(24, 4, "Tanh", bias=True)
     field = cn.Field(2, 1, encoding, network, "float64", bounds=([-1, 0], [1, 1]), seed=seed)
     generator, x = cn.random.Generator(seed), cn.linspace(-1, 1, 512, dtype="float64")
     at_start, start = cn.stack([x, 0 * x], axis=1), x**2 * cn.cos(math.pi * x)
@@ -57,7 +54,7 @@ def rounds(problem: Problem, seed: int, n_points: int) -> Iterator[cn.Field]:
 
     trainer = cn.Trainer(field, loss, cn.Adam(3e-3, epsilon=1e-20, l2_reg=0))
     while True:
-        if trainer.steps == problem.adam_rounds * ROUND:
+        if trainer.steps == ROUND:
             trainer.optimizer = cn.optimizers.BFGS()
         points = generator.uniform(np.array([-1.0, 0.0]), 1.0, (12 * n_points, 2), dtype="float64")
         size = abs(solution(problem, field, points)[1])  # They are kept in proportion to this plus its mean.
@@ -95,7 +92,7 @@ def main() -> None:
     options = parser.parse_args()
     problem = PROBLEMS[options.problem]
     places, exact = reference(problem)
-    for _ in zip(range(2), rounds(problem._replace(adam_rounds=1), 0, options.points), strict=False):
+    for _ in zip(range(2), rounds(problem, 0, options.points), strict=False):
         pass  # Compiles.
     reached = np.full((options.seeds, len(problem.errors)), np.inf)
     for seed in range(options.seeds):

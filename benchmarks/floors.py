@@ -12,7 +12,7 @@ which a table that fits a nearer cache can beat.
 
 from __future__ import annotations
 
-from benchmarks.workloads import LOSSES, WORKLOADS, Workload, eikonal, poisson, squared_error, uniform
+from cupynn.apps.bench.workloads import LOSSES, WORKLOADS, Workload, eikonal, poisson, squared_error, uniform
 from cupynn.apps.sdf.training import GPU_RECIPE, Recipe
 from cupynn.fields.spec.layout import build_model
 

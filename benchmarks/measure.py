@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import gc
+import os
 import statistics
 import sys
 from collections import defaultdict
+from dataclasses import replace
 
 import cupy
 
-from benchmarks import rows, torch_rows
-from benchmarks.rows import Step
-from benchmarks.timing import STEPS, Work, milliseconds_per_step, wall_times
+from benchmarks import torch_rows
+from cupynn.apps.bench import rows
+from cupynn.apps.bench.rows import Step
+from cupynn.apps.bench.timing import STEPS, Work, milliseconds_per_step, wall_times
 from cupynn.runtime.cuda import Cuda
 from cupynn.runtime.discovery import resolve
+from cupynn.runtime.dry_run import SHARED_KIB
 
 ROWS = rows.ROWS | torch_rows.ROWS
+BYTES_FOR_A_ROW = 2 * 2**30  # The most that its process takes of the card.
 
 
 def on_gpu(step: Step) -> Work:
@@ -26,6 +31,27 @@ def _gpu() -> Cuda:
     gpu = resolve("cuda")
     assert isinstance(gpu, Cuda)
     return gpu
+
+
+def _imitate(capability: int) -> None:
+    """Kernels then have that card's instructions and shared memory, but still run on this one."""
+    gpu = _gpu()
+    if capability > gpu.limits.capability:
+        raise ValueError(f"{gpu.model} cannot imitate a newer card")
+    shared_bytes = min(gpu.limits.shared_bytes, SHARED_KIB[capability] * 1024)
+    gpu.limits = replace(gpu.limits, capability=capability, shared_bytes=shared_bytes, warpgroups=False)
+
+
+if "BENCHMARK_CAPABILITY" in os.environ:
+    _imitate(int(os.environ["BENCHMARK_CAPABILITY"]))
+
+
+def processes_at_once() -> int:
+    return max(1, min(os.cpu_count() or 1, cupy.cuda.runtime.memGetInfo()[0] // BYTES_FOR_A_ROW))
+
+
+def check(row: str) -> float:
+    return ROWS[row].check()
 
 
 def reserved_bytes() -> int:

@@ -11,8 +11,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from benchmarks import measure
-from benchmarks.rows import Step
-from benchmarks.timing import milliseconds_per_step
+from cupynn.apps.bench.rows import Step
+from cupynn.apps.bench.timing import milliseconds_per_step
 from cupynn.apps.nerf.fit import NERF
 from cupynn.apps.neus.fit import NEUS
 from cupynn.apps.scene.frames import Frame

@@ -10,9 +10,9 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-from benchmarks.timing import Work, wall_times
 from benchmarks.worker import Worker
-from benchmarks.workloads import LOSSES, poisson, squared_error
+from cupynn.apps.bench.timing import Work, wall_times
+from cupynn.apps.bench.workloads import LOSSES, poisson, squared_error
 
 SECONDS_IN_TURNS = 4
 GRID_PRECISIONS = "autocast", "half grid, TF32", "TF32"

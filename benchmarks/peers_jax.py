@@ -13,8 +13,8 @@ import numpy as np
 import optax
 
 from benchmarks.peers import Unavailable
-from benchmarks.timing import Work
-from benchmarks.workloads import WORKLOADS
+from cupynn.apps.bench.timing import Work
+from cupynn.apps.bench.workloads import WORKLOADS
 
 Layers = list[tuple[Any, Any]]  # Matrices of shape (inputs, outputs), and biases.
 

@@ -22,8 +22,8 @@ from torch.nn import functional
 
 from benchmarks.floors import surface_workload
 from benchmarks.peers import Unavailable, require
-from benchmarks.timing import Work
-from benchmarks.workloads import LOSSES, WORKLOADS, Workload, supervised_eikonal
+from cupynn.apps.bench.timing import Work
+from cupynn.apps.bench.workloads import LOSSES, WORKLOADS, Workload, supervised_eikonal
 from cupynn.apps.sdf import fit, guide, training
 
 _ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {"ReLU": nn.ReLU, "Softplus": partial(nn.Softplus, beta=10)}

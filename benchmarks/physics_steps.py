@@ -1,4 +1,4 @@
-"""Times an Adam step on each of three physics losses, beside the same step in jitted JAX, after comparing their gradients.
+"""Times an Adam step on three physics losses, beside the same step in jitted JAX, after comparing the gradients.
 
 Usage: python -m benchmarks.physics_steps
 """
@@ -14,7 +14,7 @@ import numpy as np
 
 import cupynn as cn
 from benchmarks.measure import on_gpu
-from benchmarks.timing import Work, wall_times
+from cupynn.apps.bench.timing import Work, wall_times
 
 TOLERANCE = 2e-2  # Between the two gradients. Either side may multiply with 11 bits.
 

@@ -18,16 +18,18 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from benchmarks import checks, draws, peers, rows, torch_rows
-from benchmarks.timing import STEPS, Work, milliseconds_per_step, wall_times
+from benchmarks import draws, peers, torch_rows
 from benchmarks.worker import Worker
-from benchmarks.workloads import LOSSES, WORKLOADS, squared_error
+from cupynn.apps.bench import checks, rows
+from cupynn.apps.bench.timing import STEPS, Work, milliseconds_per_step, wall_times
+from cupynn.apps.bench.workloads import LOSSES, WORKLOADS, squared_error
 from cupynn.fields.spec.layout import build_model
 from cupynn.runtime.discovery import gpu_problem
 
 Result = dict[str, Any]
 
 MODES = {"infer": 1.0, "train": 1.3, "module": 1.0}  # With the ratio that the project aims for.
+DEADLINE_SECONDS = 600  # tiny-cuda-nn can take minutes to compile a wide network.
 SECONDS = 0.03  # For each setup.
 BYTES_FOR_A_PROCESS, BYTES_FOR_A_ROW = 2**30, 4096
 BYTES_FOR_A_PARAMETER = {False: 40, True: 120}  # Without and with the peer's setups.
@@ -119,7 +121,7 @@ def _measure(seeds: list[int], with_peer: bool, kernels: bool) -> dict[int, Resu
     """Each draw has a process. They are timed one at a time, once all are ready."""
     results: dict[int, Result] = {seed: {} for seed in seeds}
     with ExitStack() as stack, ThreadPoolExecutor(len(seeds)) as threads:
-        workers = {seed: stack.enter_context(closing(Worker())) for seed in seeds}
+        workers = {seed: stack.enter_context(closing(Worker(DEADLINE_SECONDS))) for seed in seeds}
 
         def run(seed: int, function: Callable[..., Result], *arguments: Any) -> None:
             try:

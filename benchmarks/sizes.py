@@ -12,10 +12,11 @@ import numpy as np
 import torch
 
 import cupynn as cn
-from benchmarks import checks, torch_rows
+from benchmarks import torch_rows
 from benchmarks.measure import on_gpu, release_memory, reserved_bytes
-from benchmarks.timing import Work, milliseconds_per_step, wall_times
-from benchmarks.workloads import LOSSES, WORKLOADS
+from cupynn.apps.bench import checks
+from cupynn.apps.bench.timing import Work, milliseconds_per_step, wall_times
+from cupynn.apps.bench.workloads import LOSSES, WORKLOADS
 from cupynn.tinycudann import NetworkWithInputEncoding
 
 CASES = "eikonal/own loss", "nerf_rays/own loss", "nerf_rays/named loss", "eikonal/dropin", "nerf_rays/dropin"

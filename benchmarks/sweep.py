@@ -20,8 +20,8 @@ from typing import Any
 
 import cupynn as cn
 from benchmarks.measure import on_gpu, release_memory
-from benchmarks.rows import Step
-from benchmarks.timing import milliseconds_per_step
+from cupynn.apps.bench.rows import Step
+from cupynn.apps.bench.timing import milliseconds_per_step
 from cupynn.fields.encodings.grid.encoding import Grid
 
 OUTPUTS = 16

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import checks
-from benchmarks.rows import Row, Step
-from benchmarks.timing import Work
-from benchmarks.workloads import WORKLOADS
+from cupynn.apps.bench import checks
+from cupynn.apps.bench.rows import Row, Step
+from cupynn.apps.bench.timing import Work
+from cupynn.apps.bench.workloads import WORKLOADS
 
 
 def _eikonal_loss(y: Any, slope: Any, targets: Any) -> Any:

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 import cupynn.tinycudann as tcnn
-from benchmarks.timing import Work, wall_times
-from benchmarks.workloads import WORKLOADS
+from cupynn.apps.bench.timing import Work, wall_times
+from cupynn.apps.bench.workloads import WORKLOADS
 from cupynn.torch import Adam
 
 # Neuralangelo's grid, whose normals by finite differences take seven calls.

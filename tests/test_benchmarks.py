@@ -11,9 +11,10 @@ import pytest
 
 import cupynn as cn
 from benchmarks import __main__ as command
-from benchmarks import floors, peers, rows, torch_rows
+from benchmarks import floors, peers, torch_rows
 from benchmarks.worker import Worker
-from benchmarks.workloads import LOSSES, WORKLOADS
+from cupynn.apps.bench import rows
+from cupynn.apps.bench.workloads import LOSSES, WORKLOADS
 from cupynn.apps.sdf import geometry, shape, training
 from cupynn.runtime.device import CPU
 

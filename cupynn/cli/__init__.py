@@ -3,6 +3,7 @@
 import click
 
 from cupynn._version import __version__
+from cupynn.cli.bench import bench
 from cupynn.cli.check import check
 from cupynn.cli.fit import fit
 from cupynn.cli.info import info
@@ -10,7 +11,7 @@ from cupynn.cli.render import render
 from cupynn.cli.run import run
 
 
-@click.group(commands=[check, fit, info, render, run], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(commands=[bench, check, fit, info, render, run], context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="cupynn")
 def main() -> None:
     """Neural fields as CUDA kernels compiled at run time."""

@@ -75,7 +75,7 @@ def _with_room(plan: Plan) -> Plan:
 @Formulas
 def _needs(family: _Family, forms: Forms) -> tuple[Any, ...]:
     plan = family.plan(forms)
-    return plan.outputs, plan.scratch_bytes, plan.residual_bytes, plan.reads_residual
+    return plan.outputs, plan.scratch_bytes, plan.residual_bytes, plan.residual_parts
 
 
 @Formulas
@@ -90,7 +90,7 @@ class _DerivedPlan(Plan):
     is_cheap = True
 
     def __init__(self, family: _Family, forms: Forms, needs: tuple[Any, ...]) -> None:
-        outputs, self.scratch_bytes, self.residual_bytes, self.reads_residual = needs
+        outputs, self.scratch_bytes, self.residual_bytes, self.residual_parts = needs
         super().__init__(outputs)
         self.family, self.forms = family, forms
 

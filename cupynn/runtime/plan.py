@@ -32,7 +32,7 @@ class Plan(ABC):
 
     scratch_bytes = 0
     residual_bytes = 0  # Of what a run can leave for its derivatives, to save them work.
-    reads_residual = 0  # How many parts that has. A run can read any residual that has at least as many.
+    residual_parts = 0  # How many parts that has. A run can read any residual that has at least as many.
     is_cheap = False  # To make again. Then it is kept only if its form recurs.
 
     def __init__(self, outputs: Sequence[tuple[Shape, str]]) -> None:
@@ -57,10 +57,10 @@ class Plan(ABC):
         if sink is not None:
             outputs.append(sink)
             addresses.append(queue.address(sink))
-        is_filled = residual is not None and 0 < self.reads_residual <= len(residual)
+        is_filled = residual is not None and 0 < self.residual_parts <= len(residual)
         keep_residual = keep_residual and self.residual_bytes > 0
         if not is_filled:
-            parts = self.reads_residual
+            parts = self.residual_parts
             residual = queue.empty((parts, ceil_div(self.residual_bytes, parts)), "uint8") if keep_residual else None
         key = 0 if residual is None else queue.address(residual), is_filled, sink is not None, *addresses, *inputs
         launches = self._remembered.get(key)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -48,7 +49,7 @@ class FunctionObjective:
         models = [field._model for field in rounding.values()]
         orders = {0}
 
-        def replace(operation: Operation) -> Operation:
+        def widened(operation: Operation) -> Operation:
             if isinstance(operation, PrimitiveCall) and operation.primitive is FIELD:
                 request = operation.request
                 if request.model in models:
@@ -60,7 +61,7 @@ class FunctionObjective:
             wide_sinks = [Array(parts.device.zeros(sink.shape, sink.dtype), parts.device) for sink in self.sinks]
         except MemoryError:
             return self.backward(args, kwargs), Errors()
-        shadows = Shadows(replace, self.sinks, wide_sinks)
+        shadows = Shadows(widened, self.sinks, wide_sinks)
         with determinism.request(parts.deterministic):
             with fusion.deferred(), shadows.active():
                 loss = self._accumulate(args, kwargs)
@@ -92,46 +93,56 @@ def _checked_loss(value: Any) -> Array:
 
 
 class FusedObjective:
-    """A named loss inside a field's backward kernel. `total` gathers the value, and the optimizer clears it."""
+    """A named loss inside a field's backward kernel. `total` gathers the value, and the optimizer clears it.
 
-    def __init__(self, loss: Loss, field: Field, nest: Nest, gpu: Gpu) -> None:
-        self.loss, self.field, self.gpu, self.clock = loss, field, gpu, nest.clock
+    The kernel adds that up in no fixed order. So a deterministic step has no `total`, and sums the loss of y itself.
+    """
+
+    def __init__(self, loss: Loss, field: Field, nest: Nest, gpu: Gpu, deterministic: bool) -> None:
+        self.loss, self.field, self.gpu, self.clock, self.deterministic = loss, field, gpu, nest.clock, deterministic
         (self.sink,) = nest.gradients.values()
-        self._tally = gpu.zeros((2,), nest.clock.dtype)
-        self.total, model = self._tally[:1], field._model
+        self._tally, model = gpu.zeros((2,), nest.clock.dtype), field._model
+        self.total = None if deterministic else self._tally[:1]
         has_alarm = model.network and model.trainable
         self.alarm = Alarm(self._tally[1:], model.trainable[0].tables[0].offset) if has_alarm else None
 
     def backward(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Memory:
-        self._run(self.field._model, self._tally, self.sink, args, kwargs)
-        return self.total
+        value, _ = self._run(self.field._model, self._tally, self.sink, args, kwargs)
+        return self.total if value is None else value.memory
 
     def checked_backward(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Memory, Errors]:
         """Also computes the step in float32, if there is memory for that."""
         gpu, total = self.gpu, self.backward(args, kwargs)
         try:
-            wide_tally = gpu.zeros((2,), total.dtype)
-            gradient = self._run(in_float32(self.field._model), wide_tally, None, args, kwargs)
+            tally = gpu.zeros((2,), total.dtype)
+            value, gradient = self._run(in_float32(self.field._model), tally, None, args, kwargs)
         except MemoryError:
             return total, Errors()
         narrow = Outcome(Array(total, gpu), [Array(self.sink, gpu)])
-        wide = Outcome(Array(wide_tally[:1], gpu), [Array(gradient, gpu)])
-        return total, compare(narrow, wide, self.clock.recent_losses())
+        wide = Outcome(Array(tally[:1], gpu) if value is None else value, [gradient])
+        with determinism.request(self.deterministic):
+            return total, compare(narrow, wide, self.clock.recent_losses())
 
     def _run(
         self, model: Model, tally: Memory, sink: Memory | None, args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> Memory:
+    ) -> tuple[Array | None, Array]:
+        """The loss, unless it is in the tally, and the gradient."""
         field, batch = self.field, _batch(self.loss, self.field, *args, **kwargs)
         x, *given = (ad.reshape(values, (-1, values.shape[-1])) for values in batch if values is not None)
         _, x, params, *max_level = field._operands(x, None)
-        request = _loss_request(model, type(self.loss).__name__, has_pdf=len(given) > 1, has_max_level=bool(max_level))
+        request = _loss_request(model, type(self.loss).__name__, len(given) > 1, bool(max_level), self.deterministic)
         inputs = x, params, *given, Array(tally, self.gpu), *max_level
-        return primitives.run(FIELD, request, inputs, sink=sink)[0][0].memory
+        (*y, gradient), _ = primitives.run(FIELD, request, inputs, sink=sink)
+        if not y:
+            return None, gradient
+        with determinism.request(True), fusion.deferred():
+            return self.loss(y[0], *given), gradient
 
 
 @lru_cache(maxsize=1024)
-def _loss_request(model: Model, loss: str, has_pdf: bool, has_max_level: bool) -> Request:
-    return Request(model, dparams=(0,), has_max_level=has_max_level, loss=loss, has_pdf=has_pdf)
+def _loss_request(model: Model, loss: str, has_pdf: bool, has_max_level: bool, deterministic: bool) -> Request:
+    request = Request(model, dparams=(0,), has_max_level=has_max_level, loss=loss, has_pdf=has_pdf)
+    return replace(request, y=(0,), deterministic=True) if deterministic else request
 
 
 def _batch(
@@ -152,9 +163,8 @@ def named_objective(loss: Loss, parts: Parts, nest: Nest) -> FunctionObjective |
             f"the loss {type(loss).__name__} compares one field's output with a target; for another model, pass a "
             "function of the model, which may call those of cupynn.losses"
         )
-    # The kernel adds up the loss in no fixed order.
-    if loss._has_kernel and isinstance(parts.device, Gpu) and not parts.deterministic:
-        return FusedObjective(loss, model, nest, parts.device)
+    if loss._has_kernel and isinstance(parts.device, Gpu) and (model._model.network or not parts.deterministic):
+        return FusedObjective(loss, model, nest, parts.device, parts.deterministic)
 
     def function(field: Field, *args: Any, **kwargs: Any) -> Array:
         x, target, pdf = _batch(loss, field, *args, **kwargs)

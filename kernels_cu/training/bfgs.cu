@@ -25,21 +25,6 @@ struct Search {
     DEVICE double length(const Progress& at) const { return state->rate * exp(at.log_first + at.log_length); }
 };
 
-// Every thread gets each value's sum over the block, always added in the same order.
-template <int N>
-DEVICE void sum_each_over_block(double (&values)[N]) {
-    auto& by_warp = shared_memory<double[N][WARPS]>();
-    sync_block();
-    #pragma unroll
-    for (int i = 0; i < N; ++i) {
-        const double sum = sum_across(values[i]);
-        if (lane_id() == 0) by_warp[i][warp_id()] = sum;
-    }
-    sync_block();
-    #pragma unroll
-    for (int i = 0; i < N; ++i) values[i] = sum_across<WARPS>(by_warp[i][lane_id() % WARPS]);
-}
-
 // ---- The two passes over the matrix. A block takes ROWS rows, so that they share each load from a vector. The passes
 // go through the columns in opposite directions, and each starts with what the other has left in the L2 cache.
 

@@ -73,16 +73,26 @@ DEVICE Real decayed(Real weight, Real rate, Real relative, Real absolute) {
     return absolute != 0 ? weight - copysign(rate * absolute, weight) : weight;
 }
 
-// Every thread gets the sum over its block, always added in the same order. It uses WARPS doubles of shared memory.
+// Every thread gets each value's sum over the block, always added in the same order. It uses N · WARPS doubles of
+// shared memory.
+template <int N>
+DEVICE void sum_each_over_block(double (&values)[N]) {
+    auto& by_warp = shared_memory<double[N][WARPS]>();
+    sync_block();
+    #pragma unroll
+    for (int i = 0; i < N; ++i) {
+        const double sum = sum_across(values[i]);
+        if (lane_id() == 0) by_warp[i][warp_id()] = sum;
+    }
+    sync_block();
+    #pragma unroll
+    for (int i = 0; i < N; ++i) values[i] = sum_across<WARPS>(by_warp[i][lane_id() % WARPS]);
+}
+
 DEVICE double sum_over_block(double value) {
-    auto& sums = shared_memory<double[WARPS]>();
-    value = sum_across(value);
-    sync_block();
-    if (lane_id() == 0) sums[warp_id()] = value;
-    sync_block();
-    double total = 0;
-    for (int warp = 0; warp < WARPS; ++warp) total += sums[warp];
-    return total;
+    double values[1] = {value};
+    sum_each_over_block(values);
+    return values[0];
 }
 
 // A matrix, a bias, a grid level or an array, as its own row of blocks sees it.

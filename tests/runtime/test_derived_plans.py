@@ -105,11 +105,11 @@ def compare(primitive, request, rng, rows, is_tidy):
     inputs, ours, theirs = list(map(placed, request.signature.inputs)), Ledger(), Ledger()
     plan = plan_for(primitive, request, ours, inputs, False)
     expected = primitive.primitive.plan(request, theirs, inputs, False)
-    assert (plan.outputs, plan.reads_residual) == (expected.outputs, expected.reads_residual)
+    assert (plan.outputs, plan.residual_parts) == (expected.outputs, expected.residual_parts)
     for name in "scratch_bytes", "residual_bytes":
         assert getattr(expected, name) <= getattr(plan, name) <= getattr(expected, name) * 33 / 32
     is_filled, is_sink = (not is_tidy and rng.random() < 0.5 for _ in range(2))
-    outputs, residual = tuple(address() for _ in plan.outputs), address() * plan.reads_residual
+    outputs, residual = tuple(address() for _ in plan.outputs), address() * plan.residual_parts
     places = tuple(each.address for each in inputs), outputs, address(), residual
     for each, queue in (plan, ours), (expected, theirs):
         each.launch(queue, Addresses(*places, bool(is_filled and residual), is_sink))

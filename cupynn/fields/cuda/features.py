@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from cupynn.fields.calculus.numbers import REAL
+from cupynn.fields.cuda.chunk import Chunk, ScratchLayout, by_part
+from cupynn.fields.cuda.variant import BLOCK, ITEM_BYTES, Variant
 from cupynn.fields.encodings.composite import side_by_side
 from cupynn.fields.encodings.grid.encoding import Grid
 from cupynn.fields.spec.model import Model
-from cupynn.fields.cuda.chunk import Chunk, ScratchLayout, by_part
-from cupynn.fields.cuda.variant import BLOCK, ITEM_BYTES, Variant
 from cupynn.runtime.arguments import Struct
 
 SCALE_BYTES = 4

@@ -69,7 +69,9 @@ class Kernels:
 
     def _can_stage(self, batch: int) -> bool:
         """Tables in shared memory are faster still."""
-        return bool(self.staged and self.encoding and self.staged.suits(batch) and not self.encoding.shared.serves(batch))
+        return bool(
+            self.staged and self.encoding and self.staged.suits(batch) and not self.encoding.shared.serves(batch)
+        )
 
     def _before_plain_copy(self, capacity: int) -> int:
         extra_bytes = self.network.extra_bytes(capacity) if self.network else 0

@@ -64,7 +64,7 @@ class _PassPlan(Plan):
         self.scratch_bytes = kernels.scratch_bytes(self.capacity) if kernels.needs_scratch(batch) else 0
         if (buffers := kernels.buffers) and kernels.encodes:
             # The first part of a residual is the real features, and the second a grid's Jacobian.
-            self.reads_residual = 2 if buffers.jacobian_bytes_per_row else int(request.algebra == REAL)
+            self.residual_parts = 2 if buffers.jacobian_bytes_per_row else int(request.algebra == REAL)
             if request.algebra == REAL and not request.dparams and (buffers.saves_jacobian or not request.dx):
                 size = batch * (buffers.real_bytes_per_row + buffers.jacobian_bytes_per_row)
                 self.residual_bytes = size if size <= SCRATCH_BYTES else 0

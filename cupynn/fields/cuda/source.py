@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable
 from functools import cache
 
@@ -28,7 +27,6 @@ class FieldSource(Source):
         self.define(FEATURE_GAIN=variant.feature_gain, HAS_COUNT=variant.request.has_count)
         self.define(ROUNDS_FEATURES=variant.scaled and bool(variant.model.network))
         self.define(SOUNDS_ALARM=bool(variant.request.loss and variant.model.network))
-        self.define(**{k: int(os.environ.get(k, v)) for k, v in dict(X_PAR=1, X_GPAR=0, X_STSM=1, X_BASE=1).items()})
         self.define(SLOPES=variant.request.algebra.slopes, DUALS=variant.request.algebra.duals)
 
     def kernel(self, file: str, entry: str, threads: int, shared_bytes: int = 0, warpgroups: bool = False) -> Kernel:

@@ -100,7 +100,9 @@ class Clock:
             self._page_number = number
         return self.page[cell, ...]
 
-    def inspect(self, gradients: Sequence[Memory], loss: Memory, *, clear_loss: bool, alarm: Alarm | None = None) -> None:
+    def inspect(
+        self, gradients: Sequence[Memory], loss: Memory, *, clear_loss: bool, alarm: Alarm | None = None
+    ) -> None:
         """Opens a step: records `loss`, which has the clock's dtype, and decides whether the step is skipped."""
         if isinstance(self.device, Gpu):
             for gradient in gradients:

@@ -42,7 +42,7 @@ struct alignas(16) BlockOf {
         FragmentOf<T> fragment;
         if constexpr (is_half<T> && ACCESS == Access::Private) {
             fragment = bit_cast<FragmentOf<T>>(load<Line>(own_line()));
-        } else if constexpr (is_half<T> && X_STSM && ACCESS == Access::InShared) {
+        } else if constexpr (is_half<T> && ACCESS == Access::InShared) {
             sync_warp();
             load_matrices<false>(fragment.quarters, own_line());
         } else {
@@ -56,7 +56,7 @@ struct alignas(16) BlockOf {
     DEVICE void put(const FragmentOf<T>& fragment) {
         if constexpr (is_half<T> && ACCESS == Access::Private) {
             store(own_line(), bit_cast<Line>(fragment));
-        } else if constexpr (is_half<T> && X_STSM && ACCESS == Access::InShared && CAN_STORE_MATRICES) {
+        } else if constexpr (is_half<T> && ACCESS == Access::InShared && CAN_STORE_MATRICES) {
             store_matrices(fragment.quarters, own_line());
         } else {
             #pragma unroll

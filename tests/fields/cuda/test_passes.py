@@ -38,7 +38,7 @@ def test_a_batch_in_several_chunks(gpu, path, monkeypatch):
 
 
 def test_strided_inputs_a_sink_and_a_residual(gpu):
-    operands, request = operands_for(SMOOTH, REAL, 50), training_pass(SMOOTH, REAL)
+    operands, request = operands_for(SMOOTH, REAL, 50), replace(training_pass(SMOOTH, REAL), dx=())
     operands.g[0][:] = operands.g[0][0]
     expected = on_numpy(request, operands)
     x = gpu.upload(np.repeat(operands.x[0].T, 2, axis=1))[:, ::2].T

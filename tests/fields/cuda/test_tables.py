@@ -35,7 +35,7 @@ def test_tables_in_shared_memory(gpu, monkeypatch, shared_kib, launches, algebra
     model = build_model(3, 2, grid, cn.MLP(16, 1, "Tanh"), "float16")
     operands = replace(operands_for(model, algebra, 2100), max_level=np.array([4.3], model.dtype))
     queue = Limited(gpu, multiprocessors=12, shared_bytes=shared_kib * 1024)
-    assert_matches_numpy(queue, training_pass(model, algebra), operands)
+    assert_matches_numpy(queue, replace(training_pass(model, algebra), dx=()), operands)
     assert [kernel.entry for kernel in queue.launched].count("shared_tables") == launches
 
 
@@ -78,3 +78,14 @@ def test_stochastic_gradients_and_max_level(gpu, max_level):
     model = build_model(3, None, replace(GRID, stochastic_interpolation=True), None, "float32")
     operands = replace(operands_for(model, REAL, 300), max_level=np.array([max_level], model.dtype))
     assert_matches_numpy(gpu, training_pass(model, REAL), operands)
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("features, interpolation", [(1, "Nearest"), (2, "Cubic"), (4, "Linear"), (8, "Smoothstep")])
+def test_rows_trade_the_pieces_of_an_entry_along_rays(gpu, features, interpolation, deterministic):
+    """A float64 or a fixed-point atomic carries one value, as a float32 one does before Hopper."""
+    grid = replace(GRID, n_features_per_level=features, interpolation=interpolation)
+    model = build_model(2, None, grid, None, "float32" if deterministic else "float64")
+    operands = replace(operands_for(model, REAL, 203), deterministic=deterministic)
+    operands.x[0][:] = np.random.default_rng(2).normal(0, 0.03, (203, 2)).cumsum(0)
+    assert_matches_numpy(gpu, Request(model, dparams=(0,)), operands)

@@ -55,7 +55,9 @@ class EncodingKernels:
             jacobian = "Read" if self.saves_jacobian else "Unused"
             self.to_inputs = self._kernel("pull_input", jacobian, WANTED_DX=mask(request.dx))
         targets = ("LargestShare", "FixedPointSums") if variant.request.deterministic else ("FloatSums",)
-        self.to_tables = [self._kernel("pull_tables", target=target) for target in targets if wants_table_gradient(variant)]
+        self.to_tables = [
+            self._kernel("pull_tables", target=target) for target in targets if wants_table_gradient(variant)
+        ]
 
     def _kernel(self, name: str, jacobian: Jacobian = "Unused", target: str | None = None, **values: int) -> _RowKernel:
         lanes = 1 if jacobian == "Read" else self.lanes

@@ -8,9 +8,6 @@ from cupynn.fields.cuda.chunk import Chunk
 from cupynn.fields.cuda.encoding.source import encoding_source
 from cupynn.fields.cuda.features import only_grid, wants_table_gradient
 from cupynn.fields.cuda.variant import Variant
-from cupynn.fields.encodings.composite import side_by_side
-from cupynn.fields.encodings.grid.encoding import Grid
-from cupynn.fields.spec.model import Model
 from cupynn.runtime.arguments import Struct
 from cupynn.runtime.kernel import Kernel
 
@@ -55,7 +52,9 @@ class SharedTables:
         return source.kernel("encodings/grid/shared_tables.cu", "shared_tables", THREADS, shared_bytes)
 
     def gather(self, chunk: Chunk, work: Struct) -> int:
-        return self._launch(self.gathers, chunk, len(self.sizes), work) if self.gathers and self.serves(chunk.rows) else 0
+        return (
+            self._launch(self.gathers, chunk, len(self.sizes), work) if self.gathers and self.serves(chunk.rows) else 0
+        )
 
     def serves(self, rows: int) -> bool:
         """Whether it gathers every level for a chunk of so many rows."""

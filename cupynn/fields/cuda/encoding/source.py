@@ -11,7 +11,9 @@ from cupynn.runtime.kernel import c_type
 Jacobian = Literal["Unused", "Saved", "Read"]
 
 
-def declare_sample(source: FieldSource, lanes: int, adds_to_tables: bool = False, jacobian: Jacobian = "Unused") -> None:
+def declare_sample(
+    source: FieldSource, lanes: int, adds_to_tables: bool = False, jacobian: Jacobian = "Unused"
+) -> None:
     """What encodings/sample.cuh needs, but for N_INPUTS and the Domain."""
     request = source.variant.request
     source.define(LANES=lanes, X_PARTS=mask(request.x), LEVELS_BY_ROW=request.levels_by_row)

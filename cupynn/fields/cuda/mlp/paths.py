@@ -107,7 +107,7 @@ class FusedShape:
         registers = min(self.registers + OTHER_REGISTERS * self.variant.backward, MOST_REGISTERS)
         shared_bytes = self.variant.limits.shared_bytes + RESERVED_SHARED_BYTES
         by_shared = shared_bytes // (self.shared_bytes + RESERVED_SHARED_BYTES)
-        return min(REGISTER_FILE // (32 * self.warps * registers), (int(__import__("os").environ.get("X_WARPS", 16)) if not self.variant.backward else MOST_WARPS) // self.warps, by_shared)
+        return min(REGISTER_FILE // (32 * self.warps * registers), MOST_WARPS // self.warps, by_shared)
 
     def fits(self, least_warps: int) -> bool:
         may_spill = self.holds_sums and self.slabs == 1 and self.group > 1

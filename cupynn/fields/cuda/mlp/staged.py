@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import replace
 
 from cupynn.fields.cuda.chunk import Chunk, ScratchLayout
@@ -16,20 +15,22 @@ from cupynn.runtime.arguments import Struct
 L2_SHARE = 0.5  # For all the tables, since every warp reads every level.
 FEW_ROWS = 2**14  # They touch too little of any table for that to matter.
 LEAST_WARPS = 8  # On a multiprocessor.
-MOST_UNROLLED_LOADS = 512  # Of a row, for the time that compiling takes.
+MOST_UNROLLED_LEVELS, MOST_UNROLLED_VALUES = 32, 1024  # Of those that a row reads, for the time that compiling takes.
 
 
 class StagedNetwork(FusedNetwork):
     def suits(self, rows: int) -> bool:
-        table_bytes = sum(table.size for grid in self.variant.model.trainable for table in grid.tables) * self.variant.real_bytes
-        return rows <= FEW_ROWS or table_bytes <= L2_SHARE * self.variant.limits.l2_bytes
+        variant = self.variant
+        values = sum(table.size for grid in variant.model.trainable for table in grid.tables)
+        return rows <= FEW_ROWS or values * variant.real_bytes <= L2_SHARE * variant.limits.l2_bytes
 
     def _declare_inputs(self, source: FieldSource) -> str:
         model = self.variant.model
-        loads = sum(grid.corners * grid.width for grid in model.trainable) // 2
+        values = sum(grid.corners * grid.width for grid in model.trainable)
+        unrolls = 0 < model.n_levels <= MOST_UNROLLED_LEVELS and values <= MOST_UNROLLED_VALUES
         declare_sample(source, max(leaf.lanes for leaf in model.encoding.leaves()))
         source.alias(Encoding=model.encoding.cuda_type(source))
-        source.define(SLICES=max(model.n_levels, 1) if loads <= MOST_UNROLLED_LOADS else 1)
+        source.define(SLICES=model.n_levels if unrolls else 1)
         source.include("fields/mlp/fused/staged_inputs.cuh")
         return "StagedInputs"
 
@@ -38,8 +39,8 @@ class StagedNetwork(FusedNetwork):
 
 
 def staged_network(plain: FusedNetwork) -> StagedNetwork | None:
+    """None unless the pass gives only values, in 16 bits, from encodings side by side whose only tables are grids'."""
     variant, shape = plain.variant, replace(plain.shape, stages_inputs=True)
-    if os.environ.get("X_RT"): shape = replace(shape, row_tiles=1)
     if variant.backward or variant.parts > 1 or not variant.scaled or variant.request.levels_by_row or plain.direct:
         return None
     encoding = variant.model.encoding

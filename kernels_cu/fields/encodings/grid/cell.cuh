@@ -70,9 +70,9 @@ struct Cell {
         }
     }
 
-    template <bool BY_VERTEX = false, class Visit>
+    template <class Visit>
     DEVICE void for_each_corner(const Visit& visit) const {
-        for_groups_of_corners<16, BY_VERTEX>([&](const auto& corners) {
+        for_groups_of_corners<16, false>([&](const auto& corners) {
             #pragma unroll
             for (const Corner& corner : corners) visit(corner);
         });

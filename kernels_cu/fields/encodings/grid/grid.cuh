@@ -66,7 +66,7 @@ private:
     template <class Visit>
     static DEVICE void for_each_entry(const Sample& sample, const Own& cell, const Visit& visit) {
         const auto table = sample.arguments.parameters.from(cell.level.offset);
-        cell.template for_each_corner<X_GPAR>([&](const auto& corner) {
+        cell.for_each_corner([&](const auto& corner) {
             Entry entry;
             table.template get<Settings::ALIGNMENT>(int64(corner.entry) * FEATURES, entry);
             visit(corner, entry);

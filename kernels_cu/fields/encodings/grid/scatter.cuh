@@ -113,7 +113,7 @@ DEVICE void add_entry(Target& target, int part, int64 offset, uint32 entry, cons
 // Adds a cell's shares to its table in global memory. The whole warp must call it.
 template <class Settings, int N, class Target>
 DEVICE void scatter(const Cell<Settings>& cell, const Number (&g)[N], bool in_batch, Target& target) {
-    for_shares<X_PAR>(cell, g, in_batch, [&](int part, const auto& corners, auto& shares) {
+    for_shares<true>(cell, g, in_batch, [&](int part, const auto& corners, auto& shares) {
         constexpr int M = count_of<decltype(corners)>;
         if constexpr (Target::SUMS) {
             const Runs<M> runs([&](int i) { return starts_run<1>({corners[i].entry}); });

@@ -103,6 +103,7 @@ struct SharedLevel {
         for_each_row(fetch, [&](int row, bool in_batch, const Inputs& inputs) {
             Cell<Settings> cell(inputs.x, level);
             cell.snap_if_stochastic(encoding, smaller(row, rows - 1), l);
+            // Corners are not numbered by vertex here, since each instruction would then reach only half of the banks.
             const Runs<1> runs([&](int) { return starts_run(cell.origin); });
             const auto add = [&](int, const auto& corners, auto& shares) {
                 runs.sum(shares);

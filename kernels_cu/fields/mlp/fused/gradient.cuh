@@ -128,7 +128,7 @@ struct ResidentGradient {
         template <int COUNT>
         DEVICE void add_terms(Storage& stage, int layer, int first_part) {
             constexpr int AT_ONCE = smaller(TILES, PARTS > 2 ? larger(2 / COUNT, 1) : 4 / COUNT);
-            #pragma unroll (X_BASE == 2 ? TILES / AT_ONCE : 1)
+            #pragma unroll 1
             for (int first = 0; first < TILES; first += AT_ONCE) {
                 const int tile = share() * TILES + first;
                 const Block* deltas = as_base(stage.deltas_of(layer) + tile * PARTS * M + first_m());

@@ -1,4 +1,4 @@
-// A whole narrow network in float64, forward and backward. An activation there is a chain of some sixty dependent
+// A whole narrow network in float64, forward and backward. An activation there is a long chain of dependent
 // instructions, and an equation's batch has only about 64 rows for each multiprocessor. So where fused/network.cu gives
 // a warp whole layers, this gives it one piece of each: more warps, with a quarter of the chains, and less padding.
 //

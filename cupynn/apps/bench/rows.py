@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 import cupynn as cn
-from benchmarks import checks
-from benchmarks.workloads import LOSSES, WORKLOADS, squared_error
+from cupynn.apps.bench import checks
+from cupynn.apps.bench.workloads import LOSSES, WORKLOADS, squared_error
 
 Step = Callable[[], Any]
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 import cupynn as cn
-from benchmarks.workloads import LOSSES, WORKLOADS
+from cupynn.apps.bench.workloads import LOSSES, WORKLOADS
 
 ROWS = 4096
 Gradient = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]

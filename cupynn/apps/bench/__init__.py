@@ -1,0 +1,1 @@
+"""The rows that `cupynn bench` checks and times."""

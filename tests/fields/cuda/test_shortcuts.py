@@ -1,0 +1,107 @@
+"""Passes that skip work: those that read a saved Jacobian, and those that encode inside the network's kernel."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import cupynn as cn
+from cupynn.fields.calculus.numbers import REAL
+from cupynn.fields.cuda import kernels as field_kernels
+from cupynn.fields.cuda.mlp import staged
+from cupynn.fields.request import Request
+from cupynn.fields.spec.layout import build_model
+from cupynn.runtime.dry_run import DryRun
+from cupynn.selfcheck.passes import by_name, run, upload
+from tests.fields.cuda.compare import (
+    DUAL,
+    GRID,
+    SMOOTH,
+    Limited,
+    assert_close,
+    assert_matches_numpy,
+    on_numpy,
+    operands_for,
+)
+from tests.host.nvrtc import compile_for, limits_for
+
+# The grid starts at an odd column and a later input, beside features that are no table's.
+MIXED = cn.Composite(
+    [
+        cn.SphericalHarmonics(3, n_dims_to_encode=3),
+        replace(GRID, n_levels=3, n_features_per_level=4, interpolation="Cubic", n_dims_to_encode=2),
+        cn.Frequency(3),
+    ]
+)
+MODELS = {
+    "grid": SMOOTH,
+    "mixed": build_model(6, 2, MIXED, cn.MLP(16, 1, "Tanh", weight_norm=True), "float16", (-1, [1, 2, 3, 1, 2, 3])),
+}
+MAX_LEVELS = {"all": None, "fading": np.array([1.4], np.float32), "by row": np.linspace(0, 4, 301, dtype="f")[:, None]}
+
+
+def reads_jacobian(queue):
+    return [kernel.entry for kernel in queue.launched if "Jacobian::Read" in kernel.generated]
+
+
+@pytest.mark.parametrize("name, levels", [*[("grid", levels) for levels in MAX_LEVELS], ("mixed", "fading")])
+def test_training_on_a_gradient_gathers_once(gpu, monkeypatch, name, levels):
+    monkeypatch.setattr(field_kernels, "SCRATCH_BYTES", 30_000)  # Several chunks, of a size for each pass.
+    model, queue = MODELS[name], Limited(gpu, multiprocessors=7)
+    operands = replace(operands_for(model, DUAL, 301), max_level=MAX_LEVELS[levels])
+    real = replace(operands, x=operands.x[:1], params=operands.params[:1], g=operands.g[:1], keep_residual=True)
+    slope, training = Request(model, y=(0,), dx=(0,)), Request(model, DUAL, y=(1,), dparams=(1,))
+
+    first = run(queue, slope, upload(gpu, real))
+    assert_close(by_name(gpu, model, first), on_numpy(slope, real), 1e-2)
+    queue.launched.clear()
+    second = run(queue, training, replace(upload(gpu, operands), residual=first.residual))
+    assert_close(by_name(gpu, model, second), on_numpy(training, operands), 1e-2)
+    encodes = [kernel.entry for kernel in queue.launched if kernel.entry == "encode"]
+    assert len(encodes) > 1 and encodes == reads_jacobian(queue)
+
+
+def test_a_residual_without_a_jacobian_is_not_taken_for_one(gpu):
+    operands, queue = operands_for(SMOOTH, DUAL, 50), Limited(gpu)
+    real = replace(operands, x=operands.x[:1], params=operands.params[:1], g=operands.g[:1])
+    features = run(queue, Request(SMOOTH, y=(0,)), replace(upload(gpu, real), keep_residual=True)).residual
+    for request, given in (
+        (Request(SMOOTH, DUAL, y=(1,), dparams=(1,)), operands),
+        (Request(SMOOTH, y=(0,), dx=(0,)), real),
+    ):
+        results = run(queue, request, replace(upload(gpu, given), residual=features))
+        assert_close(by_name(gpu, SMOOTH, results), on_numpy(request, given), 1e-2)
+
+
+@pytest.mark.parametrize("size", [2e-4, 4000])
+def test_a_saved_jacobian_has_the_range_of_the_features(gpu, size):
+    model = build_model(3, 1, GRID, cn.MLP(16, 1, "None"), "float16")
+    operands = operands_for(model, REAL, 70)
+    tables = operands.params[0][model.trainable[0].tables[0].offset :]
+    tables[:] = size * np.sign(tables)  # Neighbours differ by twice their size.
+    assert_matches_numpy(gpu, Request(model, dx=(0,)), operands)
+
+
+@pytest.mark.parametrize("max_level", [None, 0.0, 1.4, 2.0])
+@pytest.mark.parametrize("name", MODELS)
+def test_values_take_one_launch(gpu, name, max_level):
+    model, queue = MODELS[name], Limited(gpu)
+    for batch in 1, 33, 1301:
+        levels = None if max_level is None else np.array([max_level], np.float32)
+        assert_matches_numpy(queue, Request(model, y=(0,)), replace(operands_for(model, REAL, batch), max_level=levels))
+    assert {kernel.entry for kernel in queue.launched} - {"plain_copy"} == {"fused_network"}
+
+
+def test_large_tables_are_read_in_slices_unless_the_batch_is_small(gpu, monkeypatch):
+    monkeypatch.setattr(staged, "FEW_ROWS", 100)
+    for batch, launches in (100, ["fused_network"]), (101, ["encode", "fused_network"]):
+        queue = Limited(gpu, l2_bytes=20_000)
+        assert_matches_numpy(queue, Request(SMOOTH, y=(0,)), operands_for(SMOOTH, REAL, batch))
+        assert [kernel.entry for kernel in queue.launched] == launches
+
+
+@pytest.mark.parametrize("capability", [75, 90])
+def test_a_staged_kernel_compiles_without_spilling(capability):
+    model, queue = MODELS["mixed"], DryRun(limits_for(capability))
+    run(queue, Request(model, y=(0,)), upload(queue, operands_for(model, REAL, 5)))
+    assert compile_for(queue.launched[-1], capability).spilled_bytes == 0
