@@ -27,6 +27,20 @@ def test_info():
     assert lines["Device"].startswith("cpu" if gpu_problem() else "cuda:") and lines["Kernel cache"]
 
 
+@pytest.mark.parametrize("pattern, cause", [("(", "not a regular expression"), ("fox", "the rows are image/train")])
+def test_bench_refuses_a_pattern(pattern, cause):
+    result = invoke("bench", pattern)
+    assert result.exit_code == 2 and cause in result.output
+
+
+def test_bench_times_a_row_or_says_that_it_needs_a_gpu():
+    result = invoke("bench", "image_small")
+    if gpu_problem():
+        assert result.exit_code == 1 and "needs a GPU" in result.output
+    else:
+        assert result.exit_code == 0 and re.search(r"\| image_small/train +\| +\d\.\d+ \|", result.output)
+
+
 def test_help_imports_nothing_heavy():
     command = [sys.executable, "-X", "importtime", "-m", "cupynn", "fit", "sdf", "--help"]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True)
