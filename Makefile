@@ -9,7 +9,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --editable
 ONE_THREAD := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 MKL_NUM_THREADS=1
 
-SANITIZED := --no-pool -m "not gpu" $(foreach name,passes paths scales tables count float64,tests/fields/cuda/test_$(name).py)
+SANITIZED := --no-pool -m "not gpu" $(foreach name,passes paths scales shortcuts tables count float64,tests/fields/cuda/test_$(name).py)
 SANITIZED += $(foreach name,cameras samples compositing,tests/render/test_$(name).py)
 SANITIZED += $(foreach name,grids pdf volrend,tests/nerfacc/test_$(name).py)
 SANITIZED += tests/training/optimizers/test_quasi_newton.py::test_the_kernels_match_numpy_on_rows_longer_than_a_block
