@@ -15,8 +15,8 @@ DEVICE double decay_minus_one(double y) {
     return fma(scale, fma(rest * rest, sum, rest), scale - 1);
 }
 
-// To within three units in the last place. CUDA's own has several branches, so it takes four times the instructions, and
-// a lane's neurons cannot overlap.
+// To within three units in the last place. CUDA's own has several branches, so it takes four times the instructions,
+// and a lane's neurons cannot overlap.
 DEVICE double tanh_of(double x) {
     const double less = decay_minus_one(fabs(x) > 20 ? -40 : -2 * fabs(x)), divisor = less + 2;
     const double guess = approximate_reciprocal(float(divisor)), miss = fma(-divisor, guess, 1.0);
@@ -41,7 +41,9 @@ struct ExactMath {
 struct FastMath {
     // A constant `rate` or `factor` joins the change of base, and so costs nothing.
     static DEVICE float exponential(float x, float rate = 1) { return approximate_exp2(x * (rate * 1.44269504f)); }
-    static DEVICE float log_one_plus(float x, float factor) { return approximate_log2(1 + x) * (factor * 0.693147181f); }
+    static DEVICE float log_one_plus(float x, float factor) {
+        return approximate_log2(1 + x) * (factor * 0.693147181f);
+    }
     static DEVICE float reciprocal(float x) { return approximate_reciprocal(x); }
     static DEVICE float inverse_root(float x) { return approximate_rsqrt(x); }
     static DEVICE float hyperbolic_tangent(float x) { return approximate_tanh(x); }

@@ -28,8 +28,8 @@ struct Arguments {
     int64 n_states;
     const Real* gradient;  // Padded with zeros to whole vectors.
     int64 n_vectors;
-    const Real* alarm;  // Or null. While it is zero, only the first vectors can be unsound: the rest are a table's.
-    int64 n_doubtful;
+    const Real* alarm;  // Or null. While it is zero, the vectors that lie wholly in tables need no search.
+    int64 first_table, n_in_tables;  // In vectors.
     Real* loss;  // Null if another launch does the bookkeeping.
     int64 clear_loss;
 };
@@ -58,14 +58,16 @@ KERNEL(inspect, Arguments, 4) {
     }
     constexpr int WIDTH = 16 / sizeof(Real);
     using Values = Vector<Real, WIDTH>;
-    const int64 n_vectors = args.alarm && *args.alarm == 0 ? args.n_doubtful : args.n_vectors;
+    const int64 n_skipped = args.alarm && *args.alarm == 0 ? args.n_in_tables : 0;
+    const int64 n_vectors = args.n_vectors - n_skipped;
     bool sound = true;
     const int64 stride = int64(gridDim.x - 1) * THREADS * LOADS;
     for (int64 first = int64(blockIdx.x - 1) * THREADS * LOADS + threadIdx.x; first < n_vectors; first += stride) {
         Values values[LOADS];
         #pragma unroll
         for (int i = 0; i < LOADS; ++i) {
-            values[i] = load<Values>(args.gradient + smaller(first + i * THREADS, n_vectors - 1) * WIDTH);
+            const int64 vector = smaller(first + i * THREADS, n_vectors - 1);
+            values[i] = load<Values>(args.gradient + (vector < args.first_table ? vector : vector + n_skipped) * WIDTH);
         }
         #pragma unroll
         for (int i = 0; i < LOADS * WIDTH; ++i) sound &= fabs(values[i / WIDTH][i % WIDTH]) < Real(LARGEST_GRADIENT);

@@ -29,3 +29,15 @@ def test_a_step_is_skipped_just_when_a_table_gets_too_large_a_gradient(gpu, monk
     assert trainer.skipped_steps == is_skipped
     assert np.array_equal(trainer.model.params.numpy(), before) == is_skipped
     assert trainer._stage.objective.alarm.flag.item() == (first_layer > 1 or way == "fixed point")
+
+
+@pytest.mark.parametrize("target, is_skipped", [(1, False), (1e21, True)])
+def test_the_parameters_after_the_tables_are_always_searched(gpu, target, is_skipped):
+    """With every parameter zero, only the last bias gets a gradient."""
+    grid = cn.HashGrid(n_levels=3, n_features_per_level=1, log2_hashmap_size=1)  # It ends inside a vector.
+    field = cn.Field(2, 1, grid, cn.MLP(16, 0, bias=True), "float32", device=gpu)
+    field.params = np.zeros(field.params.shape, np.float32)
+    trainer = cn.Trainer(field, "L2", cn.Adam())
+    trainer.step(np.full((7, 2), 0.5, np.float32), np.full((7, 1), target, np.float32))
+    assert trainer.skipped_steps == is_skipped
+    assert np.count_nonzero(field.params.numpy()) == (not is_skipped)

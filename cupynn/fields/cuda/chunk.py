@@ -85,7 +85,7 @@ class Chunk:
     max_level: int
     count: int
     tally: int
-    residual: int  # ColumnPairs of the whole batch's real features, used in place of scratch; or 0.
+    residual: int  # ColumnPairs of the whole batch's real features and any Jacobian, in place of scratch; or 0.
     first_row: int = 0
     rows: int = 0
 

@@ -64,11 +64,11 @@ class Kernels:
         return self._before_plain_copy(capacity) + copy_bytes
 
     def needs_scratch(self, batch: int) -> bool:
-        """A pass that can be staged has its features in the residual when it is not."""
+        """A pass that can be staged needs none: it is either staged, or has its features in a residual."""
         return batch > 0 and not (self._can_stage(batch) and not self.plain_copy)
 
     def _can_stage(self, batch: int) -> bool:
-        """Tables in shared memory are faster still."""
+        """Not where the tables can be read from shared memory, which is faster still."""
         return bool(
             self.staged and self.encoding and self.staged.suits(batch) and not self.encoding.shared.serves(batch)
         )

@@ -32,10 +32,11 @@ class StepState(NamedTuple):
 
 
 class Alarm(NamedTuple):
-    """While `flag` is zero, the backward pass vouches for the gradient from element `begin` on."""
+    """While `flag` is zero, the backward pass vouches for the gradient's elements from `begin` up to `end`."""
 
     flag: Memory
     begin: int
+    end: int
 
 
 def largest_gradient(dtype: np.dtype) -> float:
@@ -115,7 +116,8 @@ class Clock:
 
     def _launch(self, gpu: Gpu, gradient: Memory, loss: Memory | None, clear_loss: bool, alarm: Alarm | None) -> None:
         generated = constants(PAGE_SIZE=PAGE_SIZE, LOADS=_LOADS, LARGEST_GRADIENT=largest_gradient(gradient.dtype))
-        n_vectors = gradient.nbytes // VECTOR_BYTES
+        n_vectors, width = gradient.nbytes // VECTOR_BYTES, VECTOR_BYTES // gradient.itemsize
+        first, end = (ceil_div(alarm.begin, width), alarm.end // width) if alarm else (0, 0)
         gpu.launch(
             specialise("inspect.cu", "inspect", gradient.dtype, generated),
             1 + striding_blocks(gpu, ceil_div(n_vectors, _LOADS)),
@@ -126,7 +128,8 @@ class Clock:
             gradient=gpu.address(gradient),
             n_vectors=n_vectors,
             alarm=gpu.address(alarm.flag) if alarm else 0,
-            n_doubtful=ceil_div(alarm.begin * gradient.itemsize, VECTOR_BYTES) if alarm else 0,
+            first_table=first,
+            n_in_tables=max(end - first, 0),
             loss=0 if loss is None else gpu.address(loss),
             clear_loss=int(clear_loss),
         )

@@ -13,7 +13,9 @@ struct Collector {
 
     DEVICE void put(int column, const Number& value) const { values[column] = value[0]; }
     DEVICE void put_pair(int column, const NumberPair& pair) const { put(column, pair[0]), put(column + 1, pair[1]); }
-    DEVICE void add(int input, const Number& value) const { values[input] += Domain::gradient_to_given(input, value[0]); }
+    DEVICE void add(int input, const Number& value) const {
+        values[input] += Domain::gradient_to_given(input, value[0]);
+    }
 };
 
 // A batch of one row, as the encodings read it.

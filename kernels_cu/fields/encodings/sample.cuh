@@ -49,13 +49,14 @@ struct Nothing {
 struct Sample {
     const EncodingArguments& arguments;
     int64 row;  // Lanes past the end repeat the last row, so that they can take part in shuffles.
-    bool in_batch;
+    bool in_batch, is_first;  // `is_first` is about the slice.
     int first_level, level_step, whole_levels;
 
     DEVICE explicit Sample(const EncodingArguments& arguments) : arguments(arguments) {
         const int64 rows = arguments.rows.get();
         in_batch = global_thread_id() / LANES < rows;
         row = in_batch ? global_thread_id() / LANES : rows - 1;
+        is_first = blockIdx.y == 0;
         first_level = arguments.first_level + blockIdx.y;
         level_step = gridDim.y;
         whole_levels = arguments.whole_levels();
@@ -63,12 +64,12 @@ struct Sample {
 
     // One slice of one row, inside a kernel that is not an encoding's own, whatever its launch looks like.
     DEVICE Sample(const EncodingArguments& arguments, int64 row, int slice, int slices)
-        : arguments(arguments), row(row), in_batch(true), first_level(slice), level_step(slices),
+        : arguments(arguments), row(row), in_batch(true), is_first(slice == 0), first_level(slice), level_step(slices),
           whole_levels(arguments.whole_levels()) {}
 
     DEVICE Number input(int index) const { return arguments.input(row, index); }
     DEVICE Number given_input(int index) const { return arguments.x.get(row, index); }  // In the user's units.
-    DEVICE bool in_first_slice() const { return first_level == int(arguments.first_level); }
+    DEVICE bool in_first_slice() const { return is_first; }
     DEVICE bool writes() const { return in_batch && threadIdx.x % LANES == 0; }
 
     // Of the levels from `l` on, `step` apart, calls skip(l) where the weight is zero, and else visit(l, weight). With

@@ -80,7 +80,8 @@ DEVICE Backward pull_activation(const Parts<Sums>& sums, const Parts<Fragment>& 
         for (int q = 0; q < QUARTERS; ++q) {
             const NumberPair z = get_numbers(kept, q), g = get_numbers(sums, q);
             const StoredNeuron first(z[0], forward.rows[q % 2]), second(z[1], forward.rows[q % 2]);
-            put_numbers(result.deltas, q, {first.pull(g[0], backward.rows[q % 2]), second.pull(g[1], backward.rows[q % 2])});
+            const Number& row = backward.rows[q % 2];
+            put_numbers(result.deltas, q, {first.pull(g[0], row), second.pull(g[1], row)});
             put_numbers(result.values, q, {first.value(), second.value()});
         }
     } else {

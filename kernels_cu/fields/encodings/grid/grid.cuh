@@ -96,7 +96,10 @@ private:
         join_sides(values, fade);
         if constexpr (AXES > 0) {
             #pragma unroll
-            for (int d = 0; d < AXES; ++d) join_sides(slopes[d], fade), SavedSlopes<Settings>{sample}.put(l, d, slopes[d]);
+            for (int d = 0; d < AXES; ++d) {
+                join_sides(slopes[d], fade);
+                SavedSlopes<Settings>{sample}.put(l, d, slopes[d]);
+            }
         }
     }
 

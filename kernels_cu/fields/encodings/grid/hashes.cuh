@@ -38,7 +38,8 @@ struct Level {
     uint32 reciprocal;  // (2^32 - 1) / size.
     bool hashed;
 
-    // The size of a hashed level is a power of two.
+    // The size of a hashed level is a power of two. That holds too where a level is hashed only because its size was
+    // rounded from a resolution one smaller, since that happens only at a power of two.
     template <Hash HASH, int DIMS>
     DEVICE uint32 hashed_entry(const uint32 (&vertex)[DIMS]) const { return hash<HASH>(vertex) & size - 1; }
 

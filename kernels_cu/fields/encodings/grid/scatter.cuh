@@ -52,6 +52,7 @@ struct Runs {
 // Calls visit(part, corners, shares) with what some corners get of N features' gradients, in the whole warp.
 template <bool BY_VERTEX, class Settings, int N, class Visit>
 DEVICE void for_shares(const Cell<Settings>& cell, const Number (&g)[N], bool in_batch, const Visit& visit) {
+    static_assert((N & N - 1) == 0, "groups must divide the corners");
     constexpr int MOST_SHARES = 16;  // Enough shuffles at a time to hide their latency.
     cell.template for_groups_of_corners<larger(MOST_SHARES / N, 1), BY_VERTEX>([&](const auto& corners) {
         constexpr int M = count_of<decltype(corners)>;
@@ -92,7 +93,7 @@ DEVICE void transpose_across_rows(Real (&pieces)[ROWS][PIECE]) {
 template <int ALIGNMENT, int N, class Target>
 DEVICE void add_entry(Target& target, int part, int64 offset, uint32 entry, const Real (&shares)[N], bool has_any) {
     constexpr int PIECE = smaller(ALIGNMENT, Target::WIDEST);
-    constexpr int ROWS = smaller(N & -N, SECTOR_BYTES / Target::VALUE_BYTES) / PIECE;
+    constexpr int ROWS = smaller(N, SECTOR_BYTES / Target::VALUE_BYTES) / PIECE;
     constexpr uint32 NONE = ~0u;
     const int place = lane_id() / LANES % ROWS;
     #pragma unroll

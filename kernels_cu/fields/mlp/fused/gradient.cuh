@@ -122,7 +122,9 @@ struct ResidentGradient {
 
         // Of a slice that starts at `first`. Blocks past the matrix's edge repeat the last, and are dropped in the end.
         template <int SIZE, int SLICES>
-        static DEVICE int within(int first, int block) { return SIZE % SLICES ? smaller(block, SIZE - 1 - first) : block; }
+        static DEVICE int within(int first, int block) {
+            return SIZE % SLICES ? smaller(block, SIZE - 1 - first) : block;
+        }
 
         // Adds COUNT parts, from `first_part`, of all this warp's tiles.
         template <int COUNT>

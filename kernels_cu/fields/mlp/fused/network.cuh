@@ -163,7 +163,9 @@ private:
             const auto panel = weights.template panel<false, HIDDEN_BLOCKS, 1, INPUT_BLOCKS>(0, 0, k);
             const Rows<1> next = load_inputs<1>(smaller(k + 1, INPUT_BLOCKS - 1));
             args.inputs.prefetch_block(rows, tile, k + BLOCKS_AHEAD);
-            if constexpr (WRITES_INPUTS_EARLY) inputs.template write_to<Gradient::ACCESS>(gradient.inputs(0), k, INPUT_BLOCKS);
+            if constexpr (WRITES_INPUTS_EARLY) {
+                inputs.template write_to<Gradient::ACCESS>(gradient.inputs(0), k, INPUT_BLOCKS);
+            }
             sums.template add_product<false, 1>(inputs, 0, panel);
             inputs = next;
         }
@@ -209,7 +211,7 @@ private:
     template <class Produce>
     DEVICE Rows<HIDDEN_BLOCKS> collect(Block* result_buffer, const Produce& produce) {
         Rows<HIDDEN_BLOCKS> layer;
-        const PrivateMatrix waiting{result_buffer, HIDDEN_BLOCKS};  // NVRTC 12.1 cannot parse this as a temporary below.
+        const PrivateMatrix waiting{result_buffer, HIDDEN_BLOCKS};  // NVRTC 12.1 cannot parse it as a temporary.
         #pragma unroll (COLUMN_UNROLL)
         for (int first = 0; first < HIDDEN_BLOCKS; first += GROUP) {
             produce(first, [&](int r, int column, const Parts<Fragment>& block) {
@@ -310,7 +312,9 @@ private:
 
     DEVICE void backward_first_layer(const Rows<HIDDEN_BLOCKS>& deltas) {
         gradient.begin_layer(0, deltas);
-        if constexpr (HAS_GRADIENT && !WRITES_EARLY) load_inputs().template write_to<Gradient::ACCESS>(gradient.inputs(0));
+        if constexpr (HAS_GRADIENT && !WRITES_EARLY) {
+            load_inputs().template write_to<Gradient::ACCESS>(gradient.inputs(0));
+        }
         if constexpr (WANTS_INPUT_GRADIENT) {
             #pragma unroll (BUFFERS_RESULTS || WALKS_INPUTS ? 1 : INPUT_BLOCKS)
             for (int column = 0; column < INPUT_BLOCKS; ++column) {

@@ -22,7 +22,8 @@ struct StagedInputs {
         for (int first = 0; first < ROWS; first += WARP_SIZE / LANES) {
             const int own = first + lane_id() / LANES;
             const Features staged = features();
-            encode(smaller(tile * BLOCK + own, rows - 1), RowOf<Features>{staged, own, own < ROWS && lane_id() % LANES == 0});
+            const RowOf<Features> sink{staged, own, own < ROWS && lane_id() % LANES == 0};
+            encode(smaller(tile * BLOCK + own, rows - 1), sink);
         }
         sync_warp();
     }
@@ -42,9 +43,12 @@ private:
     }
 
     // With a slice for each level, every level's settings are constants, and several levels' loads are in flight.
+    // That is only for a pass in which every level has the full weight.
     template <class Sink>
     DEVICE void encode(int64 row, const Sink& sink) const {
-        if (SLICES > 1 && encoding.whole_levels() < SLICES) return Encoding::template encode<0>(Sample(encoding, row, 0, 1), sink);
+        if (SLICES > 1 && encoding.whole_levels() < SLICES) {
+            return Encoding::template encode<0>(Sample(encoding, row, 0, 1), sink);
+        }
         #pragma unroll
         for (int slice = 0; slice < SLICES; ++slice) {
             Sample sample(encoding, row, slice, SLICES);

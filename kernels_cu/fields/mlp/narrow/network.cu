@@ -75,7 +75,8 @@ private:
 
     DEVICE Piece forward_layer(int layer) const {
         const int piece = own_piece();
-        const Piece sums = layer ? product<false, HIDDEN_PIECES>(layer, piece) : product<false, FEATURE_PIECES>(0, piece);
+        const Piece sums =
+            layer ? product<false, HIDDEN_PIECES>(layer, piece) : product<false, FEATURE_PIECES>(0, piece);
         #pragma unroll
         for (int i = 0; i < 4; ++i) stage(layer + 1).put_own(piece, i, Neuron(sums.get(i)).value);
         return sums;
