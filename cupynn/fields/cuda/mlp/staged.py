@@ -15,7 +15,7 @@ from cupynn.runtime.arguments import Struct
 L2_SHARE = 0.5  # For all the tables, since every warp reads every level.
 FEW_ROWS = 2**14  # They touch too little of any table for that to matter.
 LEAST_WARPS = 8  # On a multiprocessor.
-MOST_UNROLLED_LEVELS, MOST_UNROLLED_VALUES = 32, 1024  # Of those that a row reads, for the time that compiling takes.
+MOST_UNROLLED_LEVELS, MOST_UNROLLED_VALUES = 32, 1024  # Over all the grids; more would take too long to compile.
 
 
 class StagedNetwork(FusedNetwork):
@@ -26,8 +26,9 @@ class StagedNetwork(FusedNetwork):
 
     def _declare_inputs(self, source: FieldSource) -> str:
         model = self.variant.model
+        levels = sum(len(grid.tables) for grid in model.trainable)
         values = sum(grid.corners * grid.width for grid in model.trainable)
-        unrolls = 0 < model.n_levels <= MOST_UNROLLED_LEVELS and values <= MOST_UNROLLED_VALUES
+        unrolls = 0 < levels <= MOST_UNROLLED_LEVELS and values <= MOST_UNROLLED_VALUES
         declare_sample(source, max(leaf.lanes for leaf in model.encoding.leaves()))
         source.alias(Encoding=model.encoding.cuda_type(source))
         source.define(SLICES=model.n_levels if unrolls else 1)
