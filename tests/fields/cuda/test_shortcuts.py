@@ -73,9 +73,9 @@ def test_a_residual_without_a_jacobian_is_not_taken_for_one(gpu):
         assert_close(by_name(gpu, SMOOTH, results), on_numpy(request, given), 1e-2)
 
 
-@pytest.mark.parametrize("size", [2e-4, 4000])
-def test_a_saved_jacobian_has_the_range_of_the_features(gpu, size):
-    model = build_model(3, 1, GRID, cn.MLP(16, 1, "None"), "float16")
+@pytest.mark.parametrize("activation, size", [("None", 2e-4), ("None", 4000), ("Softplus", 1e-6)])
+def test_a_saved_jacobian_holds_small_and_large_tables(gpu, activation, size):
+    model = build_model(3, 1, GRID, cn.MLP(16, 1, activation), "float16")
     operands = operands_for(model, REAL, 70)
     tables = operands.params[0][model.trainable[0].tables[0].offset :]
     tables[:] = size * np.sign(tables)  # Neighbours differ by twice their size.

@@ -3,12 +3,13 @@
 #pragma once
 #include "fields/encodings/grid/cell.cuh"
 
-// The slopes are per cell, with the level's weight in them. They are stored smaller than the features, because the
-// difference of two entries can be larger than either.
+// The slopes are per cell, with the level's weight in them. A small feature may be lost beside a large one, but a
+// gradient in x can rest on small slopes alone, so they have a GAIN in every model. With it, float16 keeps three digits
+// for tables from 1e-5 to 4,000, and two at 1e-6.
 template <class Settings>
 struct SavedSlopes {
     static constexpr int DIMS = Settings::DIMS, FEATURES = Settings::FEATURES;
-    static constexpr Real GAIN = FEATURE_GAIN / Real(4);
+    static constexpr Real GAIN = 4;
 
     const Sample& sample;
 
