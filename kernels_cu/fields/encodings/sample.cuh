@@ -49,7 +49,8 @@ struct Nothing {
 struct Sample {
     const EncodingArguments& arguments;
     int64 row;  // Lanes past the end repeat the last row, so that they can take part in shuffles.
-    bool in_batch, is_first;  // `is_first` is about the slice.
+    bool in_batch;
+    bool is_first;  // Of the slices.
     int first_level, level_step, whole_levels;
 
     DEVICE explicit Sample(const EncodingArguments& arguments) : arguments(arguments) {

@@ -3,6 +3,8 @@
 //
 // Float additions depend on their order, and integer ones do not. So a deterministic gradient takes three launches:
 // one finds the largest share, one sums the shares in 64-bit fixed point, and fixed_to_float.cu adds up the result.
+//
+// Generated: SOUNDS_ALARM.
 #pragma once
 #include "fields/numbers.cuh"
 
@@ -15,7 +17,7 @@ struct FloatSums {
 
     struct Arguments {
         Parts<Real*> gradient;
-        Real* alarm;  // With SOUNDS_ALARM, it is set if a share is not harmless.
+        Real* alarm;  // With SOUNDS_ALARM, it is set if a share is not harmless. Nothing clears it.
     };
 
     const Arguments& args;

@@ -58,7 +58,7 @@ class FusedShape:
 
     @property
     def ring_blocks(self) -> int:
-        """Turing has no more shared memory than the usual ring."""
+        """The usual ring would fill all of Turing's shared memory, so there it is half the size."""
         is_tight = self.variant.scaled and self.group == 1 and self.variant.limits.shared_bytes <= RING_BYTES
         return RING_BYTES // (1 + is_tight) // self.variant.block_bytes
 

@@ -45,7 +45,7 @@ struct GridFromSlopes {
     static constexpr int DIMS = Settings::DIMS, FEATURES = Settings::FEATURES, LEVELS = Settings::LEVELS;
     static constexpr int WIDTH = LEVELS * FEATURES;
 
-    // Only the ε parts are right. The real ones are saved too.
+    // Only the ε parts are right. The sink drops the real ones, which are saved already.
     template <int COLUMN, class Sink>
     static DEVICE void encode(const Sample& sample, const Sink& sink) {
         const Point<Settings> x(sample.arguments, sample.row);
