@@ -36,6 +36,7 @@ class Backlog:
         self.is_open = True
         self._thread, self._lock = threading.get_ident(), threading.RLock()
         self._waiting: deque[Launch] = deque()
+        self._is_late = False  # Whether a launch has waited since the host last caught up.
         self._blocks: dict[int, Any] = {}
         self._unswept_bytes = 0
 
@@ -50,6 +51,7 @@ class Backlog:
             self._waiting += launches
             while self._waiting and is_ready(self._waiting[0].kernel):
                 self._issue_first()
+            self._is_late |= bool(self._waiting)
             return True
 
     def hold(self, block: Any, is_shared: bool) -> None:
@@ -75,11 +77,12 @@ class Backlog:
     def catch_up(self) -> None:
         """Makes the waiting launches, and waits for them: an event that was meant to follow them has come too soon."""
         with self._lock:
-            if self._waiting:
+            if self._waiting or self._is_late:
                 self._loader.start([launch.kernel for launch in self._waiting])  # Some may have been cancelled.
                 while self._waiting:
                     self._issue_first()
                 self._stream.synchronize()
+                self._is_late = False
             if not self.is_open:
                 self._blocks.clear()
 

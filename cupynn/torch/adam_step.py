@@ -44,10 +44,7 @@ def take(rate: float | Tensor, tasks: Sequence[Task], clocks: dict[torch.device,
     """`clocks` keeps a few words on each GPU from step to step, so that the launches stay the same."""
     opened = set()
     for task in tasks:
-        weights, gradient = backend.with_memory(task.weights).contiguous(), backend.with_memory(task.gradient)
-        # The update clears its gradient. An ordinary one may share its memory with another, as those of a + b can.
-        if task.spec is None or not gradient.is_contiguous():
-            gradient = gradient.clone(memory_format=torch.contiguous_format)
+        weights, gradient = (backend.with_memory(each).contiguous() for each in (task.weights, task.gradient))
         tensors = weights, gradient, *[task.state[key] for key in _KEYS.values()]
         target = queue.current(weights)
         if target is None:
@@ -61,8 +58,6 @@ def take(rate: float | Tensor, tasks: Sequence[Task], clocks: dict[torch.device,
         if weights is not task.weights:
             task.weights.copy_(weights)
         torch.autograd.graph.increment_version(task.weights)  # So that a backward pass through the old values fails.
-        if gradient is task.gradient:
-            torch.autograd.graph.increment_version(gradient)
 
 
 def _compute(task: Task, rate: float, tensors: Sequence[Tensor]) -> None:
@@ -102,6 +97,8 @@ def _launches(
 
 class _Update(AdamUpdate):
     """Its state is given to it."""
+
+    consumes_gradient = False  # In PyTorch, that is left to `zero_grad`.
 
     def __init__(
         self, settings: Adam, spec: str | None, clock: Any, weights: Memory, gradient: Memory, *state: Memory

@@ -25,7 +25,7 @@ class Adam(torch.optim.Optimizer):
 
     Such an entry keeps its value, its moments and its own step count, so a large table costs little more than reading
     its gradient. The tables are those of `cupynn.torch.Field` and of the tinycudann drop-in. Their networks, and all
-    other parameters, take every step. `step` uses up a field's `.grad`, and leaves zeros in it.
+    other parameters, take every step.
 
     Args:
         params: Parameters of float32 or float64, or dicts that give groups of them their own settings.
@@ -77,7 +77,7 @@ class Adam(torch.optim.Optimizer):
 
     @torch.compiler.disable
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Updates each parameter that has a gradient, and clears the gradients of fields. It never waits for a GPU.
+        """Updates each parameter that has a gradient. It never waits for a GPU.
 
         Args:
             closure: A function that computes the loss and its gradients, and is called first.

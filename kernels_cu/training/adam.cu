@@ -95,7 +95,7 @@ struct Piece {
         bool dirty = false;
         #pragma unroll
         for (int i = 0; i < N; ++i) dirty |= needs_clearing(g[i]);
-        if (dirty) store(args.span.gradient + at, Values{});
+        if (CLEARS_GRADIENT && dirty) store(args.span.gradient + at, Values{});
         if (!live) return;
         #pragma unroll
         for (int i = 0; i < N; ++i) {

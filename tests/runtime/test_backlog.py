@@ -124,6 +124,21 @@ def test_any_other_use_of_the_device_comes_after_the_waiting_launches(bench, use
         assert (on_host(values) == 3).all()
 
 
+def test_another_stream_waits_for_launches_that_were_made_late(bench, monkeypatch):
+    """An event that was recorded while they waited does not cover them, even once the backlog has emptied itself."""
+    waits = []
+    with bench.gpu.compiling_ahead():
+        monkeypatch.setattr(bench.gpu._backlog._stream, "synchronize", lambda: waits.append(on_host(values)[0]))
+        values = bench.add(bench.new())
+        bench.compiler.resume()
+        bench.gpu._loader.finish()
+        bench.add(values)
+        assert not waits
+        on_another_librarys_stream(bench, values)
+        assert waits == [2]
+    assert waits == [2]
+
+
 @pytest.mark.parametrize("share", ["lend", "owns", "share"])
 def test_no_launch_waits_on_memory_that_another_library_knows(bench, share):
     ours, shared = bench.new(), bench.new(64)

@@ -54,7 +54,7 @@ def test_only_entries_of_a_table_sit_a_step_out(place, kind):
         g[g.abs() < 1] = 0
         module.params.grad, plain.grad = (part.to(plain, copy=True) for part in g.split([len(module.params), 37]))
         optimizer.step()
-        assert not module.params.grad.any() and torch.equal(plain.grad.double(), g[-37:])
+        assert torch.equal(torch.cat([module.params.grad, plain.grad]).double(), g)
         live = (g != 0) | ~in_table
         g, count = g + 0.1 * expected, count + live
         m, v = torch.where(live, 0.8 * m + 0.2 * g, m), torch.where(live, 0.99 * v + 0.01 * g * g, v)

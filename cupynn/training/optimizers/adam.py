@@ -114,6 +114,7 @@ class AdamUpdate(Update[Adam]):
             OPTIMIZE_MATRIX=settings.optimize_matrix_params,
             OPTIMIZE_NON_MATRIX=settings.optimize_non_matrix_params,
             SKIP_ZEROS=self.skips_zeros,
+            CLEARS_GRADIENT=self.consumes_gradient,
         )
         return specialise("adam.cu", "adam", self.span.dtype, generated)
 
