@@ -1,4 +1,7 @@
-"""What a batch size that changes at every step costs, against a fixed one. Usage: python -m benchmarks.sizes"""
+"""What a batch size that changes at every step costs, against a fixed one. Usage: python -m benchmarks.sizes
+
+A first run spends most of its time compiling, above all the float32 kernels that the drop-in compares itself with.
+"""
 
 from __future__ import annotations
 
@@ -15,15 +18,15 @@ import cupynn as cn
 from benchmarks import torch_rows
 from benchmarks.measure import on_gpu, release_memory, reserved_bytes
 from cupynn.apps.bench import checks
-from cupynn.apps.bench.timing import Work, milliseconds_per_step, wall_times
+from cupynn.apps.bench.timing import STEPS, Work, milliseconds_per_step, wall_times
 from cupynn.apps.bench.workloads import LOSSES, WORKLOADS
 from cupynn.tinycudann import NetworkWithInputEncoding
 
 CASES = "eikonal/own loss", "nerf_rays/own loss", "nerf_rays/named loss", "eikonal/dropin", "nerf_rays/dropin"
 SPREAD = 0.25  # Of the sizes, about their mean.
-WARM_UP, SECONDS = 150, 0.5
-_MOST_STEPS = 6000
-_CHECKED_STEPS = 40
+WARM_UP = 40  # Steps, by which the launches come from formulas.
+_SLOW_MILLISECONDS = 2  # A slower step is timed in shorter runs.
+_MOST_STEPS = 3000
 
 
 def _trainer(case: str, optimizer: Any) -> cn.Trainer:
@@ -44,7 +47,7 @@ def _gradient(case: str, params: np.ndarray, *rows: np.ndarray) -> np.ndarray:
     """From a full batch of copies of the rows, whose size comes after many others."""
     copies = WORKLOADS[case.split("/")[0]].batch // len(rows[0])
     start, x, targets = (_on_device(case, each) for each in (params, *[np.tile(each, (copies, 1)) for each in rows]))
-    batches = [(x[:size], targets[:size]) for size in range(len(x) - _CHECKED_STEPS, len(x) + 1)]
+    batches = [(x[:size], targets[:size]) for size in range(len(x) - WARM_UP, len(x) + 1)]
     if case.endswith("dropin"):
         module = _module(case)
         module.params.data = start
@@ -88,7 +91,7 @@ def _works(case: str) -> tuple[Work, Work]:
     return on_gpu(partial(step, *fixed)), on_gpu(lambda: other(*next(batches)))
 
 
-def _host_milliseconds(work: Work, steps: int = 20) -> float:
+def _host_milliseconds(work: Work, steps: int) -> float:
     """Of so few steps that the GPU's queue never fills. One of the trainer's waits may fall into any one run."""
 
     def run() -> float:
@@ -98,11 +101,11 @@ def _host_milliseconds(work: Work, steps: int = 20) -> float:
             work.step()
         return 1e3 * (time.perf_counter() - start) / steps
 
-    return sorted(run() for _ in range(5))[2]
+    return sorted(run() for _ in range(3))[1]
 
 
 def _check(name: str) -> float:
-    """All of a workload's cases at once, since float64 takes seconds. The error is no less than any one's."""
+    """All of a workload's cases at once, to share its float64 result. The error is no less than any one's."""
     cases = [case for case in CASES if case.startswith(f"{name}/")]
     return checks.check_gradient(name, lambda *arrays: np.stack([_gradient(case, *arrays) for case in cases]))
 
@@ -111,15 +114,16 @@ def _timed(case: str) -> str:
     works = _works(case)
     for work in works:
         milliseconds_per_step(work, WARM_UP)
+    steps = STEPS // 2 if milliseconds_per_step(works[0], 3) > _SLOW_MILLISECONDS else STEPS
     before = reserved_bytes() >> 20
-    fixed, changing = wall_times(*works, seconds=SECONDS)
-    host = _host_milliseconds(works[1])
+    fixed, changing = wall_times(*works, steps=steps)
+    host = _host_milliseconds(works[1], steps)
     return f"{fixed:8.3f} {changing:8.3f} {changing / fixed:5.2f} {host:7.3f} {before:5} {reserved_bytes() >> 20:5}"
 
 
 def main() -> None:
     for name in "eikonal", "nerf_rays":
-        print(f"The gradients of {name} are within {_check(name):.1e} of float64's.")
+        print(f"The gradients of {name} are within {_check(name):.1e} of float64's.", flush=True)
     print(f"{'':21} {'fixed ms':>8} {'changing':>8} {'ratio':>5} {'host ms':>7} {'MiB':>5} {'later':>5}")
     for case in CASES:
         release_memory()
