@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import ctypes
+import gc
 import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from importlib.metadata import Distribution, distributions
-from types import SimpleNamespace
+from types import FrameType, SimpleNamespace
 from typing import Any, TextIO
 
 import cupy
@@ -136,8 +137,19 @@ def is_compiling() -> bool:
         frame.f_code.co_name == "compile"
         and frame.f_globals is vars(cupy.cuda.compiler)
         and (frame.f_back or frame).f_code.co_name != "_preprocess"
-        for frame in sys._current_frames().values()
+        for frame in _running_frames()
     )
+
+
+def _running_frames() -> list[FrameType]:
+    """Python 3.11 can deadlock if it collects garbage while it lists them."""
+    collects = gc.isenabled()
+    try:
+        gc.disable()
+        return list(sys._current_frames().values())
+    finally:
+        if collects:
+            gc.enable()
 
 
 @contextmanager

@@ -1,3 +1,4 @@
+import subprocess
 import sys
 import threading
 
@@ -80,3 +81,24 @@ def test_a_real_compile_is_seen_but_not_cupys_look_at_the_version(tmp_path, monk
     monkeypatch.setattr(cupy.cuda.compiler, "_empty_file_preprocess_cache", {})
     compile_for(adder(tmp_path, 5), 80)
     assert seen == [False, True] and not compiler.is_compiling()
+
+
+ASKING_AMID_GARBAGE = """
+import gc, threading
+from cupynn.runtime import compiler
+gc.freeze()
+for threshold in range(1, 30):
+    gc.collect()
+    cycle = [threading.local()]
+    cycle.append(cycle)
+    del cycle
+    gc.set_threshold(threshold)
+    assert not compiler.is_compiling() and gc.isenabled()
+    gc.set_threshold(700)
+"""
+
+
+def test_asking_whether_it_compiles_survives_a_collection():
+    """In a process of its own, since the deadlock would hold the interpreter's lock."""
+    pytest.importorskip("cupy")
+    subprocess.run([sys.executable, "-c", ASKING_AMID_GARBAGE], check=True, timeout=60)
