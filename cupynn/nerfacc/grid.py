@@ -9,7 +9,7 @@ from torch import Tensor
 
 from cupynn.nerfacc import arguments
 from cupynn.nerfacc.data_specs import RayIntervals, RaySamples
-from cupynn.render.packed import boxes, intervals, spans
+from cupynn.render.packed import boxes, intervals
 
 
 def ray_aabb_intersect(
@@ -84,11 +84,10 @@ def traverse_grids(
     most = None
     if traverse_steps_limit is not None and traverse_steps_limit > 0:
         most = arguments.positive_count("traverse_steps_limit", traverse_steps_limit)
-    found = intervals.march(rays_o, rays_d, grid, steps, rays_mask, most)
-    t, rays, is_left, is_right = intervals.shared_edges(found)
-    edges = RayIntervals(t, spans.table_of(spans.count_rows(rays, len(rays_o))), rays, is_left, is_right)
-    is_valid = torch.ones_like(found.ray_indices, dtype=torch.bool)
-    return edges, RaySamples(found.middles(), spans.table_of(found.counts), found.ray_indices, is_valid), found.rest
+    found = intervals.traverse(rays_o, rays_d, grid, steps, rays_mask, most)
+    edges = RayIntervals(found.edges, found.edge_table, found.edge_rays, found.is_left, found.is_right)
+    is_valid = torch.ones_like(found.sample_rays, dtype=torch.bool)
+    return edges, RaySamples(found.middles, found.sample_table, found.sample_rays, is_valid), found.rest
 
 
 def checked_grid(rays_o: Tensor, rays_d: Tensor, binaries: Tensor, aabbs: Tensor) -> intervals.Grid:

@@ -8,6 +8,7 @@ import torch
 
 from cupynn import nerfacc
 from cupynn.nerfacc import v03
+from cupynn.render.packed import intervals
 from tests.nerfacc.support import by_ray, product_before, uniform
 from tests.render.support import BOUNDS, random_rays
 
@@ -123,6 +124,42 @@ def test_only_visible_samples_are_kept(place):
         )
         found = v03.ray_marching(*rays, grid=old, **function, **step, early_stop_eps=0.2, alpha_thre=0.1)
         assert all(map(torch.equal, [each.flatten() for each in found], expected))
+
+
+@pytest.mark.parametrize(("busy_warps", "limit"), [(99, 40), (7, None), (1, 1), (1, 40)])
+def test_warps_with_several_rays_give_the_edges_of_a_plain_loop(place, monkeypatch, busy_warps, limit):
+    grid, rays, mask = estimator(place, 2), rays_on(place), torch.arange(37, device=place) % 5 != 1
+    every = grid.sampling(*rays, render_step_size=0.013)
+    monkeypatch.setattr(intervals, "_BUSY_WARPS", busy_warps)
+    assert all(map(torch.equal, grid.sampling(*rays, render_step_size=0.013), every))
+    edges, samples, _ = nerfacc.traverse_grids(
+        *rays, grid.binaries, grid.aabbs, None, None, 0.013, 0, limit, True, mask
+    )
+    rows, middles, taken = [], [], [0] * 37
+    for ray, start, end in zip(*(each.tolist() for each in every), strict=True):
+        if ray % 5 == 1 or taken[ray] == limit:
+            continue
+        if not rows or rows[-1][:2] != [ray, start]:
+            rows.append([ray, start, False, False])
+        rows[-1][2] = True
+        rows.append([ray, end, False, True])
+        middles.append([ray, np.float32((start + end) / 2)])
+        taken[ray] += 1
+    assert len(middles) > 10
+    assert torch.stack([edges.ray_indices, edges.vals, edges.is_left, edges.is_right], 1).tolist() == rows
+    assert torch.stack([samples.ray_indices, samples.vals], 1).tolist() == middles
+    assert all(torch.equal(each.packed_info, nerfacc.pack_info(each.ray_indices, 37)) for each in (edges, samples))
+
+
+@pytest.mark.gpu
+def test_a_picture_of_rays_is_traversed_as_a_few_are(cuda):
+    grid, rays, copies = estimator(cuda, 2), rays_on(cuda), 17001
+    rest = grid.binaries, grid.aabbs, None, None, 0.043, 0, 5
+    few, many = (nerfacc.traverse_grids(*(x.repeat(n, 1) for x in rays), *rest) for n in (1, copies))
+    assert len(few[1].vals) > 50 and torch.equal(many[2], few[2].repeat(copies))
+    for part, names in enumerate([("vals", "is_left", "is_right"), ("vals",)]):
+        assert all(torch.equal(getattr(many[part], name), getattr(few[part], name).repeat(copies)) for name in names)
+        assert torch.equal(many[part].packed_info, nerfacc.pack_info(many[part].ray_indices, 37 * copies))
 
 
 def test_traversing_in_rounds(place):

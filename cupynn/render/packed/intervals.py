@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from cupynn.render.packed import boxes
-from cupynn.render.packed.spans import address, rays_and_ranks, readable, warp_for_each
+from cupynn.render.packed.spans import address, count_rows, rays_and_ranks, readable, table_of, warp_for_each
 from cupynn.render.passes.march import MOST_STEPS, TESTED_AT_ONCE
 from cupynn.render.passes.primitive import THREADS
 from cupynn.runtime.arguments import Struct
-from cupynn.runtime.kernel import Kernel, constants
+from cupynn.runtime.kernel import Kernel, ceil_div, constants
 from cupynn.torch import queue
 
 TOO_MANY = 2**31  # Samples, of all the rays. A ray with more than MOST_STEPS steps counts as this many.
@@ -21,6 +21,9 @@ TOO_MANY = 2**31  # Samples, of all the rays. A ray with more than MOST_STEPS st
 _INTERVALS = Kernel(
     "render/packed/intervals.cu", "intervals", constants(MOST_STEPS=MOST_STEPS, TOO_MANY=TOO_MANY), THREADS
 )
+_BUSY_WARPS = 2**14  # Several times what a large card runs at once. With more rays than this, a warp takes several.
+_SHARED = "sample_table", "edge_table", "middles", "edges", "edge_rays", "is_left", "is_right"  # As in SharedEdges.
+_NO_RESULTS = {"ends": 0, "ray_indices": 0, "t_starts": 0, "t_ends": 0, "shared": Struct(**dict.fromkeys(_SHARED, 0))}
 
 
 class Grid(NamedTuple):
@@ -48,81 +51,148 @@ class Intervals(NamedTuple):
     counts: Tensor
     rest: Tensor  # For each ray, the `near` from which another march would go on.
 
-    def middles(self) -> Tensor:
-        return (self.t_starts + self.t_ends) / 2
+
+class Traversal(NamedTuple):
+    """Samples as their middles, and their edges, once where two meet. Each has a table of its rays."""
+
+    sample_rays: Tensor
+    sample_table: Tensor
+    middles: Tensor
+    edge_rays: Tensor
+    edge_table: Tensor
+    edges: Tensor
+    is_left: Tensor
+    is_right: Tensor
+    rest: Tensor
+
+
+class _Job(NamedTuple):
+    """It keeps the tensors that both launches read."""
+
+    origins: Tensor
+    directions: Tensor
+    grid: Grid | None
+    steps: Steps
+    active: Tensor | None
+    most_samples: int
+
+    @classmethod
+    def of(
+        cls,
+        origins: Tensor,
+        directions: Tensor,
+        grid: Grid | None,
+        steps: Steps,
+        active: Tensor | None,
+        most: int | None,
+    ) -> _Job:
+        return cls(
+            readable(origins),
+            readable(directions),
+            grid and Grid(readable(grid.occupied, torch.bool), readable(grid.boxes), grid.contraction),
+            Steps(*[readable(each) if isinstance(each, Tensor) else each for each in steps]),  # type: ignore[arg-type]
+            None if active is None else readable(active, torch.bool),
+            most or 2 * MOST_STEPS,
+        )
 
 
 @torch.compiler.disable
-def march(
-    origins: Tensor,
-    directions: Tensor,
-    grid: Grid | None,
-    steps: Steps,
-    active: Tensor | None = None,
-    most_samples: int | None = None,
-) -> Intervals:
+def march(origins: Tensor, directions: Tensor, grid: Grid | None, steps: Steps) -> Intervals:
     """Without a grid, all of space is occupied. The host waits once, for the number of samples."""
-    origins, directions, most_samples = readable(origins), readable(directions), most_samples or 2 * MOST_STEPS
-    steps = Steps(*[readable(each) if isinstance(each, Tensor) else each for each in steps])  # type: ignore[arg-type]
-    grid = grid and Grid(readable(grid.occupied, torch.bool), readable(grid.boxes), grid.contraction)
-    active = None if active is None else readable(active, torch.bool)
-    target, rays = queue.current(origins), len(origins)
+    job, target = _Job.of(origins, directions, grid, steps, None, None), queue.current(origins)
     if target is None:
-        with torch.no_grad():
-            return _twin(origins, directions, grid, steps, active, most_samples)
-    counts, first_hits, rest = (target.empty((rays,), dtype) for dtype in ("int64", "int32", "float32"))
-    levels, *resolution = grid.occupied.shape if grid else (0, 0, 0, 0)
-    arguments = {
-        "origins": origins.data_ptr(),
-        "directions": directions.data_ptr(),
-        "active": address(active),
-        "nears": address(steps.nears),
-        "fars": address(steps.fars),
-        "jitter": address(steps.jitter),
-        "near": steps.near,
-        "far": steps.far,
-        "step_size": steps.least,
-        "growth": steps.growth,
-        "most_samples": most_samples,
-        "rays": rays,
-        "grid": Struct(
-            occupied=grid.occupied.data_ptr() if grid else 0,
-            boxes=grid.boxes.data_ptr() if grid else 0,
-            levels=levels,
-            resolution=resolution,
-            contraction=grid.contraction if grid else 0,
-        ),
-        "counts": counts.data_ptr(),
-        "first_hits": first_hits.data_ptr(),
-        "rest": rest.data_ptr(),
-    }
-    target.launch(_INTERVALS, warp_for_each(rays), **arguments, ends=0, ray_indices=0, t_starts=0, t_ends=0)
-    ends = counts.cumsum(0)
-    total = int(ends[-1]) if rays else 0
-    if total >= TOO_MANY:
-        raise _too_many(steps)
-    ray_indices, t_starts, t_ends = (target.empty((total,), dtype) for dtype in ("int64", "float32", "float32"))
-    target.launch(
-        _INTERVALS,
-        warp_for_each(rays),
-        **arguments,
-        ends=ends.data_ptr(),
-        ray_indices=ray_indices.data_ptr(),
-        t_starts=t_starts.data_ptr(),
-        t_ends=t_ends.data_ptr(),
+        return _twin(*job)
+    count = _Count(target, job, shares_edges=False)
+    rays, starts, ends = (target.empty((count.samples,), dtype) for dtype in ("int64", "float32", "float32"))
+    count.write(ray_indices=rays.data_ptr(), t_starts=starts.data_ptr(), t_ends=ends.data_ptr())
+    return Intervals(rays, starts, ends, count.counts, count.rest)
+
+
+@torch.compiler.disable
+def traverse(
+    origins: Tensor, directions: Tensor, grid: Grid, steps: Steps, active: Tensor | None, most_samples: int | None
+) -> Traversal:
+    """As `march`, for the active rays, and up to so many samples of each."""
+    job, target = _Job.of(origins, directions, grid, steps, active, most_samples), queue.current(origins)
+    if target is None:
+        return _with_shared_edges(_twin(*job))
+    count = _Count(target, job, shares_edges=True)
+    samples, edges, table = (count.samples,), (count.edges,), (len(origins), 2)
+    found = Traversal(
+        target.empty(samples, "int64"),
+        target.empty(table, "int64"),
+        target.empty(samples, "float32"),
+        target.empty(edges, "int64"),
+        target.empty(table, "int64"),
+        target.empty(edges, "float32"),
+        target.zeros(edges, "bool"),
+        target.zeros(edges, "bool"),
+        count.rest,
     )
-    return Intervals(ray_indices, t_starts, t_ends, counts, rest)
+    shared = Struct(**{name: getattr(found, name).data_ptr() for name in _SHARED})
+    count.write(ray_indices=found.sample_rays.data_ptr(), shared=shared)
+    return found
 
 
-def shared_edges(found: Intervals) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The ends of the intervals, once where two meet: distances, rays, and whether each starts one and ends one."""
-    rays, starts, ends = found[:3]
+class _Count:
+    """The first launch, and the wait for its totals."""
+
+    def __init__(self, target: queue.TorchQueue, job: _Job, *, shares_edges: bool) -> None:
+        origins, directions, grid, steps, active, most_samples = job
+        rays = len(origins)
+        rays_per_warp = min(max(rays // _BUSY_WARPS, 1), 32)
+        self.target, self.blocks = target, warp_for_each(ceil_div(rays, rays_per_warp))
+        self.counts = target.empty(((1 + shares_edges) * rays,), "int64")
+        self.first_hits, self.rest = target.empty((rays,), "int32"), target.empty((rays,), "float32")
+        levels, *resolution = grid.occupied.shape if grid else (0, 0, 0, 0)
+        self.arguments: dict[str, Any] = {
+            "origins": origins.data_ptr(),
+            "directions": directions.data_ptr(),
+            "active": address(active),
+            "nears": address(steps.nears),
+            "fars": address(steps.fars),
+            "jitter": address(steps.jitter),
+            "near": steps.near,
+            "far": steps.far,
+            "step_size": steps.least,
+            "growth": steps.growth,
+            "most_samples": most_samples,
+            "rays": rays,
+            "rays_per_warp": rays_per_warp,
+            "shares_edges": int(shares_edges),
+            "grid": Struct(
+                occupied=grid.occupied.data_ptr() if grid else 0,
+                boxes=grid.boxes.data_ptr() if grid else 0,
+                levels=levels,
+                resolution=resolution,
+                contraction=grid.contraction if grid else 0,
+            ),
+            "counts": self.counts.data_ptr(),
+            "first_hits": self.first_hits.data_ptr(),
+            "rest": self.rest.data_ptr(),
+            **_NO_RESULTS,
+        }
+        target.launch(_INTERVALS, self.blocks, **self.arguments)
+        self.ends = self.counts.cumsum(0)
+        totals = self.ends[rays - 1 :: rays].tolist() if rays else [0]
+        self.samples, self.edges = totals[0], totals[-1] - totals[0]
+        if self.samples >= TOO_MANY:
+            raise _too_many(steps)
+
+    def write(self, **results: Any) -> None:
+        self.target.launch(_INTERVALS, self.blocks, **self.arguments | {"ends": self.ends.data_ptr()} | results)
+
+
+def _with_shared_edges(found: Intervals) -> Traversal:
+    rays, starts, ends, counts, rest = found
     is_apart = torch.ones(len(rays) + 1, dtype=torch.bool, device=rays.device)  # From the interval before.
     is_apart[1:-1] = (rays[1:] != rays[:-1]) | (starts[1:] != ends[:-1])
     # Every interval gives its start, and the last of each run gives its end too.
     places = torch.stack([torch.ones_like(is_apart[1:]), is_apart[1:]], 1).view(-1).nonzero()[:, 0]
     rows, is_left = places >> 1, (places & 1) == 0
-    return torch.stack([starts, ends], 1).view(-1)[places], rays[rows], is_left, ~(is_left & is_apart[rows])
+    edges, is_right = torch.stack([starts, ends], 1).view(-1)[places], ~(is_left & is_apart[rows])
+    table = table_of(count_rows(rays[rows], len(counts)))
+    return Traversal(rays, table_of(counts), (starts + ends) / 2, rays[rows], table, edges, is_left, is_right, rest)
 
 
 def _too_many(steps: Steps) -> ValueError:
@@ -152,6 +222,7 @@ class _Edges:
         return ((t - self.near) / self.least).where(t <= self.bend, self.even + (t / self.bend).log() / self.rate)
 
 
+@torch.no_grad()
 def _twin(
     origins: Tensor, directions: Tensor, grid: Grid | None, steps: Steps, active: Tensor | None, most_samples: int
 ) -> Intervals:
