@@ -11,6 +11,7 @@ from cupynn.fields.spec.model import Model
 from cupynn.runtime.arguments import Struct
 
 SCALE_BYTES = 4
+SLOPE_BYTES = 2
 LEAST_CORNERS = 8  # For a saved Jacobian.
 
 
@@ -59,7 +60,7 @@ class FeatureBuffers:
         self.pair_bytes = 2 * ITEM_BYTES[variant.feature]
         self.real_bytes_per_row = width * ITEM_BYTES[variant.feature]
         self.real = layout.reserve(self.real_bytes_per_row * has_values)
-        self.jacobian_bytes_per_row = _jacobian_columns(variant) * ITEM_BYTES[variant.feature] * has_values
+        self.jacobian_bytes_per_row = _jacobian_columns(variant) * SLOPE_BYTES * has_values
         self.saves_jacobian = self.jacobian_bytes_per_row > 0 and parts == 1
         self.own_jacobian = layout.reserve(self.jacobian_bytes_per_row * self.saves_jacobian)
         self.rest = [layout.reserve(width * variant.real_bytes * has_values) for _ in range(1, parts)]
@@ -79,7 +80,7 @@ class FeatureBuffers:
         if not chunk.residual:
             return chunk.column_pairs(self.own_jacobian)
         first = chunk.residual + chunk.whole_batch * self.real_bytes_per_row
-        return Struct(pairs=first + chunk.first_row * self.pair_bytes, rows=chunk.whole_batch)
+        return Struct(pairs=first + chunk.first_row * 2 * SLOPE_BYTES, rows=chunk.whole_batch)
 
     def gradients(self, chunk: Chunk) -> Struct:
         """FeatureGradients."""

@@ -19,7 +19,7 @@ struct EncodingArguments {
     ChunkRows rows;
     int64 whole_batch;
     int64 first_level;  // shared_tables.cu has the levels before the first.
-    ColumnPairs<Feature> jacobian;  // Unless JACOBIAN is Unused.
+    ColumnPairs<Half> jacobian;  // Only of that size: grid/jacobian.cuh has its own format.
 
     DEVICE Number input(int64 row, int index) const { return Domain::to_unit(index, x.get(row, index)); }
 

@@ -73,7 +73,7 @@ def test_a_residual_without_a_jacobian_is_not_taken_for_one(gpu):
         assert_close(by_name(gpu, SMOOTH, results), on_numpy(request, given), 1e-2)
 
 
-@pytest.mark.parametrize("activation, size", [("None", 2e-4), ("None", 4000), ("Softplus", 1e-6)])
+@pytest.mark.parametrize("activation, size", [("None", 2e-4), ("None", 4000), ("Softplus", 1e-6), ("Softplus", 1e-12)])
 def test_a_saved_jacobian_holds_small_and_large_tables(gpu, activation, size):
     model = build_model(3, 1, GRID, cn.MLP(16, 1, activation), "float16")
     operands = operands_for(model, REAL, 70)
