@@ -179,7 +179,7 @@ _WAVES = cn.Composite([cn.Fourier(6, n_dims_to_encode=1), cn.Periodic(0.7, 2)])
 _SPLIT = optimizers.Composite((optimizers.Novograd(1e-2), optimizers.SGD(0.1)), (256, 200))
 CASES = (
     _field("inference, grid + 64x2", 3, GRID, cn.MLP(64, 2), trains=False),
-    _field("training, grid + 64x2", 3, GRID, cn.MLP(64, 2), batch=2**15 + 1),
+    _field("training, grid + 64x2", 2, GRID, cn.MLP(64, 2), batch=2**15 + 1),
     _field("training, OneBlob + 128x5", 2, cn.OneBlob(32), cn.MLP(128, 5)),
     _field("training, 901 inputs", 901, None, _mlp(40, 1)),
     _field("training, 64x2", 20, None, _mlp(64, 2, "SiLU"), "bfloat16"),

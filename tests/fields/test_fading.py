@@ -122,6 +122,7 @@ def test_high_orders_in_a_reduction(order, reduction):
 @pytest.mark.parametrize("by_row", [False, True], ids=["shared tables", "chunks"])
 def test_before_a_network(gpu, by_row, monkeypatch):
     monkeypatch.setattr(shared_tables, "LEAST_ROWS", 1)
+    monkeypatch.setattr(shared_tables, "MOST_SHARES", 16)
     monkeypatch.setattr(kernels, "SCRATCH_BYTES", 2**14 if by_row else 2**24)
     model, queue = build_model(3, 3, GRID, cn.MLP(16, 1, "Tanh"), "float32"), Limited(gpu, multiprocessors=2)
     levels = np.random.default_rng(0).uniform(0, 6, (601, 1)) if by_row else np.array([3.3])

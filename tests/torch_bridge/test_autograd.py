@@ -125,14 +125,14 @@ def test_the_passes_of_an_eikonal_step(kernels, passes):
     field, x = smooth_field(kernels, "float16"), points(40, device=kernels)
     y, gradient = field.value_and_grad(x)
     (y.square().mean() + eikonal(gradient)).backward()
-    assert passes == [(0, "y dx", False), (1, "dparams", False)]
+    assert passes == [(0, "y dx", False), (1, "dparams", True)]
     fast, field.params.grad = field.params.grad, None
 
     passes.clear()
     y = field(x.requires_grad_())
     (y.square().mean() + eikonal(slope(y[:, 0], x))).backward(inputs=[field.params])
     assert passes[:2] == [(0, "y", False), (0, "dx", True)]
-    assert sorted(passes[2:]) == [(0, "dparams", True), (1, "dparams", False)]  # The engine may run either first.
+    assert sorted(passes[2:]) == [(0, "dparams", True), (1, "dparams", True)]  # The engine may run either first.
     assert_close(field.params.grad, fast, 1e-2)
 
 

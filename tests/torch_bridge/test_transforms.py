@@ -161,11 +161,11 @@ def test_scratch_memory_outlives_its_launches_under_compiled_autograd(kernels, m
     loss, twin, launched = field(x).sin().sum(), Twin(field), []
 
     @torch.compiler.disable
-    def run_if_alive(plan, chunk, features_are_known):
+    def run_if_alive(plan, chunk, has_residual):
         buffers = [each for each in gc.get_objects() if type(each) is torch.Tensor and each.dtype == torch.uint8]
         assert chunk.scratch_address in map(torch.Tensor.data_ptr, buffers)
         launched.append(plan)
-        run(plan, chunk, features_are_known)
+        run(plan, chunk, has_residual)
 
     monkeypatch.setattr(Kernels, "run", run_if_alive)
     with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):

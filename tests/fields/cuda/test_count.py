@@ -49,6 +49,7 @@ def test_in_chunks_and_deterministic(gpu, monkeypatch):
 
 def test_an_encoding_alone_in_shared_memory(gpu, monkeypatch):
     monkeypatch.setattr(shared_tables, "LEAST_ROWS", 1)
+    monkeypatch.setattr(shared_tables, "MOST_SHARES", 16)
     queue = Limited(gpu, multiprocessors=1)
     for count in 0, 301:
         check(queue, build_model(3, None, GRID, None, "float32"), REAL, count)
