@@ -140,7 +140,7 @@ def _measure(seeds: list[int], with_peer: bool, kernels: bool) -> dict[int, Resu
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.shapes", description=__doc__)
-    parser.add_argument("seeds", type=int, nargs="*", default=range(32), help="by default, 0 to 31")
+    parser.add_argument("seeds", type=int, nargs="*", default=range(24), help="by default, 0 to 23")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every setup's milliseconds here")
     parser.add_argument("--kernels", action="store_true", help="list the time of each of our kernels")
     parser.add_argument("--no-peers", action="store_true", help="time only cupynn")

@@ -106,7 +106,8 @@ def plan_for(primitive: Primitive, request: Any, queue: Queue, inputs: Sequence[
     """One that does what the primitive's own would. It comes from formulas once the request has had several forms."""
     alignments = tuple([queue.address(memory) % VECTOR_BYTES for memory in inputs])
     family = _Family(primitive, request, queue.limits, deterministic, alignments)
-    forms = tuple([(memory.shape, queue.strides(memory)) for memory in inputs])
+    # Under `torch.jit.trace`, a tensor's sizes are tensors.
+    forms = tuple([(tuple(map(int, memory.shape)), queue.strides(memory)) for memory in inputs])
     if needs := _needs.get(family, forms):
         return _DerivedPlan(family, forms, needs)
-    return _with_room(primitive.plan(request, queue, inputs, deterministic))
+    return _with_room(family.plan(forms))

@@ -19,6 +19,7 @@ class HostQueue(queue.TorchQueue):
     """The bridge's own queue, over the host build of the kernels. New memory is poisoned with NaN."""
 
     def empty(self, shape, dtype):
+        assert all(type(size) is int for size in shape)  # The GPU's quick allocator takes nothing else.
         return super().empty(shape, dtype).fill_(torch.nan if "float" in dtype else 0xFF)
 
 
