@@ -30,6 +30,7 @@ Result = dict[str, Any]
 
 MODES = {"infer": 1.0, "train": 1.3, "module": 1.0}  # With the ratio that the project aims for.
 DEADLINE_SECONDS = 600  # tiny-cuda-nn can take minutes to compile a wide network.
+MOST_JIT_NEURONS = 1024  # It had not finished a network of 256 x 6 after six minutes.
 SECONDS = 0.03  # For each setup.
 BYTES_FOR_A_PROCESS, BYTES_FOR_A_ROW = 2**30, 4096
 BYTES_FOR_A_PARAMETER = {False: 40, True: 120}  # Without and with the peer's setups.
@@ -51,6 +52,8 @@ def prepare(seed: int, with_peer: bool) -> Result:
     for mode in ("infer", "train") if with_peer else ():
         for setup in peers.setups(f"{name}/{mode}"):
             try:
+                if "JIT on" in setup.name and WORKLOADS[name].width * WORKLOADS[name].depth > MOST_JIT_NEURONS:
+                    raise peers.Unavailable("its JIT would compile for too long")
                 _works[mode][setup.name] = setup.build()
             except (peers.Unavailable, RuntimeError) as error:
                 missing[f"{mode}, {setup.name}"] = repr(error)

@@ -11,7 +11,7 @@ from cupynn.fields.cuda import kernels as field_kernels
 from cupynn.fields.cuda.mlp import staged
 from cupynn.fields.request import Request
 from cupynn.fields.spec.layout import build_model
-from cupynn.runtime.dry_run import DryRun
+from cupynn.runtime.dry_run import DryRun, typical_limits
 from cupynn.selfcheck.passes import by_name, run, upload
 from tests.fields.cuda.compare import (
     DUAL,
@@ -98,6 +98,14 @@ def test_large_tables_are_read_in_slices_unless_the_batch_is_small(gpu, monkeypa
         queue = Limited(gpu, l2_bytes=20_000)
         assert_matches_numpy(queue, Request(SMOOTH, y=(0,)), operands_for(SMOOTH, REAL, batch))
         assert [kernel.entry for kernel in queue.launched] == launches
+
+
+@pytest.mark.parametrize("levels, features", [(16, 8), (33, 1)])
+def test_a_row_that_reads_many_entries_is_not_staged(levels, features):
+    grid = replace(GRID, n_levels=levels, n_features_per_level=features, per_level_scale=1.1)
+    model, queue = build_model(4, 1, grid, cn.MLP(16, 1), "float16"), DryRun(typical_limits(90))
+    run(queue, Request(model, y=(0,)), upload(queue, operands_for(model, REAL, 5)))
+    assert [kernel.entry for kernel in queue.launched] == ["encode", "fused_network"]
 
 
 @pytest.mark.parametrize("capability", [75, 90])

@@ -15,7 +15,9 @@ from cupynn.runtime.arguments import Struct
 L2_SHARE = 0.5  # For all the tables, since every warp reads every level.
 FEW_ROWS = 2**14  # They touch too little of any table for that to matter.
 LEAST_WARPS = 8  # On a multiprocessor.
-MOST_UNROLLED_LEVELS, MOST_UNROLLED_VALUES = 32, 1024  # Over all the grids; more would take too long to compile.
+# That a row reads, over all the grids. More would take too long to compile, and a loop over the levels has too few
+# loads in flight to beat the encoding's own kernel.
+MOST_LEVELS, MOST_VALUES = 32, 1024
 
 
 class StagedNetwork(FusedNetwork):
@@ -26,12 +28,9 @@ class StagedNetwork(FusedNetwork):
 
     def _declare_inputs(self, source: FieldSource) -> str:
         model = self.variant.model
-        levels = sum(len(grid.tables) for grid in model.trainable)
-        values = sum(grid.corners * grid.width for grid in model.trainable)
-        unrolls = 0 < levels <= MOST_UNROLLED_LEVELS and values <= MOST_UNROLLED_VALUES
         declare_sample(source, max(leaf.lanes for leaf in model.encoding.leaves()))
         source.alias(Encoding=model.encoding.cuda_type(source))
-        source.define(SLICES=model.n_levels if unrolls else 1)
+        source.define(SLICES=max(model.n_levels, 1))
         source.include("fields/mlp/fused/staged_inputs.cuh")
         return "StagedInputs"
 
@@ -48,7 +47,10 @@ def staged_network(plain: FusedNetwork) -> StagedNetwork | None:
     children = side_by_side(encoding)
     if not encoding.width or children != tuple(encoding.leaves()):
         return None
-    if not all(isinstance(each, Grid) for each in variant.model.trainable):
+    grids = variant.model.trainable
+    if not all(isinstance(each, Grid) for each in grids) or sum(len(grid.tables) for grid in grids) > MOST_LEVELS:
+        return None
+    if sum(grid.corners * grid.width for grid in grids) > MOST_VALUES:
         return None
     if not shape.holds_weights or not shape.fits(LEAST_WARPS):
         return None
