@@ -9,7 +9,6 @@ from __future__ import annotations
 import argparse
 import json
 import os
-import re
 import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -49,11 +48,9 @@ def main() -> None:
     parser.add_argument("--capability", type=int, choices=SHARED_KIB, help="use only an older card's instructions")
     options = parser.parse_args()
     try:
-        names = [name for name in RECORDED if re.search(options.pattern, name)]
-    except re.error as error:
-        parser.error(f"{options.pattern!r} is not a regular expression: {error}")
-    if not names:
-        parser.error(f"no row matches {options.pattern!r}; the rows are {', '.join(RECORDED)}")
+        names = rows.matching(options.pattern, RECORDED)
+    except ValueError as error:
+        parser.error(str(error))
     if problem := gpu_problem():
         sys.exit(f"the benchmarks need a GPU: {problem}")
     if options.capability:

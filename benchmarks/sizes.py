@@ -20,7 +20,6 @@ from benchmarks.measure import on_gpu, release_memory, reserved_bytes
 from cupynn.apps.bench import checks
 from cupynn.apps.bench.timing import STEPS, Work, milliseconds_per_step, wall_times
 from cupynn.apps.bench.workloads import LOSSES, WORKLOADS
-from cupynn.tinycudann import NetworkWithInputEncoding
 
 CASES = "eikonal/own loss", "nerf_rays/own loss", "nerf_rays/named loss", "eikonal/dropin", "nerf_rays/dropin"
 SPREAD = 0.25  # Of the sizes, about their mean.
@@ -34,11 +33,6 @@ def _trainer(case: str, optimizer: Any) -> cn.Trainer:
     return cn.Trainer(WORKLOADS[name].field(), "L2" if kind == "named loss" else LOSSES[name], optimizer, widen=False)
 
 
-def _module(case: str) -> Any:
-    workload = WORKLOADS[case.split("/")[0]]
-    return NetworkWithInputEncoding(workload.n_inputs, workload.n_outputs, workload.encoding, workload.network)
-
-
 def _on_device(case: str, values: np.ndarray) -> Any:
     return torch.tensor(values, device="cuda") if case.endswith("dropin") else cn.asarray(values)
 
@@ -49,7 +43,7 @@ def _gradient(case: str, params: np.ndarray, *rows: np.ndarray) -> np.ndarray:
     start, x, targets = (_on_device(case, each) for each in (params, *[np.tile(each, (copies, 1)) for each in rows]))
     batches = [(x[:size], targets[:size]) for size in range(len(x) - WARM_UP, len(x) + 1)]
     if case.endswith("dropin"):
-        module = _module(case)
+        module = torch_rows.build_module(case)
         module.params.data = start
         for batch in batches:  # The factor keeps the cotangents within float16's range.
             (gradient,) = torch.autograd.grad(copies * torch_rows.LOSSES[case](module, *batch), module.params)
@@ -64,7 +58,7 @@ def _gradient(case: str, params: np.ndarray, *rows: np.ndarray) -> np.ndarray:
 def _step(case: str) -> Callable[[Any, Any], Any]:
     if not case.endswith("dropin"):
         return _trainer(case, cn.Adam(1e-3, beta2=0.99, epsilon=1e-15)).step
-    module = _module(case)
+    module = torch_rows.build_module(case)
     adam = torch.optim.Adam(module.parameters(), lr=1e-3, betas=(0.9, 0.99), eps=1e-15, fused=True)
 
     def step(x: Any, targets: Any) -> None:

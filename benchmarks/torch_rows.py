@@ -47,7 +47,7 @@ LOSSES: dict[str, Callable[[Any, Any, Any], Any]] = {
 }
 
 
-def _module(row: str) -> Any:
+def build_module(row: str) -> Any:
     from cupynn.tinycudann import NetworkWithInputEncoding
     from cupynn.torch import Field
 
@@ -59,7 +59,7 @@ def _module(row: str) -> Any:
 def _step(row: str, module: Any = None) -> Step:
     import torch
 
-    module, loss_of = _module(row) if module is None else module, LOSSES[row]
+    module, loss_of = build_module(row) if module is None else module, LOSSES[row]
     x, targets = (torch.tensor(array, device="cuda") for array in WORKLOADS[row.split("/")[0]].data())
     adam = torch.optim.Adam(module.parameters(), lr=1e-3, betas=(0.9, 0.99), eps=1e-15, fused=True, capturable=True)
 
@@ -76,7 +76,7 @@ def _step(row: str, module: Any = None) -> Step:
 def _gradient(row: str, *arrays: np.ndarray) -> np.ndarray:
     import torch
 
-    module = _module(row)
+    module = build_module(row)
     module.params.data, x, targets = (torch.tensor(array, device="cuda") for array in arrays)
     LOSSES[row](module, x, targets).backward()
     return np.asarray(module.params.grad.cpu())
@@ -100,7 +100,7 @@ def inference_work(name: str) -> Work:
     import torch
 
     x = torch.tensor(WORKLOADS[name].data()[0], device="cuda")
-    return Work(partial(_module(f"{name}/dropin").requires_grad_(False), x), torch.cuda.synchronize)
+    return Work(partial(build_module(f"{name}/dropin").requires_grad_(False), x), torch.cuda.synchronize)
 
 
 def idle_work(row: str) -> Work:
@@ -109,6 +109,6 @@ def idle_work(row: str) -> Work:
 
     from benchmarks.idle import IdleModule
 
-    real = _module(row)
+    real = build_module(row)
     idle = IdleModule(real.params.numel(), real.n_output_dims, getattr(real, "dtype", torch.float32), "cuda")
     return Work(_step(row, idle), torch.cuda.synchronize)

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 import cupynn.tinycudann as tcnn
+from benchmarks.torch_rows import build_module
 from cupynn.apps.bench.timing import Work, wall_times
-from cupynn.apps.bench.workloads import WORKLOADS
 from cupynn.torch import Adam
 
 # Neuralangelo's grid, whose normals by finite differences take seven calls.
@@ -85,9 +85,8 @@ def large_table() -> None:
 
 @torch.no_grad()
 def small_inference() -> None:
-    workload = WORKLOADS["image"]
-    module = tcnn.NetworkWithInputEncoding(workload.n_inputs, workload.n_outputs, workload.encoding, workload.network)
-    x = torch.rand(256, workload.n_inputs, device=module.params.device)
+    module = build_module("image/dropin")
+    x = torch.rand(256, module.n_input_dims, device=module.params.device)
     first, _, third = (module(x) for _ in range(3))
     _require_close("a repeated call", third.float(), first.float())
     print(f"inference on 256 rows: {1e3 * _milliseconds(partial(module, x))[0]:.1f} µs")

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import re
-
 import click
 
 from cupynn.cli.info import describe_installation
@@ -20,15 +18,13 @@ def bench(pattern: str) -> None:
     Each row is first compared with float64 on the CPU. It prints a table to paste into a report, and exits with status
     1 if a row fails.
     """
-    from cupynn.apps.bench.rows import ROWS
+    from cupynn.apps.bench.rows import ROWS, matching
     from cupynn.apps.bench.timing import Work, wall_times
 
     try:
-        names = [name for name in ROWS if re.search(pattern, name)]
-    except re.error as error:
-        raise click.UsageError(f"{pattern!r} is not a regular expression: {error}") from error
-    if not names:
-        raise click.UsageError(f"no row matches {pattern!r}; the rows are {', '.join(ROWS)}")
+        names = matching(pattern, ROWS)
+    except ValueError as error:
+        raise click.UsageError(str(error)) from error
     if problem := discovery.gpu_problem():
         raise click.ClickException(f"it needs a GPU: {problem}")
     describe_installation()

@@ -110,4 +110,4 @@ def plan_for(primitive: Primitive, request: Any, queue: Queue, inputs: Sequence[
     forms = tuple([(tuple(map(int, memory.shape)), queue.strides(memory)) for memory in inputs])
     if needs := _needs.get(family, forms):
         return _DerivedPlan(family, forms, needs)
-    return _with_room(family.plan(forms))
+    return family.plan(forms)

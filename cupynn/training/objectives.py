@@ -103,10 +103,7 @@ class FusedObjective:
         (self.sink,) = nest.gradients.values()
         self._tally, model = gpu.zeros((2,), nest.clock.dtype), field._model
         self.total = None if deterministic else self._tally[:1]
-        self.alarm = None
-        if model.network and model.trainable:  # The tables lie together, between the matrices and the biases.
-            first, last = model.trainable[0].tables[0], model.trainable[-1].tables[-1]
-            self.alarm = Alarm(self._tally[1:], first.offset, last.offset + last.size)
+        self.alarm = Alarm(self._tally[1:], *model.table_range) if model.network and model.trainable else None
 
     def backward(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Memory:
         value, _ = self._run(self.field._model, self._tally, self.sink, args, kwargs)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -21,6 +22,17 @@ class Row:
     check: Callable[[], float]  # Returns the relative error, or raises.
     set_up: Callable[[], Step]
     steps_in_row: int = 1  # What the peer's figure covers.
+
+
+def matching(pattern: str, names: Collection[str]) -> list[str]:
+    """The names that a user's pattern selects. It raises a ValueError if there are none."""
+    try:
+        found = [name for name in names if re.search(pattern, name)]
+    except re.error as error:
+        raise ValueError(f"{pattern!r} is not a regular expression: {error}") from error
+    if not found:
+        raise ValueError(f"no row matches {pattern!r}; the rows are {', '.join(names)}")
+    return found
 
 
 def _trainer(name: str, field: cn.Field, optimizer: Any) -> cn.Trainer:

@@ -80,6 +80,16 @@ class Model:
         return [leaf for leaf in self.encoding.leaves() if leaf.tables]
 
     @cached_property
+    def n_table_values(self) -> int:
+        return sum(table.size for encoding in self.trainable for table in encoding.tables)
+
+    @property
+    def table_range(self) -> tuple[int, int]:
+        """Where the tables begin and end. They lie together, between the matrices and the biases."""
+        first, last = self.trainable[0].tables[0], self.trainable[-1].tables[-1]
+        return first.offset, last.offset + last.size
+
+    @cached_property
     def n_levels(self) -> int:
         """Of the encoding that has the most."""
         return max([len(encoding.tables) for encoding in self.trainable], default=0)

@@ -35,11 +35,10 @@ class EncodingKernels:
         self.encoding: Encoding = variant.model.encoding
         if buffers and not self.encoding.width:
             self.encoding = Constant(feature_count(variant), 0.0)
-        self.tables = [table for encoding in variant.model.trainable for table in encoding.tables]
         self.lanes = max(leaf.lanes for leaf in self.encoding.leaves())
         self.levels = max(variant.model.n_levels, 1)
-        table_values = sum(table.size for table in self.tables)
-        self.slices_for_l2 = ceil(table_values * variant.real_bytes / (L2_SHARE * variant.limits.l2_bytes))
+        table_bytes = variant.model.n_table_values * variant.real_bytes
+        self.slices_for_l2 = ceil(table_bytes / (L2_SHARE * variant.limits.l2_bytes))
         self.shared = SharedTables(variant, has_network=bool(buffers))
 
         request, has_jacobian = variant.request, bool(buffers and buffers.jacobian_bytes_per_row)
@@ -104,7 +103,7 @@ class EncodingKernels:
 
     def _pull_in_fixed_point(self, chunk: Chunk, g: Struct) -> None:
         queue, variant, wanted = chunk.queue, self.variant, self.variant.request.dparams
-        begin, end = self.tables[0].offset, self.tables[-1].offset + self.tables[-1].size
+        begin, end = variant.model.table_range
         memory = queue.zeros((len(wanted) * end + variant.parts,), "int64")  # The sums, and then the largest shares.
         *starts, largest = (queue.address(memory) + index * end * FIXED_BYTES for index in range(len(wanted) + 1))
         corners = max(encoding.corners for encoding in variant.model.trainable)

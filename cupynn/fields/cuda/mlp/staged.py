@@ -22,9 +22,8 @@ MOST_LEVELS, MOST_VALUES = 32, 1024
 
 class StagedNetwork(FusedNetwork):
     def suits(self, rows: int) -> bool:
-        variant = self.variant
-        values = sum(table.size for grid in variant.model.trainable for table in grid.tables)
-        return rows <= FEW_ROWS or values * variant.real_bytes <= L2_SHARE * variant.limits.l2_bytes
+        table_bytes = self.variant.model.n_table_values * self.variant.real_bytes
+        return rows <= FEW_ROWS or table_bytes <= L2_SHARE * self.variant.limits.l2_bytes
 
     def _declare_inputs(self, source: FieldSource) -> str:
         model = self.variant.model
