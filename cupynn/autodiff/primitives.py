@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
+
+import numpy as np
 
 from cupynn.autodiff import determinism
-from cupynn.autodiff.array import Array
+from cupynn.autodiff.array import Array, stored
 from cupynn.autodiff.batching import looped
 from cupynn.autodiff.lazy import fusion
 from cupynn.autodiff.ops import structure
@@ -58,6 +60,45 @@ def run(
             addresses = list(map(address_of, memories))
     outputs, residual = plan.run(device, addresses, residual, keep_residual, sink)
     return [Array(memory, device) for memory in outputs], residual
+
+
+class Repeater:
+    """The short way of `apply`, for a request with one output, whose inputs after the first stay the same arrays.
+
+    It finds the plans that `run` has kept. Only sound inputs have one, so the first needs no other check.
+    """
+
+    def __init__(self, primitive: Primitive, request: Any, others: Arrays) -> None:
+        self.plans, self.request, self.others = primitive.plans, request, others
+        self.device = cast(Gpu, others[0].device)
+        self.dtype = np.dtype(primitive.signature(request).outputs[0].dtype)
+        self.addresses = [self.device.address(array._memory) for array in others]
+        self.latest: tuple[Any, Any] = None, None  # The form of a first input, and its plan.
+        self.forms: list[Any] = []
+        for array, address in zip(others, self.addresses, strict=True):
+            self.forms += array.shape, array._memory.strides, array.dtype, array.device, address % VECTOR_BYTES
+
+    @staticmethod
+    def suits(others: Arrays) -> bool:
+        device = others[0].device
+        if not (isinstance(device, Gpu) and device.is_direct()):
+            return False
+        return all(type(each) is Array and each._pending is None and device.allocated(each._memory) for each in others)
+
+    def run(self, x: Array) -> Array | None:
+        """For an untraced `x`. None unless that is of a known form, and no launch is recorded or held back."""
+        device = self.device
+        if not device.is_direct() or x.device is not device or x._pending is not None or thread.runner is not None:
+            return None
+        address = device.address(memory := x._memory)
+        form = determinism.requested(), x.shape, memory.strides, x.dtype, device, address % VECTOR_BYTES
+        if form == (latest := self.latest)[0]:  # Comparing takes less time than hashing.
+            plan = latest[1]
+        elif plan := self.plans.get((self.request, *form, *self.forms)):
+            self.latest = form, plan
+        else:
+            return None
+        return stored(plan.run(device, (address, *self.addresses))[0][0], plan.outputs[0][0], self.dtype, device)
 
 
 def _readable(primitive: Primitive, request: Any, inputs: Arrays) -> list[Memory]:

@@ -43,6 +43,8 @@ class Evaluation:
             >>> gradient.shape == field.params.shape
             True
         """
+        if type(x) is Array and params is None and count is None and max_level is None:
+            return self._values(x)
         return queries.value(ARRAYS, *self._operands(x, params, count, max_level))
 
     def value_and_grad(
@@ -154,6 +156,10 @@ class Evaluation:
             [(8, 1), (8, 2), (8, 2, 2)]
         """
         return queries.value_grad_hessian(ARRAYS, *self._operands(x, params, count, max_level), output=output)
+
+    def _values(self, x: Array) -> Array:
+        """The usual call, on an untraced array, where the host's time counts most."""
+        raise NotImplementedError
 
     def _operands(
         self, x: ArrayLike, params: ArrayLike | None, count: ArrayLike | None = None, max_level: ArrayLike | None = None

@@ -13,12 +13,14 @@ from cupynn.autodiff.array import Array, ArrayLike
 from cupynn.autodiff.capture.arguments import DeviceState
 from cupynn.autodiff.capture.replay import Replayer
 from cupynn.autodiff.ops import conversion, inplace
+from cupynn.autodiff.primitives import Repeater
 from cupynn.common import checks
 from cupynn.common.files import PathLike
 from cupynn.fields import explanation, files, queries, strays, widening
-from cupynn.fields.arrays import MaxLevel, as_count, as_levels
+from cupynn.fields.arrays import ARRAYS, MaxLevel, as_count, as_levels
 from cupynn.fields.cuda.device_function import device_function
 from cupynn.fields.evaluation import Evaluation
+from cupynn.fields.primitive import FIELD
 from cupynn.fields.request import Request
 from cupynn.fields.spec import initial
 from cupynn.fields.spec.config import EncodingLike, NetworkLike
@@ -107,6 +109,7 @@ class Field(Evaluation, DeviceState):
         self._levels = MaxLevel(self._checked_max_level(max_level), self._dtype, device) if has_levels else None
         self._request = Request(self._model, y=(0,), has_max_level=has_levels, deterministic=deterministic)
         self._strays = strays.watch_for(self._model)
+        self._repeater: Repeater | None = None
 
     def views(self, params: ArrayLike | None = None) -> dict[str, Array]:
         """Splits the parameters into each matrix, bias and grid level, by name. Writing to a view changes the field.
@@ -161,6 +164,16 @@ class Field(Evaluation, DeviceState):
             //   void sdf(const float* params, const float* x, float* y);
         """
         return device_function(self._model, name)
+
+    def _values(self, x: Array) -> Array:
+        repeater, watch = self._repeater, self._strays
+        if repeater is None or repeater.request is not self._request or repeater.others[0] is not self._params:
+            others = (self._params,) if self._levels is None else (self._params, self._levels.array)
+            repeater = self._repeater = Repeater(FIELD, self._request, others) if Repeater.suits(others) else None
+        is_seen = watch is None or x.shape in watch.shapes or watch.has_seen_enough
+        if is_seen and repeater and (y := repeater.run(x)) is not None:
+            return y
+        return queries.value(ARRAYS, *self._operands(x, None))
 
     def _operands(
         self, x: ArrayLike, params: ArrayLike | None, count: ArrayLike | None = None, max_level: ArrayLike | None = None

@@ -124,7 +124,7 @@ def _value_and_grad(library: Library, request: Request, x: A, rest: Sequence[A],
     n_inputs, n_outputs = request.model.n_inputs, request.model.n_outputs
     if output is not None:
         g = library.one_hot(x, output, n_outputs)
-        y, grad = library.apply(FIELD, _pullback(request), (x, rest[0], g, *rest[1:]))
+        y, grad = library.apply(FIELD, pullback(request), (x, rest[0], g, *rest[1:]))
         return y, grad
     if 0 < n_outputs <= n_inputs:
         by_output = [_value_and_grad(library, request, x, rest, index) for index in range(n_outputs)]
@@ -162,7 +162,7 @@ def checked_count(count: object) -> int:
 
 
 @lru_cache(maxsize=1024)
-def _pullback(request: Request) -> Request:
+def pullback(request: Request) -> Request:
     return replace(request, dx=(0,), g=(0,))
 
 

@@ -33,9 +33,13 @@ class Watch:
         self.model, self.inputs, self.notices = model, inputs, Notices()
         self.shapes: set[Shape] = set()  # Those that need no other look.
 
+    @property
+    def has_seen_enough(self) -> bool:
+        return len(self.shapes) >= MOST_SHAPES
+
     def inspect(self, x: Array) -> None:
         device, n_inputs = x.device, self.model.n_inputs
-        if len(self.shapes) >= MOST_SHAPES or x.shape[-1:] != (n_inputs,):
+        if self.has_seen_enough or x.shape[-1:] != (n_inputs,):
             return
         if (isinstance(device, Gpu) and device.capturing) or _is_own_call():
             return

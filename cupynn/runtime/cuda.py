@@ -19,7 +19,7 @@ import numpy as np
 
 from cupynn.runtime import compiler
 from cupynn.runtime.backlog import Backlog
-from cupynn.runtime.device import Allocation, CaptureError, Gpu, Graph, Launch, Limits, Memory, Shape, T
+from cupynn.runtime.device import Allocation, CaptureError, Gpu, Graph, Launch, Limits, Memory, Recurring, Shape, T
 from cupynn.runtime.kernel import Kernel
 from cupynn.runtime.leases import Keeper, Lease, Loan, pytorch_stream
 from cupynn.runtime.loader import Loader
@@ -208,6 +208,12 @@ class Cuda(Gpu):
             backlog.hold(pointer.mem, type(pointer.mem) is Lease or pointer.mem.ptr in self._shared)
         return pointer.ptr
 
+    def is_direct(self) -> bool:
+        return self._backlog is None and self._thread.capture is None
+
+    def allocated(self, memory: Memory) -> bool:
+        return type(memory.data.mem) is not Lease
+
     def stream(self) -> int:
         return cupy.cuda.get_current_stream().ptr
 
@@ -235,7 +241,7 @@ class Cuda(Gpu):
         if _current_index() != self.index:
             with cupy.cuda.Device(self.index):
                 return self.launch_all(launches, stream)
-        thread, functions = self._thread, self._functions
+        thread = self._thread
         if not thread.has_context:
             cupy.cuda.runtime.setDevice(self.index)
             thread.has_context = True
@@ -248,14 +254,31 @@ class Cuda(Gpu):
             stream = cupy.cuda.get_current_stream().ptr
         if thread.capture is not None:
             thread.capture.transcript.launched(launches)
+        if type(launches) is Recurring:
+            device, its_stream, calls, _parameters = launches.prepared
+            if device is not self or its_stream != stream:
+                _, _, calls, _parameters = launches.prepared = self._prepared(launches, stream)
+            for call in calls:
+                _launch_kernel(*call)
+            return
         for kernel, x, y, z, parameter in launches:
             if x and y and z:
-                function = functions.get(kernel) or self._load_among(launches, kernel, stream)
+                function = self._functions.get(kernel) or self._load_among(launches, kernel, stream)
                 thread.parameter.value = parameter
                 # Calling the function itself would take three times as long.
                 _launch_kernel(
                     function.ptr, x, y, z, kernel.threads, 1, 1, kernel.shared_bytes, stream, thread.parameters, 0
                 )
+
+    def _prepared(self, launches: Sequence[Launch], stream: int) -> tuple[Any, ...]:
+        calls, parameters = [], []
+        for kernel, x, y, z, parameter in launches:
+            if x and y and z:
+                function = self._functions.get(kernel) or self._load_among(launches, kernel, stream)
+                parameters.append(ctypes.c_char_p(parameter))
+                pointers = ctypes.addressof(parameters[-1])
+                calls.append((function.ptr, x, y, z, kernel.threads, 1, 1, kernel.shared_bytes, stream, pointers, 0))
+        return self, stream, calls, parameters
 
     def _load_among(self, launches: Sequence[Launch], kernel: Kernel, stream: int) -> Any:
         if cupy.cuda.runtime.streamIsCapturing(stream):  # What a new thread does as it starts might spoil the capture.

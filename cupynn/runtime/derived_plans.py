@@ -94,6 +94,9 @@ class _DerivedPlan(Plan):
         super().__init__(outputs)
         self.family, self.forms = family, forms
 
+    def reshaped(self, shapes: Sequence[Shape]) -> Plan:
+        return self.family.plan(tuple([(shape, form[1]) for shape, form in zip(shapes, self.forms, strict=True)]))
+
     def launch(self, queue: Queue, addresses: Addresses) -> None:
         launches = _launches.get((self.family, *addresses[4:]), (self.forms, addresses[:4]))
         if launches is None:

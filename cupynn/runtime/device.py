@@ -70,6 +70,12 @@ class Launch(NamedTuple):
         return cls(kernel, x, y, z, applied(packer.pack, arguments.words))
 
 
+class Recurring(list[Launch]):
+    """Launches that will be made again and again, and never change. A device may leave its own form of them here."""
+
+    prepared: Any = None, None, (), None  # The device, the stream, the driver's arguments, and what those point to.
+
+
 class Form:
     """A launch whose first `blanks` words, which are addresses and numbers, are filled in each time that it is made."""
 
@@ -209,6 +215,14 @@ class Gpu(Device, Launcher):
     @abstractmethod
     def address(self, memory: Memory) -> int:
         """The pointer to the first element, for a launch. A graph being captured keeps that memory alive."""
+
+    def is_direct(self) -> bool:
+        """Whether a launch may now use the address of memory that this device `allocated` without asking again."""
+        return False
+
+    def allocated(self, memory: Memory) -> bool:
+        """Whether it is certain that the memory is not on loan from another library."""
+        return False
 
     def stream(self) -> int:
         """Identifies the current stream."""

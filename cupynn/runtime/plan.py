@@ -1,7 +1,8 @@
 """How a request runs on arrays of given sizes and strides, wherever in memory they are.
 
 Working out launches costs the host more time than small kernels take on the device. They depend only on sizes and
-addresses, and in a loop the allocator hands out the same addresses again, so a plan remembers them.
+addresses, and in a loop the allocator hands out the same addresses again, so a plan remembers them. Where
+the addresses keep changing, it derives a formula for them.
 """
 
 from __future__ import annotations
@@ -10,10 +11,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from cupynn.runtime.device import Launch, Launcher, Memory, Queue, Shape
-from cupynn.runtime.kernel import ceil_div
+from cupynn.runtime.device import Launch, Launcher, Limits, Memory, Queue, Recurring, Shape
+from cupynn.runtime.formulas import Formulas
 
 MOST_REMEMBERED = 32  # Sets of addresses, for each plan.
+
+# The members of `Addresses` in one flat tuple: the two flags, the residual, the scratch, the outputs and the inputs.
+Places = tuple[Any, ...]
 
 
 class Addresses(NamedTuple):
@@ -37,11 +41,15 @@ class Plan(ABC):
 
     def __init__(self, outputs: Sequence[tuple[Shape, str]]) -> None:
         self.outputs = outputs
-        self._remembered: dict[tuple[int, ...], list[Launch]] = {}
+        self._remembered: dict[Places, list[Launch]] = {}
 
     @abstractmethod
     def launch(self, queue: Queue, addresses: Addresses) -> None:
         """Its launches may depend on nothing but the plan and `addresses`."""
+
+    def reshaped(self, shapes: Sequence[Shape]) -> Plan:
+        """The full plan for other shapes with the same strides. Only the cheap plans of `plan_for` can make it."""
+        raise NotImplementedError
 
     def run(
         self,
@@ -52,33 +60,57 @@ class Plan(ABC):
         sink: Memory | None = None,
     ) -> tuple[list[Memory], Memory | None]:
         """Takes the addresses of the inputs. Returns the outputs, and a residual if one is wanted and there is one."""
-        types = self.outputs if sink is None else self.outputs[:-1]
-        outputs, _scratch, addresses = queue.allocate(types, self.scratch_bytes)
+        outputs, _scratch, addresses = queue.allocate(
+            self.outputs if sink is None else self.outputs[:-1], self.scratch_bytes
+        )
         if sink is not None:
             outputs.append(sink)
             addresses.append(queue.address(sink))
-        is_filled = residual is not None and 0 < self.residual_parts <= len(residual)
+        is_filled = residual is not None and 0 < self.residual_parts <= residual.shape[0]
         keep_residual = keep_residual and self.residual_bytes > 0
         if not is_filled:
             parts = self.residual_parts
-            residual = queue.empty((parts, ceil_div(self.residual_bytes, parts)), "uint8") if keep_residual else None
-        key = 0 if residual is None else queue.address(residual), is_filled, sink is not None, *addresses, *inputs
-        launches = self._remembered.get(key)
+            residual = queue.empty((parts, -(-self.residual_bytes // parts)), "uint8") if keep_residual else None
+        places = is_filled, sink is not None, 0 if residual is None else queue.address(residual), *addresses, *inputs
+        launches = self._remembered.get(places)
         if launches is None:
-            self._work_out(queue, key)
+            self._work_out(queue, places)
         else:
             queue.launch_all(launches)
         return outputs, residual if keep_residual else None
 
-    def _work_out(self, queue: Queue, key: tuple[int, ...]) -> None:
-        (residual, is_filled, is_sink, scratch), arrays = key[:4], key[4:]
-        outputs, inputs, recorder = arrays[: len(self.outputs)], arrays[len(self.outputs) :], _Recorder(queue)
-        self.launch(recorder, Addresses(inputs, outputs, scratch, residual, bool(is_filled), bool(is_sink)))
-        if not recorder.allocated:
-            queue.launch_all(recorder.launches)
-            if len(self._remembered) >= MOST_REMEMBERED:
-                self._remembered.clear()
-            self._remembered[key] = recorder.launches
+    def _work_out(self, queue: Queue, places: Places) -> None:
+        launches = self._by_formula(queue, places)
+        if launches is None:
+            recorder = _Recorder(queue.limits, queue)
+            self.launch(recorder, self._addresses(places))
+            if recorder.allocated:
+                return
+            launches = recorder.launches
+        queue.launch_all(launches)
+        if len(self._remembered) >= MOST_REMEMBERED:
+            self._remembered.clear()
+        self._remembered[places] = Recurring(launches)
+
+    def _by_formula(self, queue: Queue, places: Places) -> list[Launch] | None:
+        """Only a plan that runs again is worth one."""
+        return _at_any_places.get((self, queue.limits, places[:2]), places[2:]) if self._remembered else None
+
+    def _addresses(self, places: Places) -> Addresses:
+        (is_filled, is_sink, residual, scratch), end = places[:4], 4 + len(self.outputs)
+        return Addresses(places[end:], places[4:end], scratch, residual, is_filled, is_sink)
+
+    def launches(self, limits: Limits, places: Places) -> list[Launch]:
+        """For a formula. It raises for a plan that allocates while it launches."""
+        recorder = _Recorder(limits, None)
+        self.launch(recorder, self._addresses(places))
+        return recorder.launches
+
+
+@Formulas
+def _at_any_places(key: tuple[Plan, Limits, tuple[bool, bool]], addresses: tuple[int, ...]) -> list[Launch]:
+    plan, limits, flags = key
+    return plan.launches(limits, (*flags, *addresses))
 
 
 class _Recorder(Launcher):
@@ -87,8 +119,8 @@ class _Recorder(Launcher):
     Neither is possible once something has been allocated, so from then on it passes them on.
     """
 
-    def __init__(self, queue: Queue) -> None:
-        self.queue, self.limits, self.allocated = queue, queue.limits, False
+    def __init__(self, limits: Limits, queue: Any) -> None:
+        self.queue, self.limits, self.allocated = queue, limits, False
         self.launches: list[Launch] = []
 
     def empty(self, shape: Shape, dtype: Any) -> Memory:
@@ -100,6 +132,8 @@ class _Recorder(Launcher):
         return self.queue.zeros(shape, dtype)
 
     def _stop_collecting(self) -> None:
+        if self.queue is None:
+            raise TypeError("a formula cannot allocate")
         if not self.allocated:
             self.allocated = True
             self.queue.launch_all(self.launches)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -12,11 +12,18 @@ from torch import Tensor
 
 from cupynn.runtime.derived_plans import plan_for
 from cupynn.runtime.device import Shape
-from cupynn.runtime.primitive import PRIMITIVES, VECTOR_BYTES, Primitive
+from cupynn.runtime.primitive import MOST_PLANS, PRIMITIVES, VECTOR_BYTES, Primitive
+from cupynn.runtime.resizing import Resizer
 from cupynn.torch import internals, queue
 from cupynn.torch.queue import DTYPES
 
 _PLAIN = frozenset((Tensor, torch.nn.Parameter))
+
+# `run`, once its first three arguments are given.
+Run = Callable[..., tuple[list[Tensor], Tensor | None]]
+Form = tuple[Any, ...]  # A request, and all but the shapes that its plan knows of the inputs.
+
+_resizers: dict[tuple[Primitive, Form], Resizer] = {}
 
 
 def is_intercepted(tensors: Sequence[Tensor]) -> bool:
@@ -61,45 +68,54 @@ def run_now(
     keep_residual: bool,
     sink: Tensor | None,
 ) -> tuple[list[Tensor], Tensor | None]:
-    """Inputs of a form that the kernels have taken as they were need no second look. That spares most host time."""
     target = queue.current(inputs[0])
     if target is None:
         return _run_twin(primitive, request, _readable(primitive, request, inputs), sink), None
-    key, addresses = _plan_key(request, inputs)
-    plan = primitive.plans.get(key)
-    if plan is None:
-        readable, deterministic = _readable(primitive, request, inputs), torch.are_deterministic_algorithms_enabled()
-        plan = plan_for(primitive, request, target, readable, deterministic)
-        addresses = list(map(Tensor.data_ptr, readable))
-        if all(map(operator.is_, readable, inputs)):
-            primitive.keep_plan(key, plan)
+    has_plain_sizes = not torch.jit.is_tracing()  # A trace's are tensors.
+    if has_plain_sizes and (known := known_run(primitive, request, inputs)):
+        return known(residual, keep_residual, sink)
+    readable = _readable(primitive, request, inputs)
+    plan = plan_for(primitive, request, target, readable, torch.are_deterministic_algorithms_enabled())
+    form, shapes, addresses = _described(request, readable)
+    if has_plain_sizes and all(map(operator.is_, readable, inputs)):
+        primitive.keep_plan((form, *shapes), plan)
+        signature = primitive.signature(request)
+        if plan.is_cheap and (primitive, form) not in _resizers and Resizer.suits(signature, shapes):
+            if len(_resizers) >= MOST_PLANS:
+                _resizers.clear()
+            _resizers[primitive, form] = Resizer(signature, shapes, target.limits, plan.reshaped)
     return plan.run(target, addresses, residual, keep_residual, sink)
 
 
-def run_again(primitive: Primitive, request: Any, inputs: Sequence[Any]) -> list[Tensor] | None:
-    """The short way for a call that nothing records or watches, on inputs of a form that the kernels have taken.
+def known_run(primitive: Primitive, request: Any, inputs: Sequence[Any]) -> Run | None:
+    """For plain tensors of a form that the kernels have taken as it was. Nothing may be tracing or intercepting.
 
-    The inputs need not have been checked, since only sound ones have a plan. For any other call it gives None.
+    The inputs need not have been checked, since only sound ones have a plan. That spares most of the host's time.
     """
-    if torch.is_grad_enabled() or not internals.is_plainly_eager() or not _PLAIN.issuperset(map(type, inputs)):
+    if not _PLAIN.issuperset(map(type, inputs)):
         return None
     try:
-        key, addresses = _plan_key(request, inputs)
+        form, shapes, addresses = _described(request, inputs)
     except RuntimeError:  # A tensor without strides, or without memory.
         return None
-    plan = primitive.plans.get(key)
-    if plan is None or (target := queue.current(inputs[0])) is None:
-        return None
-    return plan.run(target, addresses)[0]
+    plan = primitive.plans.get(key := (form, *shapes))
+    if plan is None:
+        resizer = _resizers.get((primitive, form))
+        if resizer is None or (plan := resizer.plan(shapes)) is None:
+            return None
+        primitive.keep_plan(key, plan)
+    target = queue.current(inputs[0])
+    return None if target is None else partial(plan.run, target, addresses)
 
 
-def _plan_key(request: Any, inputs: Sequence[Tensor]) -> tuple[tuple[Any, ...], list[int]]:
-    """And the addresses of the inputs."""
-    key, addresses = [request, torch.are_deterministic_algorithms_enabled()], []
+def _described(request: Any, inputs: Sequence[Tensor]) -> tuple[Form, list[Any], list[int]]:
+    """Their form, their shapes and their addresses."""
+    form, shapes, addresses = [request, torch.are_deterministic_algorithms_enabled()], [], []
     for t in inputs:
+        shapes.append(t.shape)
         addresses.append(address := t.data_ptr())
-        key += t.shape, t.stride(), t.dtype, t.get_device(), t.is_neg(), address % VECTOR_BYTES if address else None
-    return tuple(key), addresses
+        form += t.stride(), t.dtype, t.get_device(), t.is_neg(), address % VECTOR_BYTES if address else None
+    return tuple(form), shapes, addresses
 
 
 def _readable(primitive: Primitive, request: Any, inputs: Sequence[Tensor]) -> list[Tensor]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from cupynn.torch import backend, batching, internals, totals
 from cupynn.torch.batching import Tensors
 
 Derivatives = Sequence[Tensor | None]
-# It takes a request, its inputs, and its outputs but for one that was added to a sink.
+# It takes a request, its inputs and its outputs. The last may be a sink, which other runs have added to.
 Observer = Callable[[Any, Sequence[Tensor], Sequence[Tensor]], None]
 
 NO_TORCHSCRIPT = (
@@ -32,6 +33,7 @@ class _Static:
     residual: Tensor | None
     grad_enabled: bool = field(repr=False)  # `torch.jit.trace` checks that a run without gradients prints the same.
     observer: Observer | None = field(default=None, repr=False)
+    known_run: backend.Run | None = field(default=None, repr=False)
 
 
 def apply(
@@ -42,6 +44,8 @@ def apply(
     observer: Observer | None = None,
 ) -> Tensors:
     """Runs a request and records it. An `observer` sees this run, and those of its derivatives."""
+    if observer is None and not internals.is_compiling() and (known := repeat(primitive, request, inputs, residual)):
+        return known
     grad_enabled = torch.is_grad_enabled()
     if internals.may_be_transformed():
         return TransformedCall.apply(_Static(primitive, request, residual, grad_enabled), *inputs)
@@ -57,16 +61,31 @@ def apply(
     return outputs
 
 
+def repeat(primitive: Primitive, request: Any, inputs: Sequence[Any], residual: Tensor | None = None) -> Tensors | None:
+    """The short way of `apply`, for an eager call on inputs of a known form. It gives None for any other inputs."""
+    if not (internals.is_plainly_eager() and (run := backend.known_run(primitive, request, inputs))):
+        return None
+    if torch.is_grad_enabled() and any(map(_requires_grad, inputs)):
+        return _record(_Static(primitive, request, residual, True, None, run), *inputs)
+    return tuple(run(residual)[0])
+
+
 def _save(ctx: Any, static: _Static, residual: Tensor | None, inputs: Sequence[Tensor]) -> None:
     ctx.primitive, ctx.request, ctx.observer = static.primitive, static.request, static.observer
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(residual, *inputs)
-    ctx.save_for_forward(None, *inputs)
+    if static.known_run is None:
+        ctx.save_for_forward(None, *inputs)
 
 
 class PrimitiveCall(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, static: _Static, *inputs: Tensor) -> Tensors:
+        if static.known_run is not None:
+            outputs, residual = static.known_run(static.residual, True)
+            _save(ctx, static, residual, inputs)
+            totals.enrol(ctx, inputs[0])
+            return tuple(outputs)
         keep_residual = static.grad_enabled and any(ctx.needs_input_grad)
         outputs, residual = backend.run(static.primitive, static.request, inputs, static.residual, keep_residual)
         _save(ctx, static, residual, inputs)
@@ -77,7 +96,6 @@ class PrimitiveCall(torch.autograd.Function):
     @staticmethod
     @torch.compiler.disable  # Dynamo would trace this if a compiled function calls `backward()`.
     def backward(ctx: Any, *cotangents: Tensor | None) -> Derivatives:
-        batching.refuse_batched_gradients(cotangents)
         share = totals.share_of(ctx)
         gradients = _gradients(ctx, cotangents, share)
         if share and (total := share[1].leave()) is not None:
@@ -108,25 +126,40 @@ def _gradients(ctx: Any, cotangents: Derivatives, share: totals.Share | None) ->
         return [None] * len(wanted)
     residual, *inputs = ctx.saved_tensors
     primitive, request, operands = derivative.primitive, derivative.request, derivative.gather(inputs, cotangents)
-    if not (share and _can_add(derivative, share[0], operands)):
+    total = share[1] if share and _can_add(derivative, share[0]) else None
+    if ctx.observer is None:
+        if total is None:
+            if known := repeat(primitive, request, operands, residual):
+                return derivative.scatter(known)
+        elif internals.is_plainly_eager() and (run := backend.known_run(primitive, request, operands)):
+            *outputs, total.value = run(residual, False, total.value)[0]
+            return derivative.scatter([*outputs, None])
+    batching.refuse_batched_gradients(cotangents)
+    if total is None or _is_watched(operands):
         return derivative.scatter(apply(primitive, request, operands, residual, ctx.observer))
-    total, operands = share[1], list(map(internals.outside_transforms, operands))
+    operands = list(map(internals.outside_transforms, operands))
     *outputs, total.value = backend.run(primitive, request, operands, residual, False, total.value)[0]
     if ctx.observer is not None:
-        ctx.observer(request, operands, outputs)
+        ctx.observer(request, operands, [*outputs, total.value])
     return derivative.scatter([*outputs, None])
 
 
-def _can_add(derivative: Derivative, position: int, operands: Sequence[Tensor]) -> bool:
-    """Whether the gradient in that input can go straight into a sink. Nothing may record the pass, or look into it."""
+def _can_add(derivative: Derivative, position: int) -> bool:
+    """Whether the gradient in that input can go straight into a sink. Autograd may not record the pass, or check it."""
     signature = derivative.primitive.signature(derivative.request)
     if not signature.adds_to_last_output or derivative.results[position] != len(signature.outputs) - 1:
         return False
-    if torch.is_grad_enabled() or internals.may_carry_tangents() or internals.may_be_transformed():
-        return False
-    return not (backend.is_intercepted(operands) or torch.jit.is_tracing() or torch.is_anomaly_enabled())
+    return not (torch.is_grad_enabled() or torch.is_anomaly_enabled())
 
 
+def _is_watched(operands: Sequence[Tensor]) -> bool:
+    """Whether a transform or a tracer must see a pass's results, so that they cannot go into a sink."""
+    if internals.may_carry_tangents() or internals.may_be_transformed():
+        return True
+    return backend.is_intercepted(operands) or torch.jit.is_tracing()
+
+
+_requires_grad = attrgetter("requires_grad")
 _record = internals.plain_apply(PrimitiveCall)
 
 # `torch.jit.save` cannot write a Python function. All that its error takes from us is that function's name.

@@ -17,9 +17,10 @@ from cupynn.torch.queue import DTYPES
 from cupynn.torch.rounding import watch_if_due
 from cupynn.torch.spec import read, read_with_max_level
 
+_OneHotKey = tuple[int, int, torch.dtype, int, int, float]
 # Rows, each expanded to its latest batch. Their memory is never freed, because a captured graph may hold its address,
 # and is read only on the stream that wrote it.
-_one_hots: dict[tuple[int, int, torch.dtype, int, int, float], Tensor] = {}
+_one_hots: dict[_OneHotKey, Tensor] = {}
 
 
 # Dynamo records this as one node. The tracer after it runs the code, and meets only operators and autograd functions.
@@ -33,14 +34,21 @@ def module_query(
     module: torch.nn.Module, name: str, spec: str, x: Tensor, params: Tensor, max_level: Tensor | None, **options: Any
 ) -> Any:
     """As `query`, and now and then compared with float32."""
+    if internals.is_compiling():
+        return query(name, spec, x, params, max_level, **options)
     if watch := watch_if_due(module, name):
         library = TENSORS._replace(apply=partial(function.apply, observer=watch.inspect))
         return _query(library, name, spec, x, params, max_level, options)
-    if name == "value" and not options and not internals.is_compiling():
-        request, rest = (read(spec), ()) if max_level is None else (read_with_max_level(spec), (max_level,))
-        if outputs := backend.run_again(FIELD, request, (x, params, *rest)):
+    # The two queries that are one pass. If their inputs are of a known form, they have passed every check before.
+    request, rest = (read(spec), ()) if max_level is None else (read_with_max_level(spec), (max_level,))
+    if name == "value" and not options:
+        if outputs := function.repeat(FIELD, request, (x, params, *rest)):
             return outputs[0]
-    return query(name, spec, x, params, max_level, **options)
+    elif name == "value_and_grad" and len(options) == 1 and type(options["output"]) is int and type(x) is Tensor:
+        g = _one_hots.get(_one_hot_key(x, options["output"], request.model.n_outputs, 1.0))
+        if outputs := function.repeat(FIELD, queries.pullback(request), (x, params, g, *rest)):
+            return outputs
+    return _query(TENSORS, name, spec, x, params, max_level, options)
 
 
 def _query(
@@ -107,9 +115,7 @@ def _check_floats(name: str, tensor: Tensor) -> None:
 def _one_hot(x: Tensor, index: int, width: int, value: float = 1.0) -> Tensor:
     if internals.may_be_transformed() or backend.is_intercepted((x,)) or torch.jit.is_tracing():
         return _one_hot_row(x, index, width, value).expand(x.shape[0], width)
-    device = x.get_device()
-    key = device, internals.raw_stream(device) if x.is_cuda else 0, x.dtype, index, width, value
-    kept = _one_hots.get(key)
+    kept = _one_hots.get(key := _one_hot_key(x, index, width, value))
     if kept is not None and kept.shape[0] == x.shape[0]:
         return kept
     with torch.inference_mode(False):  # Autograd could not save an inference tensor later.
@@ -120,6 +126,11 @@ def _one_hot(x: Tensor, index: int, width: int, value: float = 1.0) -> Tensor:
     if kept is not None or not (x.is_cuda and torch.cuda.is_current_stream_capturing()):  # Only a replay fills it.
         _one_hots[key] = rows
     return rows
+
+
+def _one_hot_key(x: Tensor, index: int, width: int, value: float) -> _OneHotKey:
+    device = x.get_device()
+    return device, internals.raw_stream(device) if x.is_cuda else 0, x.dtype, index, width, value
 
 
 def _one_hot_row(like: Tensor, index: int, width: int, value: float) -> Tensor:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from cupynn.runtime import discovery
-from cupynn.runtime.device import Gpu, Launch, Launcher, Shape
+from cupynn.runtime.device import Allocation, Gpu, Launch, Launcher, Shape
 from cupynn.torch import internals
 
 DTYPES = {
@@ -46,6 +46,12 @@ class _QuickQueue(TorchQueue):
 
     def empty(self, shape: Shape, dtype: str) -> torch.Tensor:
         return internals.empty_on_current_gpu(shape, (shape[1], 1) if len(shape) == 2 else (1,), DTYPES[dtype])
+
+    def allocate(self, types: Sequence[tuple[Shape, str]], scratch_bytes: int) -> Allocation:
+        empty = internals.empty_on_current_gpu
+        tensors = [empty(shape, (shape[1], 1) if len(shape) == 2 else (1,), DTYPES[dtype]) for shape, dtype in types]
+        scratch = empty((scratch_bytes,), (1,), torch.uint8) if scratch_bytes else None
+        return tensors, scratch, [0 if scratch is None else self.address(scratch), *map(self.address, tensors)]
 
 
 @lru_cache(maxsize=256)

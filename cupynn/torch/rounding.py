@@ -7,9 +7,10 @@ rounding errors in the module's results, and the backward pass shows that.
 from __future__ import annotations
 
 import math
-from collections import Counter
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -29,6 +30,9 @@ from cupynn.torch import backend, internals, queue
 from cupynn.torch.queue import DTYPES
 
 MOST_ROWS = 2**16
+SLICE_ROWS = (
+    2**13
+)  # A pass in float32 needs many times the scratch memory for a row, and PyTorch's pool would keep that.
 RESULT_ERROR = 0.25
 CORRELATION = 0.25
 FEWEST_VALUES = 512  # So that a correlation by chance is far below that.
@@ -42,7 +46,9 @@ class Watch:
     """One module's."""
 
     def __init__(self) -> None:
-        self.calls: Counter[tuple[str, bool]] = Counter()  # Each kind apart, or one could always miss its turn.
+        self.calls: dict[tuple[str, bool], int] = defaultdict(
+            int
+        )  # Each kind apart, or one could always miss its turn.
         self.notices = Notices()
 
     def if_due(self, method: str) -> Watch | None:
@@ -63,21 +69,23 @@ class Watch:
                 self._compare(request, inputs, outputs)
 
     def _compare(self, request: Request, inputs: Sequence[Tensor], outputs: Any) -> None:
-        model, wide = request.model, widening.request_in_float32(request)
+        model, n_by_rows = request.model, len(request.y) + len(request.dx)
         few = [tensor[:MOST_ROWS] if tensor.ndim == 2 else tensor for tensor in inputs]
-        is_whole = len(inputs[0]) <= MOST_ROWS and len(outputs) == len(request.signature.outputs)
-        narrow = outputs if is_whole else backend.run(FIELD, request, few)[0]
-        for ours, exact in zip(narrow, backend.run(FIELD, wide, few)[0], strict=True):
-            error = _relative_error(ours, exact.to(ours.dtype))
-            # The terms of a parameter gradient cancel at a minimum, and then its relative error is large but harmless.
+        # The terms of a parameter gradient cancel at a minimum, and then its relative error is large but harmless.
+        if not math.isfinite(_largest(outputs[n_by_rows:])) and _gradient_overflows(request, few):
+            self._warn(model, "overflows")
+        if not (outputs := outputs[:n_by_rows]):
+            return
+        for ours, exact in zip(outputs, _rows_in_float32(request, few), strict=True):
+            error = _relative_error(ours[:MOST_ROWS], exact.to(ours.dtype))
             if error == math.inf:
                 self._warn(model, "overflows")
-            elif error > RESULT_ERROR and ours.ndim == 2:
+            elif error > RESULT_ERROR:
                 self._warn(model, f"is {error:.0%} off")
-        if any(output.requires_grad and output.ndim == 2 for output in outputs):
+        if any(output.requires_grad for output in outputs):
             few[len(request.x)] = _as_multiplied(model, few[len(request.x)])
-            for output, exact in zip(outputs, backend.run(FIELD, wide, few)[0], strict=True):
-                if output.requires_grad and output.ndim == 2 and exact.numel() >= FEWEST_VALUES:
+            for output, exact in zip(outputs, _rows_in_float32(request, few), strict=True):
+                if output.requires_grad and exact.numel() >= FEWEST_VALUES:
                     output.register_hook(partial(self._check_correlation, model, output[:MOST_ROWS] - exact))
 
     def _check_correlation(self, model: Model, noise: Tensor, cotangent: Tensor | None) -> None:
@@ -113,8 +121,6 @@ _watches: WeakKeyDictionary[torch.nn.Module, Watch] = WeakKeyDictionary()  # So 
 
 def watch_if_due(module: torch.nn.Module, method: str) -> Watch | None:
     """Counts an eager call of the module."""
-    if internals.is_compiling():
-        return None
     watch = _watches.get(module) or _watches.setdefault(module, Watch())
     return watch.if_due(method)
 
@@ -133,6 +139,37 @@ def _is_ordinary(tensors: Sequence[Tensor]) -> bool:
 def _rounds(request: Request, x: Tensor) -> bool:
     target = queue.current(x)
     return bool(target and widening.rounds(request.model) and len(x) and Variant(request, target.limits).scaled)
+
+
+def _in_float32(request: Request, inputs: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    """The outputs for each slice of the rows."""
+    wide = widening.request_in_float32(request)
+    for start in range(0, len(inputs[0]), SLICE_ROWS):
+        part = [tensor[start : start + SLICE_ROWS] if tensor.ndim == 2 else tensor for tensor in inputs]
+        if request.has_count:
+            part[-1] = part[-1].clamp(min=start) - start
+        yield backend.run(FIELD, wide, part)[0]
+
+
+def _rows_in_float32(request: Request, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """The parts of y and dx."""
+    if not request.dx:
+        first_g = len(request.x) + len(request.params)
+        request, inputs = replace(request, g=()), [*inputs[:first_g], *inputs[first_g + len(request.g) :]]
+    return [torch.cat(slices) for slices in zip(*_in_float32(replace(request, dparams=()), inputs), strict=True)]
+
+
+def _gradient_overflows(request: Request, inputs: Sequence[Tensor]) -> bool:
+    """Whether 16 bits are to blame for one that is not finite, and not the inputs or another call that shares it."""
+    request = replace(request, y=(), dx=())
+    if math.isfinite(_largest(backend.run(FIELD, request, inputs)[0])):
+        return False
+    return 0 < sum(map(_largest, _in_float32(request, inputs))) < math.inf
+
+
+def _largest(tensors: Sequence[Tensor]) -> float:
+    """The sum of each one's largest magnitude. Unlike `isfinite`, this needs no memory of a table's size."""
+    return sum(float(torch.linalg.vector_norm(tensor, math.inf)) for tensor in tensors)
 
 
 def _relative_error(ours: Tensor, exact: Tensor) -> float:

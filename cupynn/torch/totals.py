@@ -12,7 +12,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from torch import Tensor
@@ -42,7 +42,7 @@ class Total:
 Share = tuple[int, Total]  # Which of a call's inputs the total is for.
 
 _streams: dict[weakref.ref[Node], int] = {}  # Of the calls that may share. The engine runs each on its stream again.
-_passes: weakref.WeakValueDictionary[int, _Pass] = weakref.WeakValueDictionary()  # By the engine's number for them.
+_passes: dict[int, weakref.ref[_Pass]] = {}  # By the engine's number for them.
 _lock = threading.Lock()  # One pass has a thread for each GPU.
 
 
@@ -67,14 +67,22 @@ def share_of(node: Node) -> Share | None:
     """For a call whose backward is starting. If it gets a share it must `leave` that, even with nothing to add."""
     if internals.running_node() is not node:
         return None
-    number = internals.backward_pass()
-    running = _passes.get(number)
-    if running is None and len(_streams) > 1 and number >= 0:
-        with _lock:
-            running = _passes.get(number) or _passes.setdefault(number, _Pass(node))
+    running = _running_pass(node) if len(_streams) > 1 or _passes else None
     if not internals.may_keep_graph():
-        _withdraw(weakref.ref(node))
+        _streams.pop(weakref.ref(node), None)
     return running.shares.pop(node, None) if running else None
+
+
+def _running_pass(node: Node) -> _Pass | None:
+    number = internals.backward_pass()
+    with _lock:
+        if reference := _passes.get(number):
+            return reference()
+        if len(_streams) < 2 or number < 0:
+            return None
+        running = _Pass(node)
+        _passes[number] = weakref.ref(running, partial(_passes.pop, number))
+        return running
 
 
 class _Pass:

@@ -1,5 +1,6 @@
 """Launches that wait for the compiler give what immediate ones would."""
 
+import sys
 import threading
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 import cupynn as cn
 from cupynn.runtime import backlog
 from cupynn.runtime.arguments import Struct
-from cupynn.runtime.device import Launch
+from cupynn.runtime.device import Launch, Recurring
 from tests.host.fake_driver import fake_cuda, on_host
 from tests.runtime.test_runtime import adder
 from tests.training.support import PlainLine, line_batch, line_loss, line_trainer
@@ -94,6 +95,20 @@ def test_the_host_waits_rather_than_hold_much_memory(bench, monkeypatch):
         places = {bench.add(bench.new(2**20)).data.ptr for _ in range(8)}
         assert len(places) == 3 and len(bench.compiler.waits) == 1
     assert [on_host(each)[0] for each in live] == [1] * 4
+
+
+def test_recurring_launches_follow_the_stream_and_wait_their_turn(bench, monkeypatch):
+    cuda = sys.modules[type(bench.gpu).__module__]  # It needs CuPy, so only the fixture imports it.
+    values, streams, launch = bench.new(), [], cuda._launch_kernel
+    monkeypatch.setattr(cuda, "_launch_kernel", lambda *call: (streams.append(call[8]), launch(*call)))
+    arguments = [(blocks, Struct(values=values.data.ptr, amount=amount)) for blocks, amount in enumerate([9.0, 2.0])]
+    launches = Recurring(Launch.of(bench.kernel, *each) for each in arguments)
+    with bench.gpu.compiling_ahead():
+        bench.gpu.launch_all(launches)
+        assert not streams
+    for stream in None, None, 7, 7, None:
+        bench.gpu.launch_all(launches, stream)
+    assert streams == [0, 0, 0, 7, 7, 0] and on_host(values)[0] == 12
 
 
 def from_another_thread(bench, values):

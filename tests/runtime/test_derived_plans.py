@@ -136,6 +136,22 @@ def test_a_plan_allocates_the_same_before_and_after_its_formulas():
     assert len({(plan.scratch_bytes, plan.residual_bytes) for plan in plans}) == 1
 
 
+@pytest.mark.parametrize("name", ["second order", "deterministic"])
+def test_one_plan_at_ever_new_addresses(name, monkeypatch):
+    request, rng = (REQUESTS | ALLOCATING)[name], np.random.default_rng(0)
+    shapes = request.signature.shapes(request.signature.inputs, [(999, 3)] * len(request.signature.inputs))
+    inputs = [Place(shape, (*shape[1:], 1), 512) for shape in shapes]
+    plan, worked_out = FIELD.plan(request, Ledger(), inputs, False), []
+    launch = plan.launch
+    monkeypatch.setattr(plan, "launch", lambda *arguments: worked_out.append(launch(*arguments)))
+    for _ in range(30):
+        addresses, ours, theirs = (512 * rng.integers(1, 2**30, len(inputs))).tolist(), Ledger(), Ledger()
+        plan.run(ours, addresses)
+        FIELD.plan(request, theirs, inputs, False).run(theirs, addresses)
+        assert ours.launches == theirs.launches
+    assert len(worked_out) == 30 if name in ALLOCATING else len(worked_out) < 15
+
+
 class Forgetful(DryRun):
     def launch_all(self, launches, stream=None):
         pass

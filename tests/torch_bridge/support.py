@@ -1,5 +1,7 @@
 """Runs the bridge on each back end, and gives the float64 results to compare it with."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +9,7 @@ import torch
 import cupynn as cn
 from cupynn.runtime.discovery import gpu_problem
 from cupynn.selfcheck.passes import random_params
-from cupynn.torch import Field, queue
+from cupynn.torch import Field, backend, queue
 from cupynn.torch.spec import read
 from tests.fields import oracle
 from tests.host.device import HostGpu
@@ -44,6 +46,29 @@ def cuda():
     if not HAS_GPU:
         pytest.skip("PyTorch has no GPU")
     return torch.device("cuda", torch.cuda.current_device())
+
+
+def watch_runs(monkeypatch, note):
+    """Calls `note(request, residual, sink, outputs)` after each pass, whether or not its form was known."""
+    run, known_run, running = backend.run, backend.known_run, []
+
+    def noted(work, request, residual=None, keep_residual=False, sink=None):
+        running.append(request)
+        results = work(residual, keep_residual, sink)
+        running.pop()
+        if not running:
+            note(request, residual, sink, results[0])
+        return results
+
+    def watched_run(primitive, request, inputs, *rest):
+        return noted(partial(run, primitive, request, inputs), request, *rest)
+
+    def watched_known_run(primitive, request, inputs):
+        known = known_run(primitive, request, inputs)
+        return known and partial(noted, known, request)
+
+    monkeypatch.setattr(backend, "run", watched_run)
+    monkeypatch.setattr(backend, "known_run", watched_known_run)
 
 
 def model_of(module):

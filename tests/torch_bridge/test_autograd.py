@@ -7,21 +7,28 @@ import pytest
 import torch
 from torch.autograd import forward_ad, grad
 
-from cupynn.torch import backend
-from tests.torch_bridge.support import Twin, assert_close, assert_matches_twin, eikonal, points, slope, smooth_field
+from tests.torch_bridge.support import (
+    Twin,
+    assert_close,
+    assert_matches_twin,
+    eikonal,
+    points,
+    slope,
+    smooth_field,
+    watch_runs,
+)
 
 
 @pytest.fixture
 def passes(monkeypatch):
     """For each pass that runs: its number of ε's, the names of what it computes, and whether it had a residual."""
-    seen, run = [], backend.run
+    seen = []
 
-    def watched(primitive, request, inputs, residual=None, *rest):
+    def note(request, residual, sink, outputs):
         names = " ".join(name for name in ("y", "dx", "dparams") if getattr(request, name))
         seen.append((request.algebra.duals, names, residual is not None))
-        return run(primitive, request, inputs, residual, *rest)
 
-    monkeypatch.setattr(backend, "run", watched)
+    watch_runs(monkeypatch, note)
     monkeypatch.setattr("cupynn.torch.rounding.Watch.if_due", lambda *_: None)  # The comparisons with float32.
     return seen
 

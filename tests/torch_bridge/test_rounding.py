@@ -9,7 +9,7 @@ import torch
 import cupynn as cn
 import cupynn.tinycudann as tcnn
 from cupynn.torch import Field, backend, rounding
-from tests.torch_bridge.support import Twin, assert_close, eikonal, points, slope, trained
+from tests.torch_bridge.support import Twin, assert_close, eikonal, points, slope, trained, watch_runs
 
 NETWORK = {"otype": "FullyFusedMLP", "n_neurons": 16, "n_hidden_layers": 2}
 
@@ -26,13 +26,38 @@ def messages(work, times=5):
     return [str(warning.message) for warning in caught if "this module" in str(warning.message)]
 
 
-def test_a_call_that_adds_to_a_total_is_compared_on_its_own(kernels, monkeypatch):
+def test_a_call_that_adds_to_a_total_is_compared_on_its_own(kernels):
     """Only the first of the two calls is compared, and the other one has spoiled the total before its turn."""
-    field, x, compared, error = new_field(kernels), points(9, device=kernels), [], rounding._relative_error
-    monkeypatch.setattr(rounding, "_relative_error", lambda *pair: (compared.append(pair[0].ndim), error(*pair))[1])
+    field, x = new_field(kernels), points(9, device=kernels)
     field(x)
     assert not messages(lambda: (field(x).sum() + field(x).sum() * torch.inf).backward(), 1)
-    assert compared.count(1) == 1
+    assert not field.params.grad.isfinite().all()
+
+
+@pytest.mark.parametrize("calls", [1, 2])
+def test_a_parameter_gradient_that_alone_overflows(kernels, calls):
+    """The last two layers are large, and the first is so small that the values stay in range."""
+    field, x = trained(Field(3, 1, None, cn.MLP(16, 2, "ReLU")), kernels), points(9, device=kernels)
+    with torch.no_grad():
+        for name, view in field.views().items():
+            view *= 1e-3 if name == "layer0.weight" else 1e4
+    assert not messages(lambda: field(x), 1)
+    (said,) = messages(lambda: sum(field(x).sum() for _ in range(calls)).backward(), 1)
+    assert "overflows" in said
+
+
+def test_float32_runs_in_slices_and_makes_no_parameter_gradient(kernels, monkeypatch):
+    """A wrong slice or count would show as a large error, and so as a warning."""
+    monkeypatch.setattr(rounding, "SLICE_ROWS", 16)
+    field, x, wide = new_field(kernels), points(45, device=kernels).requires_grad_(), []
+
+    def note(request, residual, sink, outputs):
+        if request.model.precision == "float32":
+            wide.append((len(outputs[0]), request.dparams))
+
+    watch_runs(monkeypatch, note)
+    assert not messages(lambda: field(x, count=20).sum().backward(), 1)
+    assert wide == 3 * [(16, ()), (16, ()), (13, ())]
 
 
 def test_calls_1_2_4_and_8_are_compared(kernels, monkeypatch):

@@ -11,7 +11,7 @@ from torch.autograd import forward_ad, grad
 from torch.utils.checkpoint import checkpoint
 
 import cupynn.tinycudann as tcnn
-from cupynn.torch import backend, internals, totals
+from cupynn.torch import internals, totals
 from tests.torch_bridge.support import (
     Twin,
     assert_close,
@@ -21,21 +21,20 @@ from tests.torch_bridge.support import (
     slope,
     smooth_field,
     trained,
+    watch_runs,
 )
 
 
 @pytest.fixture
 def made(monkeypatch):
     """The address of each dense parameter gradient that a pass makes, and a weak reference to it."""
-    made, run = [], backend.run
+    made = []
 
-    def noting(primitive, request, inputs, residual=None, keep_residual=False, sink=None):
-        outputs, residual = run(primitive, request, inputs, residual, keep_residual, sink)
+    def note(request, residual, sink, outputs):
         if request.dparams and sink is None:
             made.append((outputs[-1].data_ptr(), weakref.ref(outputs[-1])))
-        return outputs, residual
 
-    monkeypatch.setattr(backend, "run", noting)
+    watch_runs(monkeypatch, note)
     return made
 
 

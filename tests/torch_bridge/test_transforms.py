@@ -10,7 +10,7 @@ from torch import func
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import cupynn.tinycudann as tcnn
-from cupynn.fields.cuda.kernels import Kernels
+from cupynn.runtime.plan import Plan
 from tests.older import has, require
 from tests.torch_bridge.support import Twin, assert_close, assert_matches_twin, eikonal, points, slope, smooth_field
 
@@ -157,17 +157,17 @@ def test_a_traced_gradient_takes_another_batch_size(field, x):
 def test_scratch_memory_outlives_its_launches_under_compiled_autograd(kernels, monkeypatch):
     """No other test has this batch size, so no launch is remembered."""
     require("torch", "2.6")
-    field, x, run = smooth_field(kernels), points(83, device=kernels, dtype=torch.float64), Kernels.run
+    field, x, run = smooth_field(kernels), points(83, device=kernels, dtype=torch.float64), Plan._work_out
     loss, twin, launched = field(x).sin().sum(), Twin(field), []
 
     @torch.compiler.disable
-    def run_if_alive(plan, chunk, has_residual):
+    def run_if_alive(plan, queue, places):
         buffers = [each for each in gc.get_objects() if type(each) is torch.Tensor and each.dtype == torch.uint8]
-        assert chunk.scratch_address in map(torch.Tensor.data_ptr, buffers)
+        assert plan._addresses(places).scratch in map(torch.Tensor.data_ptr, buffers)
         launched.append(plan)
-        run(plan, chunk, has_residual)
+        run(plan, queue, places)
 
-    monkeypatch.setattr(Kernels, "run", run_if_alive)
+    monkeypatch.setattr(Plan, "_work_out", run_if_alive)
     with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
         loss.backward()
     assert launched

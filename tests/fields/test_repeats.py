@@ -1,0 +1,74 @@
+"""The short way that `field(x)` takes for points of a known form gives what the long way does."""
+
+import numpy as np
+import pytest
+
+import cupynn as cn
+from cupynn.autodiff import primitives
+from cupynn.runtime.discovery import gpu_problem, resolve
+from tests.host.fake_driver import fake_cuda
+
+POINTS = 0.9 * np.random.default_rng(0).random((37, 2), np.float32)
+
+
+def new_field(device):
+    field = cn.Field(
+        2, 1, cn.HashGrid(n_levels=2, log2_hashmap_size=8), cn.MLP(16, 1, "Softplus"), "float32", device=device
+    )
+    field.params = np.random.default_rng(1).normal(size=field.n_params)
+    return field
+
+
+@pytest.fixture
+def called(monkeypatch):
+    """A field, the points that it has been called on, and its twin on the CPU."""
+    field = new_field(resolve("cuda") if gpu_problem() is None else fake_cuda(monkeypatch)[0])
+    field(x := cn.asarray(POINTS, device=field.device))
+    return field, x, new_field("cpu")
+
+
+def assert_close(ours, expected):
+    assert (ours.shape, ours.dtype) == (expected.shape, expected.dtype)
+    np.testing.assert_allclose(ours.numpy(), expected.numpy(), rtol=1e-4, atol=1e-4)
+
+
+def test_it_sees_new_points_parameters_and_levels(called, monkeypatch):
+    field, x, twin = called
+    field(x)
+    x[...] = POINTS[::-1]
+    for each in field, twin:
+        each.params, each.max_level = 0.5 * twin.params.numpy(), 1
+    expected = twin(POINTS[::-1])
+    monkeypatch.setattr(primitives, "run", None)
+    assert_close(field(x), expected)
+
+
+def test_other_forms_take_the_long_way(called):
+    field, x, twin = called
+    for _ in range(3):
+        for other in x, x[::-1], x[1:], x[:, ::-1], x[0], x.astype(np.float64), x.to_device("cpu"):
+            assert_close(field(other), twin(other.numpy()))
+    with pytest.raises(ValueError, match="points of shape"):
+        field(x[:, :1])
+
+
+def test_a_copy_and_a_derivative_use_their_own_parameters(called):
+    field, x, twin = called
+    field(x)
+    assert_close(field._bound(2 * field.params)(x), twin(POINTS, 2 * twin.params))
+    gradients = [
+        cn.grad(lambda params, each=each: cn.sum(each._bound(params)(x)))(each.params) for each in (field, twin)
+    ]
+    assert_close(*gradients)
+    assert_close(field(x), twin(POINTS))
+
+
+def test_a_backlog_hears_of_the_parameters(monkeypatch):
+    field, asked = new_field(gpu := fake_cuda(monkeypatch)[0]), []
+    for _ in range(2):
+        field(x := cn.asarray(POINTS, device=gpu))
+    address = gpu.address
+    monkeypatch.setattr(gpu, "address", lambda memory: (asked.append(id(memory)), address(memory))[1])
+    with gpu.compiling_ahead():
+        field(x)
+    assert id(field.params.memory) in asked
