@@ -30,9 +30,8 @@ from cupynn.torch import backend, internals, queue
 from cupynn.torch.queue import DTYPES
 
 MOST_ROWS = 2**16
-SLICE_ROWS = (
-    2**13
-)  # A pass in float32 needs many times the scratch memory for a row, and PyTorch's pool would keep that.
+# A pass in float32 needs many times the scratch memory for a row, and PyTorch's pool would keep that.
+SLICE_ROWS = 2**13
 RESULT_ERROR = 0.25
 CORRELATION = 0.25
 FEWEST_VALUES = 512  # So that a correlation by chance is far below that.
@@ -46,9 +45,8 @@ class Watch:
     """One module's."""
 
     def __init__(self) -> None:
-        self.calls: dict[tuple[str, bool], int] = defaultdict(
-            int
-        )  # Each kind apart, or one could always miss its turn.
+        # Each kind apart, or one could always miss its turn.
+        self.calls: dict[tuple[str, bool], int] = defaultdict(int)
         self.notices = Notices()
 
     def if_due(self, method: str) -> Watch | None:
