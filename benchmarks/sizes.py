@@ -5,6 +5,7 @@ A first run spends most of its time compiling, above all the float32 kernels tha
 
 from __future__ import annotations
 
+import logging
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -23,7 +24,8 @@ from cupynn.apps.bench.workloads import LOSSES, WORKLOADS
 
 CASES = "eikonal/own loss", "nerf_rays/own loss", "nerf_rays/named loss", "eikonal/dropin", "nerf_rays/dropin"
 SPREAD = 0.25  # Of the sizes, about their mean.
-WARM_UP = 40  # Steps, by which the launches come from formulas.
+WARM_UP = 200  # Steps, by which most sizes have a formula.
+_CHECKED_SIZES, _CHECKED_STRIDE = 40, 256  # These and the full batch share one formula, which gives the last step.
 _SLOW_MILLISECONDS = 2  # A slower step is timed in shorter runs.
 _MOST_STEPS = 3000
 
@@ -41,7 +43,8 @@ def _gradient(case: str, params: np.ndarray, *rows: np.ndarray) -> np.ndarray:
     """From a full batch of copies of the rows, whose size comes after many others."""
     copies = WORKLOADS[case.split("/")[0]].batch // len(rows[0])
     start, x, targets = (_on_device(case, each) for each in (params, *[np.tile(each, (copies, 1)) for each in rows]))
-    batches = [(x[:size], targets[:size]) for size in range(len(x) - WARM_UP, len(x) + 1)]
+    sizes = range(len(x) - _CHECKED_SIZES * _CHECKED_STRIDE, len(x) + 1, _CHECKED_STRIDE)
+    batches = [(x[:size], targets[:size]) for size in sizes]
     if case.endswith("dropin"):
         module = torch_rows.build_module(case)
         module.params.data = start
@@ -116,6 +119,8 @@ def _timed(case: str) -> str:
 
 
 def main() -> None:
+    logging.basicConfig()
+    logging.getLogger("cupynn.sizes").setLevel(logging.INFO)  # It says so if a loss gets no formula.
     for name in "eikonal", "nerf_rays":
         print(f"The gradients of {name} are within {_check(name):.1e} of float64's.", flush=True)
     print(f"{'':21} {'fixed ms':>8} {'changing':>8} {'ratio':>5} {'host ms':>7} {'MiB':>5} {'later':>5}")

@@ -133,9 +133,10 @@ def vmap(function: Callable[..., Any], in_axes: Tree = 0, out_axes: Tree = 0) ->
         leaves, layout = trees.flatten((args, kwargs))
         axes = _axes_of(in_axes, args, "in_axes") + _axes_of(0, kwargs, "in_axes")
         batches = {at: _moved_first(leaves[at], axis, leaves) for at, axis in enumerate(axes) if axis is not None}
-        sizes = sorted({len(batch) for batch in batches.values()})
-        if len(sizes) != 1:
-            raise ValueError(f"expected arguments whose mapped axes have one size, got {sizes or 'none to map over'}")
+        sizes = [batch.shape[0] for batch in batches.values()]
+        if not sizes or min(sizes) != max(sizes):
+            found = sorted(set(sizes)) or "none to map over"
+            raise ValueError(f"expected arguments whose mapped axes have one size, got {found}")
         with BatchTrace(sizes[0], draws_apart=True) as trace:
             members = [Member(batches[at], trace) if at in batches else leaf for at, leaf in enumerate(leaves)]
             inner_args, inner_kwargs = trees.unflatten(layout, members)

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from cupynn.runtime.unknowns import Unknown, applied
+
 BOOL, INT64 = np.dtype(np.bool_), np.dtype(np.int64)
 FLOAT16, FLOAT32, FLOAT64 = np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.float64)
 SUPPORTED = frozenset(map(np.dtype, "? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8".split()))
@@ -26,6 +28,8 @@ def checked(dtype: Any) -> np.dtype:
 
 def scalar(value: Any, dtype: np.dtype) -> np.generic:
     """NumPy 1 would wrap an integer that does not fit."""
+    if type(value) is Unknown:
+        return applied(scalar, (value, dtype))
     if dtype.kind in "iu" and isinstance(value, int) and not np.iinfo(dtype).min <= value <= np.iinfo(dtype).max:
         raise OverflowError(f"Python integer {value} out of bounds for {dtype}")
     return dtype.type(value)

@@ -90,8 +90,8 @@ def result_type(*arrays_and_dtypes: Any) -> np.dtype:
     """
     if not arrays_and_dtypes:
         raise ValueError("expected at least one array or dtype")
-    numbers = [value for value in arrays_and_dtypes if type(value) in dtypes.DEFAULTS]
-    return dtypes.promoted([_dtype_of(x) for x in arrays_and_dtypes if type(x) not in dtypes.DEFAULTS], numbers)
+    numbers: Any = [value for value in arrays_and_dtypes if value.__class__ in dtypes.DEFAULTS]
+    return dtypes.promoted([_dtype_of(x) for x in arrays_and_dtypes if x.__class__ not in dtypes.DEFAULTS], numbers)
 
 
 def can_cast(from_: Any, to: Any, /) -> bool:

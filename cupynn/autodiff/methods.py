@@ -65,7 +65,7 @@ def _among_numbers(name: str, on_device: Callable[..., Array] | None = None) -> 
     """A method of Python's floats. Arithmetic stays on the device, in 64 bits, and all else is left to Python."""
 
     def method(self: Array, *other: ArrayLike) -> Any:
-        if any(type(x) not in (Number, bool, int, float) for x in other):
+        if any(x.__class__ not in (Number, bool, int, float) for x in other):
             return getattr(Array, name)(self, *other)
         if on_device is None:
             return getattr(float(self), name)(*[float(x) if type(x) is Number else x for x in other])

@@ -5,21 +5,24 @@ from __future__ import annotations
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from cupynn.runtime.device import Memory, Shape
+from cupynn.runtime.notes import standing_in
+from cupynn.runtime.stand_in import StandIn, UnknownRange, span
+from cupynn.runtime.unknowns import Unknown, as_integer, cached
 
 Axes = int | Sequence[int] | None
+Entry = int | range | UnknownRange
 
 
 def as_integers(value: Any) -> tuple[int, ...]:
     if type(value) is int:  # Asking NumPy whether that is iterable takes longer than all the rest.
         return (value,)
     try:
-        return tuple(map(operator.index, value)) if np.iterable(value) else (operator.index(value),)
+        return tuple(map(as_integer, value)) if np.iterable(value) else (as_integer(value),)
     except TypeError:
         raise TypeError(f"expected an integer or a sequence of integers, got {value!r}") from None
 
@@ -47,7 +50,7 @@ def as_axes(axes: Axes, ndim: int) -> tuple[int, ...]:
     return result
 
 
-@lru_cache(maxsize=1024)
+@cached
 def common_shape(*shapes: Shape) -> Shape:
     common = [1] * max(map(len, shapes), default=0)
     for shape in shapes:
@@ -66,7 +69,11 @@ def check_broadcast(shape: Shape, target: Shape) -> None:
 
 
 def broadcast(memory: Memory, shape: Shape) -> Memory:
-    return memory if memory.shape == shape else np.broadcast_to(memory, shape)  # NumPy hands CuPy's arrays to CuPy.
+    if memory.shape == shape:
+        return memory
+    if type(memory) is StandIn or Unknown in map(type, shape):
+        return standing_in(memory).broadcast(shape)
+    return np.broadcast_to(memory, shape)  # NumPy hands CuPy's arrays to CuPy.
 
 
 @dataclass(frozen=True)
@@ -89,27 +96,30 @@ class Permutation:
 class Slicing:
     """A basic index, in bounds: an integer or a range for each axis of the source, and None for each new axis."""
 
-    __slots__ = ("_key", "entries", "shape")
+    __slots__ = ("_is_unknown", "_key", "entries", "shape")
 
-    def __init__(self, entries: Sequence[int | range | None]) -> None:
+    def __init__(self, entries: Sequence[Entry | None]) -> None:
         shape: list[int] = []
         key: list[Any] = []
+        self._is_unknown = False
         for entry in entries:
             if type(entry) is range:
                 shape.append(len(entry))
                 key.append(_as_slice(entry))
-            else:
-                shape += [1] * (entry is None)
-                key.append(entry)
+                continue
+            if entry is None or type(entry) is UnknownRange:
+                shape.append(1 if entry is None else entry.length)
+            self._is_unknown |= type(entry) in (Unknown, UnknownRange)
+            key.append(entry)
         # The ellipsis keeps NumPy from turning a single element into a scalar.
         self.entries, self.shape, self._key = entries, tuple(shape), (*key, ...)
 
     def of(self, memory: Memory) -> Memory:
-        return memory[self._key]
+        return (standing_in(memory) if self._is_unknown else memory)[self._key]
 
     @property
     def reverses(self) -> bool:
-        return any(isinstance(entry, range) and entry.step < 0 for entry in self.entries)
+        return any(isinstance(entry, range | UnknownRange) and entry.step < 0 for entry in self.entries)
 
     def may_overlap(self, other: Slicing) -> bool:
         if 0 in self.shape or 0 in other.shape:
@@ -129,22 +139,22 @@ def _as_slice(entry: range) -> slice:
     return slice(entry.start, entry.stop if entry.stop >= 0 else None, entry.step) if entry else slice(0, 0)
 
 
-def along(shape: Shape, axis: int, entry: int | range) -> Slicing:
+def along(shape: Shape, axis: int, entry: Entry) -> Slicing:
     """Takes `entry` from one axis, and all of the others."""
-    return Slicing([entry if position == axis else range(size) for position, size in enumerate(shape)])
+    return Slicing([entry if position == axis else span(size) for position, size in enumerate(shape)])
 
 
-@lru_cache(maxsize=1024)
+@cached
 def with_unit_axes(source: Shape, target: Shape) -> Slicing | None:
     """The reshape from `source` to `target`, if it only adds and removes axes of size 1."""
     if [size for size in source if size != 1] != [size for size in target if size != 1]:
         return None
-    entries: list[int | range | None] = []
+    entries: list[Entry | None] = []
     remaining = list(reversed(source))
     for size in target:
         while size != 1 and remaining.pop() == 1:
             entries.append(0)
-        entries.append(None if size == 1 else range(size))
+        entries.append(None if size == 1 else span(size))
     return Slicing([*entries, *[0] * len(remaining)])
 
 

@@ -11,6 +11,8 @@ import struct
 from collections.abc import Iterator
 from typing import Any
 
+from cupynn.runtime.unknowns import Unknown, applied
+
 Layout = Any  # A member's format for `struct.pack`, or a tuple of (name or index, layout) pairs.
 
 _DOUBLE, _INT64 = struct.Struct("<d"), struct.Struct("<q")
@@ -41,6 +43,8 @@ class Struct:
 
 def as_word(value: int | float) -> int:
     """For an `int64` member that holds either an integer or the bits of a double."""
+    if type(value) is Unknown:
+        return applied(as_word, [value])
     return _INT64.unpack(_DOUBLE.pack(value))[0] if isinstance(value, float) else value
 
 

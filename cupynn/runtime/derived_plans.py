@@ -10,6 +10,7 @@ from cupynn.runtime.formulas import Formulas
 from cupynn.runtime.kernel import round_up
 from cupynn.runtime.plan import Addresses, Plan
 from cupynn.runtime.primitive import VECTOR_BYTES, Primitive
+from cupynn.runtime.unknowns import pinned
 
 Forms = tuple[tuple[Shape, Shape], ...]  # The shape and the strides of each input.
 
@@ -103,6 +104,27 @@ class _DerivedPlan(Plan):
             self.family.plan(self.forms).launch(queue, addresses)
         else:
             queue.launch_all(launches)
+
+
+class _Forgetful(dict[Any, Any]):
+    """In place of a plan's launches by their addresses, where those are unknown."""
+
+    def get(self, key: Any, default: Any = None) -> None:
+        return None
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        pass
+
+
+def sketched_plan(
+    primitive: Primitive, request: Any, queue: Queue, inputs: Sequence[Memory], deterministic: bool
+) -> Plan:
+    """For one run on inputs whose sizes and addresses may be unknown."""
+    alignments = tuple([pinned(queue.address(memory) % VECTOR_BYTES) for memory in inputs])
+    family = _Family(primitive, request, queue.limits, deterministic, alignments)
+    plan = family.plan(tuple([(memory.shape, queue.strides(memory)) for memory in inputs]))
+    plan._remembered = _Forgetful()
+    return plan
 
 
 def plan_for(primitive: Primitive, request: Any, queue: Queue, inputs: Sequence[Memory], deterministic: bool) -> Plan:

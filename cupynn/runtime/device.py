@@ -14,9 +14,9 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 import numpy as np
 
 from cupynn.runtime.arguments import Struct
-from cupynn.runtime.formulas import applied
 from cupynn.runtime.kernel import Kernel, with_arguments
 from cupynn.runtime.transcript import Transcript
+from cupynn.runtime.unknowns import Refusal, applied
 
 Memory = Any  # A strided array on some device. NumPy's and CuPy's have the same methods for making views.
 Shape = tuple[int, ...]
@@ -82,12 +82,21 @@ class Form:
     __slots__ = ("_launch", "_pack", "_rest")
 
     def __init__(self, launch: Launch, blanks: int) -> None:
-        self._launch, self._rest = launch[:-1], launch.parameter[8 * blanks :]
+        self._launch, self._rest = launch[:-1], applied(_after_words, (launch.parameter, blanks))
         self._pack = _words_packer(blanks)
 
     def filled(self, words: Sequence[int]) -> tuple[Launch]:
         """For `launch_all`."""
-        return (tuple.__new__(Launch, (*self._launch, self._pack(*words) + self._rest)),)  # Quicker than `Launch()`.
+        try:
+            packed = self._pack(*words)
+        except Refusal as refusal:
+            refusal.excuse()
+            packed = applied(self._pack, words)
+        return (tuple.__new__(Launch, (*self._launch, packed + self._rest)),)  # Quicker than `Launch()`.
+
+
+def _after_words(parameter: bytes, count: int) -> bytes:
+    return parameter[8 * count :]
 
 
 @cache
@@ -236,9 +245,18 @@ class Gpu(Device, Launcher):
         return memory
 
     def strides(self, memory: Memory) -> Shape:
-        """In elements."""
-        size = memory.itemsize
-        return tuple([stride // size for stride in memory.strides])
+        """In elements. Libraries differ in the stride of an axis of size 1, so here it is always as in C order."""
+        size, shape = memory.itemsize, memory.shape
+        strides = [stride // size for stride in memory.strides]
+        if 1 in shape:
+            for axis in reversed(range(len(shape))):
+                if shape[axis] == 1:
+                    strides[axis] = strides[axis + 1] * shape[axis + 1] if axis + 1 < len(shape) else 1
+        return tuple(strides)
+
+    def lasting_zeros(self, count: int) -> Memory:
+        """At least so many int32, for a kernel that leaves them zero. So no replay has to clear them."""
+        return self.upload(np.zeros(count, np.int32)) if self.capturing else self.zeros((count,), np.int32)
 
     @abstractmethod
     def launch_all(self, launches: Sequence[Launch], stream: int | None = None) -> None:
@@ -256,6 +274,10 @@ class Gpu(Device, Launcher):
         What `work` allocates belongs to the graph, what it uploads is frozen, and a download raises `CaptureError`.
         A successor takes over the memory of a graph that will not be replayed again, and does not wait for the device.
         """
+
+    def is_empty(self, graph: Graph[Any]) -> bool:
+        """Whether it is certain that nothing was recorded, not even by another library."""
+        return False
 
 
 CPU = Cpu()

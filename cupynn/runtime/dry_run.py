@@ -53,6 +53,9 @@ class DryRun(Gpu):
     def capture(self, work: Callable[[], T], successor_of: Graph[Any] | None = None) -> Graph[T]:
         return Graph(work(), lambda: None, Transcript(), keeps_alive=None)
 
+    def is_empty(self, graph: Graph[Any]) -> bool:
+        return True
+
 
 @contextmanager
 def compiling_for(device: Device, work: Callable[[Gpu], object]) -> Iterator[None]:

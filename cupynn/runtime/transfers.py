@@ -15,6 +15,14 @@ _MAX_WORDS, _MAX_COPIES = 12, 4
 _BLOCKS_PER_MULTIPROCESSOR = 8
 _WRITE_WORDS = Kernel("arrays/write_words.cu", "write_words", constants(MAX_WORDS=_MAX_WORDS), threads=32)
 _COPY_MANY = Kernel("arrays/copy_many.cu", "copy_many", constants(MAX_COPIES=_MAX_COPIES), THREADS)
+_CLEAR = Kernel("fields/clear.cu", "clear", "using Real = float;", THREADS, namespace="field")
+
+
+def clearing(address: int, size: int) -> Launch:
+    """Zeroes so many bytes of a whole allocation, rounded up to a multiple of four."""
+    return Launch.of(
+        _CLEAR, ceil_div(size, 4 * VECTOR_BYTES * THREADS), Struct(values=address, count=ceil_div(size, 4))
+    )
 
 
 def striding_blocks(gpu: Gpu, count: int) -> int:

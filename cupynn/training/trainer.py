@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from cupynn.autodiff import Array
+from cupynn.autodiff.array import stored
 from cupynn.autodiff.capture.arguments import Arguments
 from cupynn.autodiff.capture.replay import Replayer, Wording, run_eagerly
-from cupynn.autodiff.lazy.fusion import writable
+from cupynn.autodiff.lazy.fusion import note_writes
 from cupynn.autodiff.ops.inplace import assign
 from cupynn.common import checks
 from cupynn.common.files import PathLike
@@ -54,7 +55,8 @@ class Trainer:
         optimizer: One of `cupynn.optimizers`, or tiny-cuda-nn's dict for one.
         capture: On a GPU, a step whose shapes recur is recorded as a CUDA graph, and most later steps replay that
             without running `loss`. So pass values that change to `step`, and do not read arrays on the host inside
-            `loss`. False runs `loss` at every step, which is slower. It can be assigned later.
+            `loss`. Steps whose sizes keep changing are replayed too, where that is possible. False runs `loss` at every
+            step, which is slower. It can be assigned later.
         reducer: A `cupynn.torch.GradientReducer`, with which several processes train one model on their mean gradient.
         widen: Now and then, a step of 16-bit fields is compared with float32. If rounding limits the training, the
             fields go on in float32, with a warning. False turns that off. It can be assigned later.
@@ -274,10 +276,11 @@ class Trainer:
 
     def _advance(self, arguments: Arguments, goes_on: bool = False) -> Array:
         """`goes_on` says that the last step's evaluation still holds, unless the stage `needs_preparing`."""
-        self._recover()
-        self._widen_for(self._stage)  # Loading a checkpoint may have brought 16 bits back.
-        for array in self._parts.arrays:
-            writable(array)  # A tape that still needs the old values will then say so.
+        if self._unfinished:
+            self._recover()
+        if self._stage.search:
+            self._widen_for(self._stage)  # Loading a checkpoint may have brought 16 bits back.
+        note_writes(self._parts.arrays)  # A tape that still needs the old values will then say so.
         if health.is_look(self._clock.steps):
             return self._step_and_look(arguments, goes_on)
         loss = (self._cold_step if self._is_cold else self._step)(arguments, goes_on=goes_on)
@@ -307,7 +310,7 @@ class Trainer:
         self._unfinished = False
         for hook in stage.hooks:
             hook()
-        return Array(loss, self._device)
+        return stored(loss, (), self._clock.dtype, self._device)
 
     def _cold_step(self, arguments: Arguments, errors: list[Errors] | None = None, *, goes_on: bool = False) -> Array:
         with self._device.compiling_ahead([array.memory for array in arguments.arrays]):

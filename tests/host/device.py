@@ -164,6 +164,9 @@ class HostGpu(Gpu):
 
         return Graph(result, replay, self._transcript, keeps_alive=actions)
 
+    def is_empty(self, graph):
+        return not graph.keeps_alive
+
 
 def older(gpu, capability, **limits):
     """The real GPU, held to the instructions of an older generation."""

@@ -6,6 +6,7 @@ Its arrays are CuPy's own, in host memory. Like CuPy's pool, its allocator hands
 import ctypes
 import threading
 from collections import defaultdict
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import numpy as np
@@ -61,9 +62,39 @@ def on_host(memory):
 
 
 def _launch(function, x, y, z, threads, _y, _z, shared_bytes, stream, parameters, extra):
+    if Stream.captured is not None:
+        Stream.captured += 1
+        return
     kernel, run = function
     parameter = ctypes.c_void_p.from_address(parameters)
     assert _scheduler()(run, parameter, int(x), int(y), int(z), threads, shared_bytes, 0) is None, kernel.entry
+
+
+class Stream(nullcontext):
+    """A capture only counts the launches, in `graph`, and a replay makes none."""
+
+    ptr, captured = 0, None
+
+    def __init__(self, non_blocking=False):
+        super().__init__(self)
+
+    def is_capturing(self):
+        return False
+
+    def synchronize(self):
+        pass
+
+    def begin_capture(self):
+        Stream.captured = 0
+
+    def end_capture(self):
+        count, Stream.captured = Stream.captured, None
+        return SimpleNamespace(graph=count, launch=lambda stream: None)
+
+
+def _count_nodes(graph, nodes, count):
+    count._obj.value = graph.value or 0
+    return 0
 
 
 def _allocator(cupy):
@@ -81,7 +112,7 @@ def _allocator(cupy):
 
 
 def fake_cuda(monkeypatch):
-    """A device, and its compiler. It cannot capture."""
+    """A device, and its compiler. Its graphs cannot be replayed."""
     cupy = pytest.importorskip("cupy")
     from cupynn.runtime import cuda
 
@@ -104,7 +135,7 @@ def fake_cuda(monkeypatch):
         return memory
 
     properties = defaultdict(int, name=b"fake", major=8)
-    stream = SimpleNamespace(ptr=0, is_capturing=lambda: False, synchronize=lambda: None)
+    stream, pool = Stream(), SimpleNamespace(free_all_blocks=lambda: None, total_bytes=lambda: 0)
     runtime = SimpleNamespace(
         getDeviceProperties=lambda index: properties, setDevice=lambda index: None, streamIsCapturing=lambda ptr: False
     )
@@ -113,8 +144,14 @@ def fake_cuda(monkeypatch):
         get_current_stream=lambda: stream,
         pinned_memory=SimpleNamespace(is_memory_pinned=lambda address: False),
         runtime=runtime,
+        Stream=Stream,
+        MemoryPool=lambda: pool,
+        using_allocator=nullcontext,
     )
-    monkeypatch.setattr(cuda, "cupy", SimpleNamespace(ndarray=Memory, cuda=driver))
+    monkeypatch.setattr(
+        cuda, "cupy", SimpleNamespace(ndarray=Memory, cuda=driver, get_default_memory_pool=lambda: pool)
+    )
+    monkeypatch.setattr(cuda, "driver", lambda: SimpleNamespace(library=SimpleNamespace(cuGraphGetNodes=_count_nodes)))
     monkeypatch.setattr(cuda, "_current_index", lambda: 0)
     monkeypatch.setattr(cuda, "_launch_kernel", _launch)
     monkeypatch.setattr(cuda, "pytorch_stream", lambda index: None)

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from cupynn.runtime import formulas
-from cupynn.runtime.formulas import Formulas, applied, derive
+from cupynn.runtime.formulas import Formulas, derive
+from cupynn.runtime.unknowns import applied
 
 
 class Blocks(NamedTuple):
@@ -42,7 +43,7 @@ def test_every_answer_is_the_functions_own():
 @pytest.mark.parametrize(
     "leak",
     [
-        *[int, float, hash, str, round, math.sqrt, np.float32, "{:d}".format],
+        *[int, float, hash, str, math.sqrt, np.float32, "{:d}".format],
         lambda n: len(range(n)),
         lambda n: "abcdefgh"[n],
         lambda n: {5: 1}.get(n, 0),

@@ -51,3 +51,8 @@ class PlainLine:
 
 def line_trainer(device, loss=line_loss, **options):
     return cn.Trainer(line(device), loss, cn.optimizers.SGD(0.1, l2_reg=0), **options)
+
+
+def replays_since_a_check(replayer):
+    """Of calls whose sizes keep changing."""
+    return sum(entry.unchecked for family in replayer.families.values() for entry in family.entries)

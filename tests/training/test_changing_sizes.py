@@ -1,4 +1,4 @@
-"""Steps whose batch has a new size each time, as after ray marching. Their launches come from formulas."""
+"""Steps whose batch has a new size each time, as after ray marching. Most are replayed by a formula."""
 
 import numpy as np
 import pytest
@@ -6,13 +6,14 @@ import pytest
 import cupynn as cn
 from cupynn.selfcheck.passes import random_params, relative_error
 from tests.fields.cuda.compare import GRID
+from tests.training.support import replays_since_a_check
 
 SIZES = [*range(33, 63), 131, 3, 47]
 
 
 def eikonal(field, x, target):
     y, slope = field.value_and_grad(x)
-    half = len(x) // 2  # The loss runs at every step, so it may do anything with the size.
+    half = len(x) // 2
     return cn.sum((y - target) ** 2) / len(x) + 0.1 * cn.mean((cn.linalg.norm(slope[:half], axis=1) - 1) ** 2)
 
 
@@ -30,3 +31,4 @@ def test_each_step_has_the_loss_and_the_gradient_of_float64(gpu, loss):
             gradients.append(params - trainer.model.params.numpy())
         assert losses[0] == pytest.approx(losses[1], rel=1e-2)
         assert relative_error(*gradients) < 1e-2
+    assert replays_since_a_check(trainers[0]._replayer)

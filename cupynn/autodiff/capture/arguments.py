@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from enum import Enum
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,8 @@ from cupynn.autodiff.ops.random import Generator
 from cupynn.common import trees
 from cupynn.runtime.device import Device
 from cupynn.runtime.transfers import write_words
+
+Work = Callable[[list[Any], dict[str, Any]], Any]
 
 
 class DeviceState:
@@ -33,6 +36,12 @@ class Static:
 
 _CONSTANT_TYPES = (bool, np.bool_, str, bytes, Enum, np.dtype, Device, DeviceState, Generator)
 _ARRAY, _FLOAT, _INTEGER, _CONSTANT = range(4)
+_ONLY_ARRAYS = {Array}
+
+
+@cache
+def _layout_of(n_arrays: int) -> trees.Layout:
+    return trees.flatten((*range(n_arrays), None))[1]
 
 
 class Arguments:
@@ -48,6 +57,13 @@ class Arguments:
         self.are_foreign: list[bool] = []  # Whether each is another library's.
         self.numbers: list[int | float] = []
         self.opaque: type | None = None  # Of an argument that might change unseen.
+        if not kwargs and set(map(type, args)) == _ONLY_ARRAYS:  # The usual call, on which the host's time counts.
+            self.arrays, self.are_foreign, described = list(args), [False] * len(args), []
+            for array in args:
+                self.owners.append(array._memory if array._pending is None else array.memory)
+                described.append((_ARRAY, array.shape, array.dtype))
+            self.signature = _layout_of(len(args)), tuple(described)
+            return
         # A subclass of a container may hold more than its items, so it is opaque.
         leaves, layout = trees.flatten((*args, kwargs or None), subclasses=False)
         self.signature = layout, tuple(map(self._describe_leaf, leaves))
@@ -79,6 +95,11 @@ class Arguments:
         self.arrays.append(array)
         self.owners.append(owner)
         return _ARRAY, array.shape, array.dtype
+
+    def without_sizes(self) -> Hashable:
+        """The signature, with only the number of each array's axes."""
+        layout, leaves = self.signature
+        return layout, *[(_ARRAY, len(leaf[1]), leaf[2]) if leaf[0] == _ARRAY else leaf for leaf in leaves]
 
     def lasting(self, index: int) -> Array:
         """An array to keep. Another library's is borrowed again, since its stream waits when the first loan ends."""

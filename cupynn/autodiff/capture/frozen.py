@@ -13,7 +13,12 @@ from typing import Any
 
 import numpy as np
 
+LONGEST_TRUST = 48  # Calls. Then the function runs again, in case something that it reads has changed.
+FIRST_REPLAYS = 3  # It runs for each of these, so that a value that changes at every call is never stale.
+MOST_SHORT_LIVES = 4  # Of recordings in a row. A function that keeps changing would be stale for much of the time.
+
 _UNSET = object()
+_CONTENTS = operator.attrgetter("cell_contents")
 _TRANSFORMS = "cupynn.autodiff", "cupynn.autodiff.capture"
 
 
@@ -55,7 +60,13 @@ class Surroundings:
         self._values = self._read()
 
     def _read(self) -> list[Any]:
-        return [*map(_contents, self._cells), *[scope.get(name, _UNSET) for scope, name in self._entries]]
+        try:
+            values = list(map(_CONTENTS, self._cells))
+        except ValueError:
+            values = list(map(_contents, self._cells))
+        for scope, name in self._entries:
+            values.append(scope.get(name, _UNSET))
+        return values
 
     def changed(self) -> bool:
         """Since the last call."""

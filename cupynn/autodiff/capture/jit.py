@@ -6,12 +6,13 @@ import functools
 import inspect
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from cupynn.autodiff import views
 from cupynn.autodiff.array import Array
 from cupynn.autodiff.capture.arguments import Arguments, DeviceState, Static
 from cupynn.autodiff.capture.replay import Replayer, Wording
+from cupynn.autodiff.capture.sketching import Results
 from cupynn.autodiff.lazy import fusion
 from cupynn.autodiff.ops import conversion, inplace
 from cupynn.autodiff.tape import thread
@@ -26,11 +27,6 @@ _STORED = (
     "the function stores a value in a dict or list among its arguments, but jit gave it a copy of that, so the caller "
     "will not see the value; return it, or write into the array with [...] ="
 )
-
-
-class _Results(NamedTuple):
-    arrays: list[Array]  # Each is a whole allocation of its own.
-    layout: trees.Layout
 
 
 class _Jitted:
@@ -57,7 +53,7 @@ class _Jitted:
                     raise
                 self.static_numbers = int, float  # The function may need one of them on the host.
 
-    def _run(self, arguments: Arguments) -> _Results:
+    def _run(self, arguments: Arguments) -> Results:
         device = _device_of(arguments)
         work = functools.partial(self._work, device or CPU, arguments.arrays)
         if not isinstance(device, Gpu) or device.capturing:
@@ -72,18 +68,18 @@ class _Jitted:
                 with device.compiling_ahead([array.memory for array in arguments.arrays]):
                     results, is_replay = replayer.run(work, arguments, device.stream())
             if is_replay:
-                return _Results(_copies(device, results.arrays), results.layout)
+                return Results(_copies(device, results.arrays), results.layout)
             if any(array.device is not device for array in results.arrays):
                 replayer.give_up(f"the function returns an array that is not on {device}")
             return results
 
-    def _work(self, device: Device, originals: list[Array], args: list[Any], kwargs: dict[str, Any]) -> _Results:
+    def _work(self, device: Device, originals: list[Array], args: list[Any], kwargs: dict[str, Any]) -> Results:
         given = _leaves(args, kwargs)
         pairs = zip(originals, [leaf for leaf in given if type(leaf) is Array], strict=True)
         moved = [(original, copy) for original, copy in pairs if original.device is not copy.device]
         with fusion.deferred():
             leaves, layout = trees.flatten(self.function(*args, **kwargs))
-            results = _Results([conversion.copied(conversion.as_array(leaf, device)) for leaf in leaves], layout)
+            results = Results([conversion.copied(conversion.as_array(leaf, device)) for leaf in leaves], layout)
         for original, copy in moved:  # A graph that writes to such a copy is never replayed.
             if copy._writes[0] and not (isinstance(device, Gpu) and device.capturing):
                 inplace.assign(original, copy)
@@ -131,7 +127,8 @@ def jit(
 
     On a GPU, chains of elementwise operations become single kernels, and a call whose shapes recur is recorded as a
     CUDA graph. Most later calls replay that without running `function`, with the checks of a `Trainer`'s captured
-    steps. So pass values that change as arguments, and do not read arrays on the host inside it.
+    steps. So pass values that change as arguments, and do not read arrays on the host inside it. Calls whose sizes
+    keep changing are replayed too, where that is possible.
 
     Args:
         function: Takes arrays, numbers, strings and fields, and returns arrays or numbers. Both may be nested in dicts,

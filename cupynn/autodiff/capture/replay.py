@@ -6,29 +6,27 @@ import sys
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
+from itertools import repeat
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from cupynn.autodiff.array import Array
-from cupynn.autodiff.capture.arguments import Arguments, Numbers
-from cupynn.autodiff.capture.frozen import Surroundings
+from cupynn.autodiff.capture.arguments import Arguments, Numbers, Work
+from cupynn.autodiff.capture.family import Family
+from cupynn.autodiff.capture.frozen import FIRST_REPLAYS, LONGEST_TRUST, MOST_SHORT_LIVES, Surroundings
 from cupynn.autodiff.lazy import fusion
 from cupynn.autodiff.lazy.layout import extent
 from cupynn.autodiff.ops.conversion import to_device
 from cupynn.autodiff.ops.inplace import assign
 from cupynn.common.notices import Notices
+from cupynn.runtime import notes
 from cupynn.runtime.device import Device, Gpu, Graph, Memory
 from cupynn.runtime.transfers import copy_many
-
-Work = Callable[[list[Any], dict[str, Any]], Any]
 
 MAX_SIGNATURES = 8  # Each may have a graph, and each graph has its own intermediate arrays.
 _WORTHWHILE_REPLAYS = 32  # A graph that is dropped sooner has cost more than it saved.
 _DISTRUST = 64  # How much longer an array must stay put, each time that it has moved from under a graph.
-LONGEST_TRUST = 48  # Calls. Then the function is recorded again, in case something that it reads has changed.
-_FIRST_REPLAYS = 3  # Each of these is recorded, so that a value that changes at every call is never stale.
-_MOST_SHORT_LIVES = 4  # Of graphs in a row. A function that keeps changing would be stale for much of the time.
 
 
 class Wording(NamedTuple):
@@ -54,21 +52,22 @@ class _Tracker:
         self.streak, self.patience = 0, 1
         self.pinned = False  # Whether the graph reads the caller's memory.
 
-    def observe(self, gpu: Gpu, array: Array, owner: Any) -> None:
+    def observe(self, gpu: Gpu, array: Array, owner: Any) -> bool:
+        """Returns whether it is steady."""
+        if self.pinned and owner is array._memory is self.owner():  # The very memory that the graph holds.
+            self.streak += 1
+            return True
         memory = array.memory
         place = (gpu.address(memory), memory.strides) if array.device is gpu else None
         # An address may also recur because the pool has reused it, unless its owner or a graph has held on to it.
         if place is not None and place == self.place and (self.pinned or self.owner() is not None):
             self.streak += 1
-            return
+            return self.streak >= self.patience
         if self.pinned:
             self.pinned, self.patience = False, self.patience * _DISTRUST
         self.place, self.streak = place, 0
         self.owner = weakref.ref(owner) if type(owner).__weakrefoffset__ else lambda: None
-
-    @property
-    def steady(self) -> bool:
-        return self.streak >= self.patience
+        return False
 
 
 class _Recording:
@@ -112,6 +111,17 @@ class _Recording:
         return not self.writes_a_copy and not any(self._writes_to(arguments.arrays[index]) for index in self.copied)
 
     def replay(self, arguments: Arguments) -> Any:
+        if self.resets or self.copied:
+            self._refill(arguments)
+        if arguments.numbers:
+            self.numbers.set(arguments.numbers)
+        self.graph.replay()
+        self.replays += 1
+        for write in self.written:
+            write.counter[0] += 1
+        return self.graph.result
+
+    def _refill(self, arguments: Arguments) -> None:
         pairs = self.resets.copy()
         for index in self.copied:
             target, source = self.arrays[index], to_device(arguments.arrays[index], self.gpu)
@@ -120,12 +130,6 @@ class _Recording:
             else:
                 assign(target, source)
         copy_many(self.gpu, pairs)
-        self.numbers.set(arguments.numbers)
-        self.graph.replay()
-        self.replays += 1
-        for write in self.written:
-            write.counter[0] += 1
-        return self.graph.result
 
 
 class _Signature:
@@ -138,7 +142,7 @@ class _Signature:
 class Replayer:
     """A signature runs eagerly first, which compiles its kernels, and is recorded when it recurs.
 
-    Only the latest signatures are remembered, so batches of ever-changing size stay eager and hold no memory.
+    Only the latest signatures are remembered, so batches of ever-changing size get no graph. They go to a `Family`.
     `function` is None if the work reads nothing but its arguments. If it `trusts`, none of the program's code runs
     between two calls unless `distrust` is called, so a graph that has lasted its first replays is kept.
     """
@@ -158,6 +162,7 @@ class Replayer:
         self.gpu, self.float_type, self.notices, self.wording = gpu, float_type, notices, wording
         self.surroundings = None if function is None else Surroundings(function)
         self.signatures: OrderedDict[Hashable, _Signature] = OrderedDict()
+        self.families: dict[Hashable, Family] = {}
         self.patience = 1  # Eager runs before a recording. It grows when recordings go to waste.
         self.calls = self.changes_in_a_row = self.short_lives = 0
         self.disabled, self.own_era = False, self.era
@@ -173,27 +178,43 @@ class Replayer:
         Calls on different streams may overlap, so each `stream` has its own graphs.
         """
         self.calls += 1
-        recording = self._prepare(work, arguments, stream)
-        if recording and recording.serves(arguments):
-            return recording.replay(arguments), True
-        return run_eagerly(work, arguments, self.gpu, self.float_type), False
-
-    def _prepare(self, work: Work, arguments: Arguments, stream: int) -> _Recording | None:
         if arguments.opaque:
             name = arguments.opaque.__name__
             self._warn_eager(
                 f"a replay would not see changes in an argument of type {name}; pass arrays, numbers, dicts and tuples"
             )
         if arguments.opaque or self.disabled:
-            return None
+            return run_eagerly(work, arguments, self.gpu, self.float_type), False
         if self.own_era != self.era:
             self.own_era = self.era
             self.signatures.clear()
-        self._watch_surroundings()
+            self.families.clear()
+        if self.surroundings:
+            self._watch(self.surroundings)
         signature = self._look_up((arguments.signature, stream), len(arguments.arrays))
-        for tracker, array, owner in zip(signature.trackers, arguments.arrays, arguments.owners, strict=True):
-            tracker.observe(self.gpu, array, owner)
-        steady = [tracker.steady for tracker in signature.trackers]
+        recording = self._prepare(signature, work, arguments)
+        if recording and recording.serves(arguments):
+            return recording.replay(arguments), True
+        if recording or self.gpu.capturing or fusion.is_deferring() or notes.thread.notes:
+            return run_eagerly(work, arguments, self.gpu, self.float_type), False
+        family = self._family(arguments, stream)
+        result = family.run(work, arguments, self.calls, is_new=signature.eager_runs == 1)
+        if (stale := family.stale) is not None:
+            family.stale = None
+            self._note_change(stale)
+        return result, False
+
+    def _family(self, arguments: Arguments, stream: int) -> Family:
+        family = self.families.pop(key := (arguments.without_sizes(), stream), None)
+        if family is None:
+            if len(self.families) >= MAX_SIGNATURES:
+                del self.families[next(iter(self.families))]
+            family = Family(self.gpu, self.float_type, self.surroundings)
+        self.families[key] = family
+        return family
+
+    def _prepare(self, signature: _Signature, work: Work, arguments: Arguments) -> _Recording | None:
+        steady = list(map(_Tracker.observe, signature.trackers, repeat(self.gpu), arguments.arrays, arguments.owners))
         recording = signature.recording
         if recording and recording.steady == steady:
             if self.surroundings and self.calls >= recording.due and recording.serves(arguments):
@@ -205,11 +226,13 @@ class Replayer:
         del recording
         return self._record(signature, steady, work, arguments)
 
-    def _watch_surroundings(self) -> None:
-        if not (self.surroundings and self.surroundings.changed()):
+    def _watch(self, surroundings: Surroundings) -> None:
+        if not surroundings.changed():
             self.changes_in_a_row = 0
             return
         self.forget(keep=0)
+        for family in self.families.values():
+            family.forget()
         self.changes_in_a_row += 1
         if self.changes_in_a_row == _WORTHWHILE_REPLAYS:
             function, call, pass_it, _ = self.wording
@@ -222,12 +245,14 @@ class Replayer:
         if signature is None:
             self.forget(keep=MAX_SIGNATURES - 1)
             signature = self.signatures[key] = _Signature(n_arrays)
-        else:
+        elif len(self.signatures) > 1:
             self.signatures.move_to_end(key)
         return signature
 
     def distrust(self) -> None:
-        """The next use of each graph records it again."""
+        """The next use of each graph records it again, and that of each routine checks it."""
+        for family in self.families.values():
+            family.distrust()
         for signature in self.signatures.values():
             if signature.recording:
                 signature.recording.due = 0
@@ -261,13 +286,20 @@ class Replayer:
         recording.record(work, arguments, old)
         signature.recording, life = recording, recording.replays - recording.changed_at
         if recording.graph.transcript == old.transcript:
-            recording.due = self.calls + (1 if life < _FIRST_REPLAYS else min(life, LONGEST_TRUST))
-            if self.trusts and life >= _FIRST_REPLAYS:
+            recording.due = self.calls + (1 if life < FIRST_REPLAYS else min(life, LONGEST_TRUST))
+            if self.trusts and life >= FIRST_REPLAYS:
                 recording.due = sys.maxsize
             return
         changed_twice = life == 1 and recording.changed_at > 0
         recording.changed_at = recording.recorded_at
         self.short_lives = self.short_lives + 1 if life <= 2 * LONGEST_TRUST else 0
+        self._note_change(stale)
+        if changed_twice or self.short_lives >= MOST_SHORT_LIVES:
+            function, call, pass_it, _ = self.wording
+            often = f"at every {call}" if changed_twice else "again and again"
+            self.give_up(f"the {function} reads an outside value that changes {often}; {pass_it} instead")
+
+    def _note_change(self, stale: int) -> None:
         self.distrust()
         function, call, pass_it, do_without = self.wording
         if stale:
@@ -277,15 +309,13 @@ class Replayer:
                 f"{call}{'s' * (stale > 1)} may have used the stale one; the new one is used from now on. To avoid "
                 f"that, {pass_it}, or {do_without}",
             )
-        if changed_twice or self.short_lives >= _MOST_SHORT_LIVES:
-            often = f"at every {call}" if changed_twice else "again and again"
-            self.give_up(f"the {function} reads an outside value that changes {often}; {pass_it} instead")
 
     def _host_random_state(self) -> object:
         return self.surroundings and self.surroundings.host_random_state()
 
     def give_up(self, reason: str) -> None:
         self.disabled = True
+        self.families.clear()
         self.forget(keep=0)
         self._warn_eager(reason)
 

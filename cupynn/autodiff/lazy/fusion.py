@@ -36,8 +36,10 @@ from cupynn.autodiff.lazy.expressions import (
     constant,
     underlying,
 )
-from cupynn.autodiff.lazy.layout import extent, overlap
+from cupynn.autodiff.lazy.layout import extent, meet, overlap
 from cupynn.runtime.device import CPU, Device, Gpu, Memory, Shape
+from cupynn.runtime.stand_in import span
+from cupynn.runtime.unknowns import applied, pinned
 
 MAX_STEPS = 80  # Bounds a kernel's compile time, and keeps its arguments within CUDA's 4 KB.
 SHORT_AXIS = 4  # A reduction over so few elements is written out, and fuses with what follows.
@@ -112,6 +114,11 @@ def noting_changes() -> Iterator[Changes]:
         _thread.changes = outer
 
 
+def forget_pending() -> None:
+    """After a sketch, which leaves some if it fails while they are computed."""
+    _thread.pending.clear()
+
+
 def is_deferring() -> bool:
     return _thread.deferring
 
@@ -125,12 +132,16 @@ def compute(array: Array) -> None:
         memory = expression.view.of(expression.operands[0].memory)
     elif isinstance(expression, Assembled):
         memory = _assemble(array, expression)
-    elif isinstance(expression, Constant) and not any(expression.value.tobytes()):
+    elif isinstance(expression, Constant) and applied(_is_all_zeros, [expression.value]):
         memory = array.device.zeros(array.shape, array.dtype)
     else:
         memory = array.device.empty(array.shape, array.dtype)
         write(memory, array)
     array._memory, array._pending = memory, None
+
+
+def _is_all_zeros(value: np.generic) -> bool:
+    return not any(value.tobytes())
 
 
 def shares_memory(array: Array, memory: Memory) -> bool:
@@ -143,18 +154,16 @@ def settle(memory: Memory, device: Device) -> None:
     """Computes every pending value that reads `memory`, so that it can be overwritten."""
     if not (_thread.pending and isinstance(device, Gpu) and memory.size):
         return
-    start, stop = extent(device, memory)
+    target = extent(device, memory)
     for reference in _still_pending():
         array = reference()
         if array is None or array.device is not device or array._pending is None or type(array._pending) is Viewed:
             continue
         for operand in array._pending.operands:
             stored = underlying(operand)._memory
-            if stored is not None and stored.size:
-                first, last = extent(device, stored)
-                if first < stop and start < last:
-                    compute(array)
-                    break
+            if stored is not None and stored.size and meet(target, extent(device, stored)):
+                compute(array)
+                break
 
 
 def _still_pending() -> list[ref[Array]]:
@@ -175,6 +184,16 @@ def writable(array: Array) -> Memory:
     if _thread.changes is not None and array.size and isinstance(array.device, Gpu):
         _thread.changes.written.append(Write(array._writes, *extent(array.device, memory)))
     return memory
+
+
+def note_writes(arrays: Sequence[Array]) -> None:
+    """`writable` for each, of contiguous arrays with memory. It is quick on a GPU, where none is read-only."""
+    is_plain = not _thread.pending and _thread.changes is None
+    for array in arrays:
+        if is_plain and array.device is not CPU:
+            array._writes[0] += 1
+        else:
+            writable(array)
 
 
 def lendable(gpu: Gpu, array: Array) -> Memory:
@@ -290,7 +309,7 @@ def _values(array: Array) -> Any:
 
 
 @_quietly
-def _evaluate(function: Function, values: Sequence[Any], dtype: np.dtype) -> np.ndarray:
+def _evaluate(function: Function, dtype: np.dtype, *values: Any) -> np.ndarray:
     return np.asarray(function.numpy(*values), dtype)
 
 
@@ -309,9 +328,9 @@ def apply(function: Function, operands: Sequence[Array], dtype: np.dtype) -> Arr
         if type(source) is Constant:
             values.append(source.value)
     if device is CPU:
-        return Array(views.broadcast(_evaluate(function, [_values(x) for x in operands], dtype), shape), device)
+        return Array(views.broadcast(_evaluate(function, dtype, *map(_values, operands)), shape), device)
     if len(values) == len(operands):
-        return full(_evaluate(function, values, dtype), shape, dtype, device)
+        return full(applied(_evaluate, (function, dtype, *values)), shape, dtype, device)
     merged = _merged(*operands) if function is ADD else None
     return _result(shape, dtype, device, merged or Applied(function, operands))
 
@@ -423,7 +442,7 @@ def _reduce_on_host(
 
 
 def _written_out(reduction: Reduction, array: Array, axis: int, dtype: np.dtype, divisor: int) -> Array:
-    terms = [view(array, views.along(array.shape, axis, position)) for position in range(array.shape[axis])]
+    terms = [view(array, views.along(array.shape, axis, position)) for position in range(pinned(array.shape[axis]))]
     if array.dtype != dtype or len(terms) == 1:
         terms = [apply(cast(dtype), [term], dtype) for term in terms]
     total = fold(lambda left, right: apply(reduction.pair, (left, right), dtype), terms)
@@ -432,7 +451,7 @@ def _written_out(reduction: Reduction, array: Array, axis: int, dtype: np.dtype,
 
 def _spread(indices: Sequence[Array], rest: int) -> list[Array]:
     """Gives the indices a unit axis for each of the `rest` axes that they do not index."""
-    return [view(index, views.Slicing([*map(range, index.shape), *[None] * rest])) for index in indices]
+    return [view(index, views.Slicing([*map(span, index.shape), *[None] * rest])) for index in indices]
 
 
 def gather(source: Array, indices: Sequence[Array]) -> Array:

@@ -21,6 +21,7 @@ from cupynn.runtime.arguments import Struct, as_word
 from cupynn.runtime.device import Form, Gpu, Launch, Memory, Shape
 from cupynn.runtime.formulas import Formulas
 from cupynn.runtime.kernel import Kernel, c_type, ceil_div, power_of_two_from
+from cupynn.runtime.unknowns import Refusal
 
 THREADS = 256
 _WARP = 32
@@ -108,7 +109,11 @@ def apply(device: Gpu, function: Function, operands: Sequence[Array], dtype: np.
             memory = operand.memory
             key.append((operand.shape, operand.dtype, memory.strides))
             addresses.append(device.address(memory))
-    shape, form = _single_form(function, dtype, *key)
+    try:
+        shape, form = _single_form(function, dtype, *key)
+    except Refusal as refusal:  # As `cached` does, without its call.
+        refusal.excuse()
+        shape, form = _single_form.__wrapped__(function, dtype, *key)
     target = device.empty(shape, dtype)
     if form is not None:
         device.launch_all(form.filled([*addresses, device.address(target), *scalars]))
@@ -169,11 +174,6 @@ def _reduce_launch(key: tuple[Any, ...], sizes: tuple[Shape, Sequence[Placement]
     return Launch.of(kernel, (groups, splits), arguments), (groups, splits, THREADS // lanes)
 
 
-def _tickets(device: Gpu, count: int) -> Memory:
-    """Zeros, which the kernel leaves as zeros. So a graph keeps its own, and no replay has to clear them."""
-    return device.upload(np.zeros(count, np.int32)) if device.capturing else device.zeros((count,), np.int32)
-
-
 def reduce(
     device: Gpu, target: Memory, reduction: Reduction, array: Array, axes: tuple[int, ...], divisor: int
 ) -> None:
@@ -186,7 +186,7 @@ def reduce(
     steps, operands, scalars = program.outline()
     key = steps, scalars, result, axes, target.dtype, reduction.cuda, blocks
     launch, partials = _reduce_launch(key, (array.shape, operands))
-    scratch = [device.empty(partials, np.int64), _tickets(device, partials[0])] if partials[1] > 1 else []
+    scratch = [device.empty(partials, np.int64), device.lasting_zeros(partials[0])] if partials[1] > 1 else []
     addresses = [device.address(memory) for memory in scratch] or [0, 0]
     words = [device.address(target), *addresses, as_word(1 / divisor), *program.words()]
     device.launch_all(Form(launch, len(words)).filled(words))

@@ -90,5 +90,9 @@ def overlap(device: Gpu, first: Memory, second: Memory) -> bool:
     """Whether the two may share a byte."""
     if not (first.size and second.size):
         return False
-    (start, stop), (other_start, other_stop) = extent(device, first), extent(device, second)
-    return start < other_stop and other_start < stop
+    return meet(extent(device, first), extent(device, second))
+
+
+def meet(first: tuple[int, int], second: tuple[int, int]) -> bool:
+    """Whether each extent starts before the other stops. It is one comparison, so a formula holds in either order."""
+    return (first[0] - second[1]) & (second[0] - first[1]) < 0

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cache, lru_cache
+from functools import cache
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from cupynn.autodiff.lazy.expressions import SUM
 from cupynn.runtime.arguments import Struct
 from cupynn.runtime.device import Form, Gpu, Launch, Shape
 from cupynn.runtime.kernel import Kernel, c_type, ceil_div, constants, round_up
+from cupynn.runtime.unknowns import cached
 
 _DEPTH, _PADDING = 16, 4
 _SQUARE, _NARROW = (64, 64), (256, 16)  # A block's tile of the result.
@@ -36,7 +37,8 @@ def _splits(device: Gpu, tiles: int, depth: int, size: int) -> int:
 
 
 def _factor(shape: Shape, strides: Shape, itemsize: int) -> Struct:
-    batch, length, depth = (0, *[stride // itemsize for stride in strides])[-3:]
+    steps = [0 if size == 1 else stride // itemsize for size, stride in zip(shape, strides, strict=True)]
+    batch, length, depth = (0, *steps)[-3:]
     return Struct(batch_stride=batch, length_stride=length, depth_stride=depth, length=shape[-2])
 
 
@@ -44,7 +46,7 @@ def _transposed(sizes: Shape) -> Shape:
     return (*sizes[:-2], sizes[-1], sizes[-2])
 
 
-@lru_cache(maxsize=1024)
+@cached
 def _plan(
     device: Gpu, dtype: np.dtype, left: Shape, left_strides: Shape, right: Shape, right_strides: Shape
 ) -> tuple[Form, Shape, np.dtype]:

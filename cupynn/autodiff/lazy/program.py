@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from cupynn.autodiff import views
 from cupynn.autodiff.array import Array
 from cupynn.autodiff.lazy.expressions import Applied, Constant, Gathered, Viewed
@@ -12,6 +14,7 @@ from cupynn.autodiff.lazy.layout import Placement, placement
 from cupynn.runtime.arguments import as_word
 from cupynn.runtime.device import Gpu, Memory
 from cupynn.runtime.kernel import c_type, constants
+from cupynn.runtime.unknowns import Unknown, applied
 
 # A kind, a dtype, and what that kind needs. Steps hold no address, size or number, so they identify a kernel.
 Step = tuple[Any, ...]
@@ -25,7 +28,12 @@ def as_int64(value: int) -> int:
 
 
 def word_of(constant: Constant) -> int:
-    value = constant.value.item()
+    value = constant.value
+    return applied(_word, [value]) if type(value) is Unknown else _word(value)
+
+
+def _word(scalar: np.generic) -> int:
+    value = scalar.item()
     return as_word(value) if type(value) is float else as_int64(value)
 
 
@@ -38,7 +46,8 @@ class Program:
         self.placements: list[Placement] = []
         self.scalars: list[int] = []
         self._visited: dict[int | tuple[int, Path], int] = {}
-        self._loads: dict[tuple[Any, ...], int] = {}
+        self._loads: list[tuple[Any, ...]] = []  # No dict, since a sketch's addresses are no keys.
+        self._load_steps: list[int] = []
 
     def operand(self, memory: Memory) -> int:
         self.memories.append(memory)
@@ -90,12 +99,13 @@ class Program:
 
     def _load(self, memory: Memory) -> int:
         address, where, dtype = key = self.device.address(memory), placement(memory), memory.dtype
-        number = self._loads.get(key)
-        if number is None:
-            number = self._loads[key] = self._step("load", dtype, len(self.memories))
-            self.memories.append(memory)
-            self.addresses.append(address)
-            self.placements.append(where)
+        if key in self._loads:
+            return self._load_steps[self._loads.index(key)]
+        self._loads.append(key)
+        self._load_steps.append(number := self._step("load", dtype, len(self.memories)))
+        self.memories.append(memory)
+        self.addresses.append(address)
+        self.placements.append(where)
         return number
 
     def outline(self) -> Outline:

@@ -12,6 +12,7 @@ from cupynn.autodiff.array import Array, ArrayLike, Number
 from cupynn.autodiff.lazy import fusion
 from cupynn.autodiff.lazy.expressions import cast, constant
 from cupynn.autodiff.ops import structure
+from cupynn.runtime import notes
 from cupynn.runtime.device import CPU, Device, Gpu
 from cupynn.runtime.discovery import DeviceLike, resolve
 from cupynn.runtime.dlpack import borrow
@@ -155,6 +156,8 @@ def asarray(obj: ArrayLike, /, dtype: Any = None, device: DeviceLike = None, *, 
     dtype = None if dtype is None else dtypes.checked(dtype)
     if type(obj) is Number:
         obj = as_array(obj) if dtype is None else astype(obj, dtype)
+    if notes.thread.notes and obj.__class__ in dtypes.DEFAULTS and copy is not False:  # It may be an unknown size.
+        return fusion.full(obj, (), dtype or dtypes.DEFAULTS[obj.__class__], resolve(device))
     if isinstance(obj, list | tuple) and (inner := _first_array(obj)) is not None:
         home, beside = inner.device if device is None else device, as_array(inner)
         items = [_item(item, dtype, beside, home) for item in obj]
@@ -192,7 +195,7 @@ def _first_array(nested: Any) -> Array | None:
 
 
 def _item(item: ArrayLike, dtype: np.dtype | None, beside: Array, device: DeviceLike) -> Array:
-    if type(item) in dtypes.DEFAULTS:
+    if isinstance(item, int | float) and not isinstance(item, np.generic):
         return fusion.full(item, (), dtype or dtypes.promoted([beside.dtype], [item]), resolve(device))
     return asarray(item, dtype, device)
 
@@ -250,7 +253,7 @@ def promote(values: Sequence[ArrayLike], *, floating: bool = False, device: Devi
     if len(values) <= 2 and device is None and type(first) in _STRONG and first.dtype.kind == "f":
         if type(last) in _STRONG and last.dtype is first.dtype and last.device is first.device:
             return list(values)
-        if type(last) in dtypes.DEFAULTS:
+        if last.__class__ in dtypes.DEFAULTS:
             return [first, constant(last, (), first.dtype, first.device)]
     device = device or common_device(values)
     given = [x if isinstance(x, Array | int | float | np.generic) else asarray(x, device=device) for x in values]

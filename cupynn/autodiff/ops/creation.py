@@ -12,10 +12,14 @@ from cupynn.autodiff.array import Array, ArrayLike
 from cupynn.autodiff.lazy import fusion
 from cupynn.autodiff.ops import structure
 from cupynn.autodiff.ops.conversion import as_array, asarray, copied, promote
+from cupynn.runtime import notes
 from cupynn.runtime.device import Device
 from cupynn.runtime.discovery import DeviceLike, resolve
+from cupynn.runtime.kernel import ceil_div, power_of_two_from
+from cupynn.runtime.unknowns import pinned
 
 _ROW = 1024
+_LONG = _ROW**2 // 16
 
 
 def empty(shape: int | Sequence[int], dtype: Any = None, *, device: DeviceLike = None) -> Array:
@@ -62,7 +66,7 @@ def full(shape: int | Sequence[int], fill_value: Any, dtype: Any = None, *, devi
         views.check_broadcast(values.shape, shape)
         return copied(structure.broadcast(values, shape))
     if dtype is None:
-        dtype = dtypes.DEFAULTS.get(type(fill_value), type(fill_value))
+        dtype = dtypes.DEFAULTS.get(fill_value.__class__, type(fill_value))
     return fusion.full(fill_value, views.as_shape(shape), dtypes.checked(dtype), resolve(device))
 
 
@@ -198,7 +202,7 @@ def arange(
         >>> cn.arange(1, 2, 0.25).numpy().tolist()
         [1.0, 1.25, 1.5, 1.75]
     """
-    if stop is None and type(start) is int and start > _ROW**2 // 16 and step == 1:
+    if stop is None and start.__class__ is int and step == 1 and start > (0 if notes.thread.notes else _LONG):
         return _counted(start, resolve(device)).astype(dtypes.INT64 if dtype is None else dtype)
     given = (0, start, step) if stop is None else (start, stop, step)
     numbers: list[Any] = [x.item() if isinstance(x, Array) else x for x in given]
@@ -207,10 +211,11 @@ def arange(
     return asarray(values, _or_float32(dtype) if values.dtype.kind == "f" else dtype, device)
 
 
-def _counted(count: int, device: Device) -> Array:
-    """From two short uploads, since the device adds far faster than the host sends."""
-    starts = asarray(np.arange(0, count, _ROW, dtype=np.int64)[:, None], device=device)
-    return structure.reshaped(starts + arange(_ROW, device=device), (starts.size * _ROW,))[:count]
+def _counted(count: Any, device: Device) -> Array:
+    """From two short uploads, since the device adds far faster than the host sends. Similar counts upload the same."""
+    rows = ceil_div(count, _ROW)
+    starts = asarray(_ROW * np.arange(pinned(power_of_two_from(rows)), dtype=np.int64)[:, None], device=device)
+    return structure.reshaped(starts[:rows] + arange(0, _ROW, device=device), (rows * _ROW,))[:count]
 
 
 def linspace(

@@ -325,7 +325,7 @@ def pow(x1: ArrayLike, x2: ArrayLike, /) -> Array:
         >>> cn.pow(cn.asarray([2.0, 3.0]), 2).numpy().tolist()
         [4.0, 9.0]
     """
-    if type(x2) not in (int, float):
+    if x2.__class__ not in (int, float):
         return _power(x1, x2)
     base, _ = conversion.promote((x1, x2))
     if base.dtype.kind != "f" and x2 < 0:

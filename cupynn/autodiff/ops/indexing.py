@@ -13,6 +13,7 @@ from cupynn.autodiff.lazy import fusion
 from cupynn.autodiff.ops import conversion, creation, elementwise, inplace, ordering, shapes, structure
 from cupynn.autodiff.tape import Arrays, Derivatives, Operation, bind, innermost, outline
 from cupynn.runtime.device import CPU, Gpu, Shape
+from cupynn.runtime.stand_in import span, taken
 
 
 class _Indexed(Operation):
@@ -71,7 +72,7 @@ class _ScatterAdd(_Indexed):
 
 def _entry(entry: Any) -> Any:
     """None, an ellipsis, a slice, an int, or an Array of integers or booleans."""
-    if entry is None or entry is ... or type(entry) in (slice, int):
+    if entry is None or entry is ... or entry.__class__ in (slice, int):
         return entry
     if isinstance(entry, np.integer):
         return int(entry)
@@ -114,7 +115,7 @@ def _parse(array: Array, entries: list[Any]) -> tuple[views.Slicing, dict[int, A
     ellipses = sum(entry is ... for entry in entries)
     if used > array.ndim or ellipses > 1:
         raise IndexError(f"too many indices or ellipses for an array of shape {array.shape}")
-    basic: list[int | range | None] = []
+    basic: list[views.Entry | None] = []
     gathers: dict[int, Array] = {}
     axis = 0
     for entry in entries if ellipses else [*entries, ...]:
@@ -122,12 +123,15 @@ def _parse(array: Array, entries: list[Any]) -> tuple[views.Slicing, dict[int, A
             basic.append(None)
             continue
         for part in [slice(None)] * (array.ndim - used) if entry is ... else _unmasked(entry, array.shape[axis:]):
-            whole = range(array.shape[axis])
+            size = array.shape[axis]
             if isinstance(part, Array):
                 gathers[sum(not isinstance(earlier, int) for earlier in basic)] = _placed(part, array, axis)
+                basic.append(span(size))
             elif isinstance(part, int):
-                _check_bounds(part, part, axis, len(whole))
-            basic.append(whole if isinstance(part, Array) else whole[part])
+                _check_bounds(part, part, axis, size)
+                basic.append(part + size if part < 0 else part)
+            else:
+                basic.append(taken(size, part))
             axis += 1
     return views.Slicing(basic), gathers
 
@@ -252,8 +256,8 @@ def take(x: ArrayLike, indices: ArrayLike, /, axis: int | None = None) -> Array:
         >>> cn.take(cn.asarray([[1, 2, 3], [4, 5, 6]]), [2, 0], axis=1).numpy().tolist()
         [[3, 1], [6, 4]]
     """
-    taken = index_axis(*shapes.with_axis(x, axis), indices)
-    return conversion.copied(taken) if isinstance(indices, int | np.integer) else taken  # That was a view.
+    picked = index_axis(*shapes.with_axis(x, axis), indices)
+    return conversion.copied(picked) if isinstance(indices, int | np.integer) else picked  # That was a view.
 
 
 def take_along_axis(x: ArrayLike, indices: ArrayLike, /, axis: int | None = -1) -> Array:

@@ -25,6 +25,7 @@ from cupynn.runtime.arguments import Struct
 from cupynn.runtime.device import Device, Gpu, Shape
 from cupynn.runtime.discovery import DeviceLike, resolve
 from cupynn.runtime.kernel import Kernel, c_type, ceil_div
+from cupynn.runtime.unknowns import as_integer
 
 __all__ = ["Generator", "choice", "default_generator", "integers", "normal", "permutation", "seed", "uniform"]
 
@@ -178,7 +179,7 @@ class Generator:
         dtype = dtypes.INT64 if dtype is None else dtypes.checked(dtype)
         if dtype.kind not in "iu":
             raise TypeError(f"expected an integer dtype, got {dtype}")
-        low, high = (0, operator.index(low)) if high is None else (operator.index(low), operator.index(high))
+        low, high = (0, as_integer(low)) if high is None else (as_integer(low), as_integer(high))
         if not np.iinfo(dtype).min <= low < high <= np.iinfo(dtype).max + 1:
             raise ValueError(f"expected low < high within the range of {dtype}, got {low} and {high}")
         return self._draw(

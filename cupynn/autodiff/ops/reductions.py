@@ -151,7 +151,7 @@ def _either(correction: float, ddof: float) -> float:
 def _variance(x: Array, axis: Axes, correction: float, keepdims: bool) -> Array:
     x, axes, count = _prepared(x.astype(dtypes.widened(x.dtype)), axis)
     squares = sum(elementwise.square(x - mean(x, axes, keepdims=True)), axes, keepdims=keepdims)
-    return squares / (float(count - correction) if count > correction else 0)
+    return squares / (1.0 * (count - correction) if count > correction else 0)
 
 
 def prod(x: ArrayLike, /, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False) -> Array:

@@ -6,12 +6,15 @@ import itertools
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from cupynn.autodiff import views
 from cupynn.autodiff.array import Array, ArrayLike
 from cupynn.autodiff.ops import conversion, structure
 from cupynn.autodiff.ops.structure import Assemble, sliced
 from cupynn.autodiff.tape import bind
 from cupynn.autodiff.views import Axes, Slicing
+from cupynn.runtime.stand_in import span, taken
 
 
 def broadcast_to(x: ArrayLike, /, shape: int | Sequence[int]) -> Array:
@@ -81,7 +84,7 @@ def expand_dims(x: ArrayLike, /, axis: int | Sequence[int] = 0) -> Array:
     x = conversion.as_array(x)
     ndim = x.ndim + len(views.as_integers(axis))
     axes, sizes = views.as_axes(axis, ndim), iter(x.shape)
-    return sliced(x, Slicing([None if position in axes else range(next(sizes)) for position in range(ndim)]))
+    return sliced(x, Slicing([None if position in axes else span(next(sizes)) for position in range(ndim)]))
 
 
 def squeeze(x: ArrayLike, /, axis: Axes = None) -> Array:
@@ -102,7 +105,7 @@ def squeeze(x: ArrayLike, /, axis: Axes = None) -> Array:
     axes = views.as_axes([at for at, size in enumerate(x.shape) if size == 1] if axis is None else axis, x.ndim)
     if any(x.shape[position] != 1 for position in axes):
         raise ValueError(f"can only squeeze axes of size 1, got axis {axis} of shape {x.shape}")
-    return sliced(x, Slicing([0 if position in axes else range(size) for position, size in enumerate(x.shape)]))
+    return sliced(x, Slicing([0 if position in axes else span(size) for position, size in enumerate(x.shape)]))
 
 
 def permute_dims(x: ArrayLike, /, axes: Sequence[int]) -> Array:
@@ -181,7 +184,7 @@ def flip(x: ArrayLike, /, axis: Axes = None) -> Array:
     """
     x = conversion.as_array(x)
     axes = views.as_axes(axis, x.ndim)
-    return sliced(x, Slicing([range(size)[:: -1 if at in axes else 1] for at, size in enumerate(x.shape)]))
+    return sliced(x, Slicing([taken(size, np.s_[:: -1 if at in axes else 1]) for at, size in enumerate(x.shape)]))
 
 
 def joinable(arrays: Sequence[ArrayLike]) -> list[Array]:
@@ -214,7 +217,7 @@ def concat(arrays: Sequence[ArrayLike], /, axis: int | None = 0) -> Array:
         raise ValueError(f"expected shapes that differ only along axis {axis}, got {[part.shape for part in parts]}")
     edges = [0, *itertools.accumulate(part.shape[axis] for part in parts)]
     shape = (*before, edges[-1], *after)
-    regions = [views.along(shape, axis, range(start, stop)) for start, stop in itertools.pairwise(edges)]
+    regions = [views.along(shape, axis, span(stop, start)) for start, stop in itertools.pairwise(edges)]
     return bind(Assemble(shape, regions), *parts)[0]
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,8 @@ from cupynn.autodiff.lazy.expressions import SUM
 from cupynn.autodiff.tape import Arrays, Derivatives, Linear, Operation, bind
 from cupynn.autodiff.views import Slicing
 from cupynn.runtime.device import Shape
+from cupynn.runtime.stand_in import span
+from cupynn.runtime.unknowns import cached
 
 
 class View(Linear):
@@ -40,7 +41,7 @@ class View(Linear):
             return [broadcast(aligned(array, len(view.shape)), (size, *view.shape))]
         if isinstance(view, views.Permutation):
             return [permuted(array, (0, *[axis + 1 for axis in view.axes]))]
-        return [sliced(array, Slicing([range(size), *view.entries]))]
+        return [sliced(array, Slicing([span(size), *view.entries]))]
 
 
 class Reshape(Linear):
@@ -82,7 +83,7 @@ class Assemble(Operation):
         return (), ()
 
     def batched(self, size: int, inputs: Arrays, mapped: Sequence[bool]) -> Arrays:
-        regions = [Slicing([range(size), *region.entries]) for region in self.regions]
+        regions = [Slicing([span(size), *region.entries]) for region in self.regions]
         return bind(Assemble((size, *self.shape), regions), *all_mapped(size, inputs, mapped))
 
 
@@ -155,7 +156,7 @@ def permuted(array: Array, order: tuple[int, ...]) -> Array:
     return bind(View(views.Permutation(tuple([array.shape[axis] for axis in order]), order)), array)[0]
 
 
-@lru_cache(maxsize=1024)
+@cached
 def _transposing(shape: Shape) -> View:
     *batch, rows, columns = range(len(shape))
     return View(views.Permutation((*shape[:-2], shape[-1], shape[-2]), (*batch, columns, rows)))
