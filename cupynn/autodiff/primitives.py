@@ -15,7 +15,8 @@ from cupynn.autodiff.lazy import fusion
 from cupynn.autodiff.ops import structure
 from cupynn.autodiff.tape import Arrays, Derivatives, Operation, bind, thread
 from cupynn.autodiff.views import is_contiguous
-from cupynn.runtime.derived_plans import plan_for
+from cupynn.runtime import notes
+from cupynn.runtime.derived_plans import plan_for, sketched_plan
 from cupynn.runtime.device import CPU, Gpu, Memory
 from cupynn.runtime.primitive import ROWS, VECTOR_BYTES, Derivative, Primitive, not_zero
 
@@ -43,6 +44,11 @@ def run(
     if device is CPU:
         memories = _readable(primitive, request, inputs)
         outputs, residual = primitive.twin(request, memories, residual, keep_residual, sink)
+        return [Array(memory, device) for memory in outputs], residual
+    if notes.thread.is_sketching:
+        memories = _readable(primitive, request, inputs)
+        sketched = sketched_plan(primitive, request, device, memories, determinism.requested())
+        outputs, residual = sketched.run(device, list(map(device.address, memories)), residual, keep_residual, sink)
         return [Array(memory, device) for memory in outputs], residual
     deterministic, addresses, address_of = determinism.requested(), [], device.address
     forms = [request, deterministic]

@@ -7,13 +7,14 @@ from functools import lru_cache
 
 import numpy as np
 
-from cupynn.autodiff import primitives
+from cupynn.autodiff import primitives, views
 from cupynn.autodiff.array import Array, ArrayLike
 from cupynn.autodiff.lazy import fusion
 from cupynn.autodiff.ops import conversion, creation, elementwise, inplace, shapes
 from cupynn.common import checks
 from cupynn.fields.queries import Library, checked_count, level_column
 from cupynn.runtime.device import Device
+from cupynn.runtime.unknowns import cached
 
 
 class MaxLevel:
@@ -55,10 +56,10 @@ def _one_hot(x: Array, index: int, width: int, value: float = 1.0) -> Array:
     return _repeated(x.device, x.dtype, index, width, value, x.shape[0])
 
 
-@lru_cache(maxsize=256)
+@cached
 def _repeated(device: Device, dtype: np.dtype, index: int, width: int, value: float, batch: int) -> Array:
     row = _among_zeros(device, dtype, width, value).memory[width - 1 - index : 2 * width - 1 - index]
-    return Array(np.broadcast_to(row, (batch, width)), device)
+    return Array(views.broadcast(row, (batch, width)), device)
 
 
 @lru_cache(maxsize=256)

@@ -15,6 +15,7 @@ from cupynn.autodiff.tape import innermost
 from cupynn.common.notices import Notices
 from cupynn.fields.encodings.grid.encoding import Grid
 from cupynn.fields.spec.model import Model
+from cupynn.runtime import notes
 from cupynn.runtime.device import Gpu, Shape
 from cupynn.runtime.kernel import Kernel, c_type
 from cupynn.runtime.transfers import THREADS, striding_blocks
@@ -31,7 +32,7 @@ class Watch:
 
     def __init__(self, model: Model, inputs: list[int]) -> None:
         self.model, self.inputs, self.notices = model, inputs, Notices()
-        self.shapes: set[Shape] = set()  # Those that need no other look.
+        self.shapes: list[Shape] = []  # Those that need no other look. An unknown size could not be sought in a set.
 
     @property
     def has_seen_enough(self) -> bool:
@@ -41,11 +42,11 @@ class Watch:
         device, n_inputs = x.device, self.model.n_inputs
         if self.has_seen_enough or x.shape[-1:] != (n_inputs,):
             return
-        if (isinstance(device, Gpu) and device.capturing) or _is_own_call():
+        if (isinstance(device, Gpu) and device.capturing) or notes.thread.notes or _is_own_call():
             return
         is_exempt = self.notices.given or not x.size
         if is_exempt or isinstance(device, Gpu):
-            self.shapes.add(x.shape)
+            self.shapes.append(x.shape)
         if not is_exempt:
             fusion.read_later(search(innermost(x).reshape(-1, n_inputs), self._intervals()), self._report)
 

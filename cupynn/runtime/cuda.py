@@ -20,6 +20,7 @@ import numpy as np
 from cupynn.runtime import compiler
 from cupynn.runtime.backlog import Backlog
 from cupynn.runtime.device import Allocation, CaptureError, Gpu, Graph, Launch, Limits, Memory, Recurring, Shape, T
+from cupynn.runtime.driver import driver
 from cupynn.runtime.kernel import Kernel
 from cupynn.runtime.leases import Keeper, Lease, Loan, pytorch_stream
 from cupynn.runtime.loader import Loader
@@ -379,6 +380,10 @@ class Cuda(Gpu):
                 capture.replay()
 
         return Graph(result, replay, capture.transcript, keeps_alive=capture)
+
+    def is_empty(self, graph: Graph[Any]) -> bool:
+        handle, count = ctypes.c_void_p(graph.keeps_alive.graph.graph), ctypes.c_size_t()
+        return not (driver().library.cuGraphGetNodes(handle, None, ctypes.byref(count)) or count.value)
 
     def _graph_memory(self) -> _GraphMemory:
         self.release_unused()  # The graph's pool cannot reuse the blocks that uncaptured runs left cached.
