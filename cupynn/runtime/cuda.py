@@ -17,7 +17,7 @@ from typing import Any
 import cupy
 import numpy as np
 
-from cupynn.runtime import compiler
+from cupynn.runtime import compiler, notes
 from cupynn.runtime.backlog import Backlog
 from cupynn.runtime.device import Allocation, CaptureError, Gpu, Graph, Launch, Limits, Memory, Recurring, Shape, T
 from cupynn.runtime.driver import driver
@@ -210,7 +210,7 @@ class Cuda(Gpu):
         return pointer.ptr
 
     def is_direct(self) -> bool:
-        return self._backlog is None and self._thread.capture is None
+        return self._backlog is None and self._thread.capture is None and notes.thread.notes is None
 
     def allocated(self, memory: Memory) -> bool:
         return type(memory.data.mem) is not Lease
