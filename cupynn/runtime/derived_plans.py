@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, Protocol
 
-from cupynn.runtime.device import Launch, Launcher, Limits, Memory, Queue, Shape
+from cupynn.runtime.device import Launch, Limits, Memory, Queue, Shape
 from cupynn.runtime.formulas import Formulas
 from cupynn.runtime.kernel import round_up
-from cupynn.runtime.plan import Addresses, Plan
+from cupynn.runtime.plan import Addresses, Outline, Places, Plan, Recorder
 from cupynn.runtime.primitive import VECTOR_BYTES, Primitive
 from cupynn.runtime.unknowns import pinned
 
@@ -17,34 +17,15 @@ Forms = tuple[tuple[Shape, Shape], ...]  # The shape and the strides of each inp
 _LARGE_BYTES = 2**20
 
 
-class _Input(NamedTuple):
-    """All that a plan may know of one."""
+class Planner(Protocol):
+    """Works out plans in full, from sizes in nested tuples. It is the key of their formulas."""
 
-    shape: Shape
-    strides: Shape
-    alignment: int
+    def __hash__(self) -> int: ...
 
+    @property
+    def limits(self) -> Limits: ...
 
-class _Notebook(Launcher):
-    """A `Queue` that only notes launches. A plan that allocates while it launches gets no formula."""
-
-    def __init__(self, limits: Limits) -> None:
-        self.limits = limits
-        self.launches: list[Launch] = []
-
-    def empty(self, shape: Shape, dtype: Any) -> NoReturn:
-        raise TypeError("a formula cannot allocate")
-
-    zeros = empty
-
-    def address(self, memory: _Input) -> int:
-        return memory.alignment
-
-    def strides(self, memory: _Input) -> Shape:
-        return memory.strides
-
-    def launch_all(self, launches: Sequence[Launch]) -> None:
-        self.launches += launches
+    def plan(self, sizes: Any, /) -> Plan: ...
 
 
 class _Family(NamedTuple):
@@ -57,8 +38,8 @@ class _Family(NamedTuple):
     alignments: tuple[int, ...]
 
     def plan(self, forms: Forms) -> Plan:
-        inputs = [_Input(*form, alignment) for form, alignment in zip(forms, self.alignments, strict=True)]
-        return _with_room(self.primitive.plan(self.request, _Notebook(self.limits), inputs, self.deterministic))
+        inputs = [Outline(*form, alignment) for form, alignment in zip(forms, self.alignments, strict=True)]
+        return _with_room(self.primitive.plan(self.request, Recorder(self.limits), inputs, self.deterministic))
 
 
 def _with_room(plan: Plan) -> Plan:
@@ -74,46 +55,36 @@ def _with_room(plan: Plan) -> Plan:
 
 
 @Formulas
-def _needs(family: _Family, forms: Forms) -> tuple[Any, ...]:
-    plan = family.plan(forms)
+def _needs(planner: Planner, sizes: Any) -> tuple[Any, ...]:
+    plan = planner.plan(sizes)
     return plan.outputs, plan.scratch_bytes, plan.residual_bytes, plan.residual_parts
 
 
 @Formulas
-def _launches(key: tuple[_Family, bool, bool], numbers: tuple[Any, ...]) -> list[Launch]:
-    (family, is_filled, is_sink), (forms, (inputs, outputs, scratch, residual)) = key, numbers
-    notebook = _Notebook(family.limits)
-    family.plan(forms).launch(notebook, Addresses(inputs, outputs, scratch, residual, is_filled, is_sink))
-    return notebook.launches
+def _launches(key: tuple[Planner, tuple[bool, bool]], numbers: tuple[Any, tuple[int, ...]]) -> list[Launch]:
+    (planner, flags), (sizes, addresses) = key, numbers
+    return planner.plan(sizes).launches(planner.limits, (*flags, *addresses))
 
 
-class _DerivedPlan(Plan):
+class DerivedPlan(Plan):
     is_cheap = True
 
-    def __init__(self, family: _Family, forms: Forms, needs: tuple[Any, ...]) -> None:
+    def __init__(self, planner: Planner, sizes: Any, needs: tuple[Any, ...]) -> None:
         outputs, self.scratch_bytes, self.residual_bytes, self.residual_parts = needs
         super().__init__(outputs)
-        self.family, self.forms = family, forms
-
-    def reshaped(self, shapes: Sequence[Shape]) -> Plan:
-        return self.family.plan(tuple([(shape, form[1]) for shape, form in zip(shapes, self.forms, strict=True)]))
+        self.planner, self.sizes = planner, sizes
 
     def launch(self, queue: Queue, addresses: Addresses) -> None:
-        launches = _launches.get((self.family, *addresses[4:]), (self.forms, addresses[:4]))
-        if launches is None:
-            self.family.plan(self.forms).launch(queue, addresses)
-        else:
-            queue.launch_all(launches)
+        self.planner.plan(self.sizes).launch(queue, addresses)
+
+    def _by_formula(self, queue: Queue, places: Places) -> list[Launch] | None:
+        return _launches.get((self.planner, places[:2]), (self.sizes, places[2:]))
 
 
-class _Forgetful(dict[Any, Any]):
-    """In place of a plan's launches by their addresses, where those are unknown."""
-
-    def get(self, key: Any, default: Any = None) -> None:
-        return None
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        pass
+def derived_plan(planner: Planner, sizes: Any) -> DerivedPlan | None:
+    """None until there is a formula for these sizes."""
+    needs = _needs.get(planner, sizes)
+    return DerivedPlan(planner, sizes, needs) if needs else None
 
 
 def sketched_plan(
@@ -122,9 +93,7 @@ def sketched_plan(
     """For one run on inputs whose sizes and addresses may be unknown."""
     alignments = tuple([pinned(queue.address(memory) % VECTOR_BYTES) for memory in inputs])
     family = _Family(primitive, request, queue.limits, deterministic, alignments)
-    plan = family.plan(tuple([(memory.shape, queue.strides(memory)) for memory in inputs]))
-    plan._remembered = _Forgetful()
-    return plan
+    return family.plan(tuple([(memory.shape, queue.strides(memory)) for memory in inputs]))
 
 
 def plan_for(primitive: Primitive, request: Any, queue: Queue, inputs: Sequence[Memory], deterministic: bool) -> Plan:
@@ -133,6 +102,4 @@ def plan_for(primitive: Primitive, request: Any, queue: Queue, inputs: Sequence[
     family = _Family(primitive, request, queue.limits, deterministic, alignments)
     # Under `torch.jit.trace`, a tensor's sizes are tensors.
     forms = tuple([(tuple(map(int, memory.shape)), queue.strides(memory)) for memory in inputs])
-    if needs := _needs.get(family, forms):
-        return _DerivedPlan(family, forms, needs)
-    return family.plan(forms)
+    return derived_plan(family, forms) or family.plan(forms)

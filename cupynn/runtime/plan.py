@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from cupynn.runtime.device import Launch, Launcher, Limits, Memory, Queue, Recurring, Shape
 from cupynn.runtime.formulas import Formulas
+from cupynn.runtime.unknowns import Refusal
 
 MOST_REMEMBERED = 32  # Sets of addresses, for each plan.
 
@@ -31,6 +32,14 @@ class Addresses(NamedTuple):
     last_output_is_sink: bool  # Then the run adds to it.
 
 
+class Outline(NamedTuple):
+    """All that a plan may know of an input."""
+
+    shape: Shape
+    strides: Shape
+    alignment: int
+
+
 class Plan(ABC):
     """`outputs` has the shape and dtype of each output. A subclass says what else it needs, and makes the launches."""
 
@@ -46,10 +55,6 @@ class Plan(ABC):
     @abstractmethod
     def launch(self, queue: Queue, addresses: Addresses) -> None:
         """Its launches may depend on nothing but the plan and `addresses`."""
-
-    def reshaped(self, shapes: Sequence[Shape]) -> Plan:
-        """The full plan for other shapes with the same strides. Only the cheap plans of `plan_for` can make it."""
-        raise NotImplementedError
 
     def run(
         self,
@@ -72,17 +77,22 @@ class Plan(ABC):
             parts = self.residual_parts
             residual = queue.empty((parts, -(-self.residual_bytes // parts)), "uint8") if keep_residual else None
         places = is_filled, sink is not None, 0 if residual is None else queue.address(residual), *addresses, *inputs
-        launches = self._remembered.get(places)
-        if launches is None:
-            self._work_out(queue, places)
+        try:
+            launches = self._remembered.get(places)
+        except Refusal as refusal:  # A sketch's addresses are no keys.
+            refusal.excuse()
+            self.launch(queue, self._addresses(places))
         else:
-            queue.launch_all(launches)
+            if launches is None:
+                self._work_out(queue, places)
+            else:
+                queue.launch_all(launches)
         return outputs, residual if keep_residual else None
 
     def _work_out(self, queue: Queue, places: Places) -> None:
         launches = self._by_formula(queue, places)
         if launches is None:
-            recorder = _Recorder(queue.limits, queue)
+            recorder = Recorder(queue.limits, queue)
             self.launch(recorder, self._addresses(places))
             if recorder.allocated:
                 return
@@ -102,7 +112,7 @@ class Plan(ABC):
 
     def launches(self, limits: Limits, places: Places) -> list[Launch]:
         """For a formula. It raises for a plan that allocates while it launches."""
-        recorder = _Recorder(limits, None)
+        recorder = Recorder(limits)
         self.launch(recorder, self._addresses(places))
         return recorder.launches
 
@@ -113,13 +123,14 @@ def _at_any_places(key: tuple[Plan, Limits, tuple[bool, bool]], addresses: tuple
     return plan.launches(limits, (*flags, *addresses))
 
 
-class _Recorder(Launcher):
+class Recorder(Launcher):
     """A `Queue` that collects launches, so that their kernels compile side by side, and they can be repeated.
 
-    Neither is possible once something has been allocated, so from then on it passes them on.
+    Neither is possible once something has been allocated, so from then on it passes them on to `queue`. Without one it
+    serves a formula, which cannot allocate, and whose arrays are `Outline`s.
     """
 
-    def __init__(self, limits: Limits, queue: Any) -> None:
+    def __init__(self, limits: Limits, queue: Any = None) -> None:
         self.queue, self.limits, self.allocated = queue, limits, False
         self.launches: list[Launch] = []
 
@@ -139,10 +150,10 @@ class _Recorder(Launcher):
             self.queue.launch_all(self.launches)
 
     def address(self, memory: Memory) -> int:
-        return self.queue.address(memory)
+        return memory.alignment if self.queue is None else self.queue.address(memory)
 
     def strides(self, memory: Memory) -> Shape:
-        return self.queue.strides(memory)
+        return memory.strides if self.queue is None else self.queue.strides(memory)
 
     def launch_all(self, launches: Sequence[Launch]) -> None:
         if self.allocated:

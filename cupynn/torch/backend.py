@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cupynn.runtime.derived_plans import plan_for
+from cupynn.runtime.derived_plans import DerivedPlan, plan_for
 from cupynn.runtime.device import Shape
 from cupynn.runtime.primitive import MOST_PLANS, PRIMITIVES, VECTOR_BYTES, Primitive
 from cupynn.runtime.resizing import Resizer
@@ -80,10 +80,10 @@ def run_now(
     if has_plain_sizes and all(map(operator.is_, readable, inputs)):
         primitive.keep_plan((form, *shapes), plan)
         signature = primitive.signature(request)
-        if plan.is_cheap and (primitive, form) not in _resizers and Resizer.suits(signature, shapes):
+        if isinstance(plan, DerivedPlan) and (primitive, form) not in _resizers and Resizer.suits(signature, shapes):
             if len(_resizers) >= MOST_PLANS:
                 _resizers.clear()
-            _resizers[primitive, form] = Resizer(signature, shapes, target.limits, plan.reshaped)
+            _resizers[primitive, form] = Resizer(signature, plan)
     return plan.run(target, addresses, residual, keep_residual, sink)
 
 
@@ -101,7 +101,7 @@ def known_run(primitive: Primitive, request: Any, inputs: Sequence[Any]) -> Run 
     plan = primitive.plans.get(key := (form, *shapes))
     if plan is None:
         resizer = _resizers.get((primitive, form))
-        if resizer is None or (plan := resizer.plan(shapes)) is None:
+        if resizer is None or (plan := resizer.known_plan(shapes)) is None:
             return None
         primitive.keep_plan(key, plan)
     target = queue.current(inputs[0])

@@ -111,8 +111,9 @@ def compare(primitive, request, rng, rows, is_tidy):
     is_filled, is_sink = (not is_tidy and rng.random() < 0.5 for _ in range(2))
     outputs, residual = tuple(address() for _ in plan.outputs), address() * plan.residual_parts
     places = tuple(each.address for each in inputs), outputs, address(), residual
-    for each, queue in (plan, ours), (expected, theirs):
-        each.launch(queue, Addresses(*places, bool(is_filled and residual), is_sink))
+    flags = bool(is_filled and residual), is_sink
+    plan._work_out(ours, (*flags, residual, places[2], *outputs, *places[0]))
+    expected.launch(theirs, Addresses(*places, *flags))
     assert ours.launches == theirs.launches
 
 

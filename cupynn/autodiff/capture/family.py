@@ -16,6 +16,7 @@ from cupynn.autodiff.array import Array
 from cupynn.autodiff.capture import sketching
 from cupynn.autodiff.capture.arguments import Arguments, Numbers, Work
 from cupynn.autodiff.capture.frozen import FIRST_REPLAYS, LONGEST_TRUST, MOST_SHORT_LIVES, Surroundings
+from cupynn.autodiff.capture.reach import Reach
 from cupynn.autodiff.capture.sketching import Call, Results, Sketched
 from cupynn.autodiff.ops.conversion import to_device
 from cupynn.runtime.device import Gpu, Graph
@@ -48,13 +49,15 @@ class Family:
         self.varying: set[int] = set()  # The positions of the numbers that have differed from those.
         self.misses = self.short_lives = self.sketches = 0
         self.patience: float = FIRST_PATIENCE
-        self.is_rehearsed = False  # Whether the last real run had nothing that rules a routine out.
+        self.rehearsed: list[int] | None = None  # The numbers of a real run that had nothing to rule a routine out.
+        self._reach: Reach | None = None  # As it was before the last rehearsal.
         self._numbers: Numbers | None = None
         self._zeros: Any = None
         self._graph: Graph[Any] | None = None
 
     def forget(self) -> None:
-        self.entries, self.misses, self.is_rehearsed = [], 0, False
+        self.entries, self.misses = [], 0
+        self.rehearsed = self._reach = self._numbers = None  # The function may have kept one of those numbers.
 
     def distrust(self) -> None:
         for entry in self.entries:
@@ -62,6 +65,10 @@ class Family:
 
     def run(self, work: Work, arguments: Arguments, calls: int, is_new: bool) -> Any:
         """`is_new` says that these sizes have not come lately."""
+        if self._reach and self._reach.changed():
+            if self.rehearsed and not self.entries:
+                self._decline("it changes or reads an outside value that keeps changing", patience=_MOST_PATIENCE)
+            self.forget()
         gpu = self.gpu
         arrays = [array if array.device is gpu else to_device(array, gpu) for array in arguments.arrays]
         numbers = sketching.numbers_of(gpu, arrays)
@@ -79,7 +86,9 @@ class Family:
         if not (is_new and self._is_time(numbers) and all(array.size for array in arrays)):
             return work(*arguments.rebuilt(arrays, Numbers(arguments.numbers, gpu, self.float_type).arrays))
         call = self._call(work, arguments)
-        return self._derive(call, arrays, numbers, calls) if self.is_rehearsed else self._rehearse(call, arrays)
+        if self.rehearsed is None:
+            return self._rehearse(call, arrays, numbers)
+        return self._derive(self._sketch(call, arrays, self.rehearsed), call, arrays, numbers, calls)
 
     def _call(self, work: Work, arguments: Arguments) -> Call:
         """Python's numbers reach every run in the same memory."""
@@ -96,42 +105,53 @@ class Family:
         self.misses += 1
         return self.misses > self.patience
 
-    def _rehearse(self, call: Call, arrays: list[Array]) -> Results | None:
+    def _rehearse(self, call: Call, arrays: list[Array], numbers: list[int]) -> Results | None:
         """A real run finds most of what rules a routine out, and spares the program a run on stand-ins."""
         notes, surroundings = Notes(self.gpu, self._zeros), self.surroundings
         if surroundings:
             surroundings.survey()
+            self._reach = Reach(surroundings.function)
         before = surroundings and surroundings.host_random_state()
         results = sketching.rehearse(notes, call, arrays)
         if surroundings and surroundings.host_random_state() != before:
             notes.flaw = "it draws random numbers on the host"
-        self.is_rehearsed = notes.flaw is None
+        elif self._reach and self._reach.has_source:
+            notes.flaw = "it uses an iterator, a queue, a file or a generator of random numbers on the host"
         if notes.flaw:
             self._decline(notes.flaw, patience=_MOST_PATIENCE)
+        else:
+            self.rehearsed = numbers
         return results
 
-    def _derive(self, call: Call, arrays: list[Array], numbers: list[int], calls: int) -> Results | None:
+    def _derive(
+        self, sketched: Sketched | str, call: Call, arrays: list[Array], numbers: list[int], calls: int
+    ) -> Results | None:
         """The real run comes last, so whatever the call stores is real afterwards."""
-        self.misses, self.is_rehearsed, self.sketches = 0, False, self.sketches + 1
-        self.patience = min(_LATER_PATIENCE << self.sketches // 2, _MOST_PATIENCE)
-        sketched = self._sketch(call, arrays)
         if isinstance(sketched, str):
             self._decline(sketched)
             return call(arrays)
-        entry, begun = _Entry(sketched, calls), sketched.routine.begin(numbers)
-        results = sketching.run_with_notes(notes := Notes(self.gpu, self._zeros), call, arrays)
-        if begun and _agrees(entry, begun, notes, results):
-            self.entries = [*self.entries[1 - MOST_ROUTINES :], entry]
+        entry = _Entry(sketched, calls)
+        if (begun := entry.routine.begin(numbers)) is None:  # Its first check must wait for sizes that it serves.
+            entry.checks, results = -1, call(arrays)
         else:
-            self._decline(notes.flaw or "two runs of it have differed")
+            results = sketching.run_with_notes(notes := Notes(self.gpu, self._zeros), call, arrays)
+            if not _agrees(entry, begun, notes, results):
+                self._decline(notes.flaw or "two runs of it have differed")
+                return results
+        self.entries = [*self.entries[1 - MOST_ROUTINES :], entry]
         return results
 
-    def _sketch(self, call: Call, arrays: list[Array]) -> Sketched | str:
-        """Inside a capture, which keeps another library's launches from running, and shows whether there were any."""
+    def _sketch(self, call: Call, arrays: list[Array], numbers: list[int]) -> Sketched | str:
+        """Inside a capture, which keeps another library's launches from running, and shows whether there were any.
+
+        The `numbers` are the rehearsal's. At new sizes the call might fill a cache, which would then keep a stand-in.
+        """
+        self.misses, self.rehearsed, self.sketches = 0, None, self.sketches + 1
+        self.patience = min(_LATER_PATIENCE << self.sketches // 2, _MOST_PATIENCE)
         gpu = self.gpu
         try:
             self._graph = gpu.capture(
-                lambda: sketching.sketched(gpu, self._zeros, call, arrays, self.varying), self._graph
+                lambda: sketching.sketched(gpu, self._zeros, call, arrays, numbers, self.varying), self._graph
             )
         except RuntimeError as error:
             return f"it has spoiled a capture: {error}"

@@ -30,15 +30,16 @@ class Surroundings:
     """
 
     def __init__(self, function: Any) -> None:
+        self.function = function
         while isinstance(function, functools.partial) or _is_transformed(function):
             function = function.func if isinstance(function, functools.partial) else function.__wrapped__
         if not inspect.isroutine(function):
             function = function.__call__
         code = getattr(function, "__code__", None)
-        instructions = list(_instructions(code)) if code else []
+        steps = list(instructions(code)) if code else []
 
         def names(operation: str) -> set[str]:
-            return {step.argval for step in instructions if step.opname == operation and isinstance(step.argval, str)}
+            return {step.argval for step in steps if step.opname == operation and isinstance(step.argval, str)}
 
         self._cells: tuple[CellType, ...] = getattr(function, "__closure__", None) or ()
         self._globals = [(function.__globals__, name) for name in names("LOAD_GLOBAL")]
@@ -63,7 +64,7 @@ class Surroundings:
         try:
             values = list(map(_CONTENTS, self._cells))
         except ValueError:
-            values = list(map(_contents, self._cells))
+            values = list(map(contents, self._cells))
         for scope, name in self._entries:
             values.append(scope.get(name, _UNSET))
         return values
@@ -71,7 +72,7 @@ class Surroundings:
     def changed(self) -> bool:
         """Since the last call."""
         values = self._read()
-        if all(map(operator.is_, self._values, values)) or all(map(_same, self._values, values)):
+        if all(map(operator.is_, self._values, values)) or all(map(same, self._values, values)):
             return False
         self.survey()
         return True
@@ -93,20 +94,20 @@ def _is_transformed(function: Any) -> bool:
     return hasattr(function, "__wrapped__") and getattr(function, "__globals__", {}).get("__package__") in _TRANSFORMS
 
 
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+def instructions(code: CodeType) -> Iterator[dis.Instruction]:
     """With those of the functions and comprehensions inside it."""
     yield from dis.get_instructions(code)
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _instructions(constant)
+            yield from instructions(constant)
 
 
-def _contents(cell: CellType) -> Any:
+def contents(cell: CellType) -> Any:
     try:
         return cell.cell_contents
     except ValueError:
         return _UNSET
 
 
-def _same(old: Any, new: Any) -> bool:
-    return old is new or (type(old) is type(new) and isinstance(old, int | float | str) and old == new)
+def same(old: Any, new: Any) -> bool:
+    return old is new or (type(old) is type(new) and isinstance(old, int | float | str | bytes) and old == new)

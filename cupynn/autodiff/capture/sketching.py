@@ -63,11 +63,13 @@ class Sketched(NamedTuple):
     layout: Any  # Of the results, in a tuple, or None without them.
 
 
-def sketched(gpu: Gpu, kept_zeros: Memory, call: Call, arrays: list[Array], varying: set[int]) -> Sketched | str:
-    """Or why there is no routine. `varying` are the positions of the sizes and strides that are to be unknown."""
+def sketched(
+    gpu: Gpu, kept_zeros: Memory, call: Call, arrays: list[Array], numbers: list[int], varying: set[int]
+) -> Sketched | str:
+    """Or why there is no routine. The stand-ins are like `arrays`, but have `numbers`, unknown where `varying`."""
     script = Script()
     try:
-        outcome: Sketched | str = _sketched(Sketch(gpu, kept_zeros, script), call, arrays, varying)
+        outcome: Sketched | str = _sketched(Sketch(gpu, kept_zeros, script), call, arrays, numbers, varying)
     except Exception as error:  # If the fault is the call's own, its real run will raise it again.
         outcome = script.refusals[0] if script.refusals else f"it raised {error!r}"
     finally:
@@ -76,9 +78,9 @@ def sketched(gpu: Gpu, kept_zeros: Memory, call: Call, arrays: list[Array], vary
     return "it keeps a size" if is_kept and not isinstance(outcome, str) else outcome
 
 
-def _sketched(sketch: Sketch, call: Call, arrays: list[Array], varying: set[int]) -> Sketched | str:
+def _sketched(sketch: Sketch, call: Call, arrays: list[Array], numbers: list[int], varying: set[int]) -> Sketched | str:
     gpu = sketch.gpu
-    inputs = sketch.script.unknown(tuple(numbers_of(gpu, arrays)))
+    inputs = sketch.script.unknown(tuple(numbers))
     stand_ins, start = [], 0
     for array in arrays:
         end = start + 1 + 2 * array.ndim

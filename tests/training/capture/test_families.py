@@ -34,12 +34,19 @@ def swallowed(n):
     return 1.0
 
 
+def unseen(log):
+    """What appends to it, in a way that the trainer cannot watch."""
+    return log.append
+
+
 def train_both(gpu, make_loss, sizes=SIZES, batch=line_batch, **options):
     """Beside a trainer on the CPU. `make_loss` takes a device. It returns how often the loss ran on `gpu`."""
     runs, rng, loss = [], np.random.default_rng(0), make_loss(gpu)
 
+    note = unseen(runs)
+
     def counted(*args):
-        runs.append(None)
+        note(None)
         return loss(*args)
 
     ours, plain = line_trainer(gpu, counted, **options), line_trainer(CPU, make_loss(CPU), **options)
@@ -132,12 +139,12 @@ def test_a_rebound_variable_is_followed_at_once(gpu):
 
 
 @pytest.mark.parametrize("kind", ["number", "upload", "array"])
-def test_any_other_change_is_followed_and_the_stale_steps_are_counted(gpu, kind):
+def test_a_change_out_of_sight_is_followed_and_the_stale_steps_are_counted(gpu, kind):
     make = {"number": float, "upload": lambda v: np.float32([v]), "array": lambda v: cn.full((), v, device=gpu)}[kind]
-    box = SimpleNamespace(deep=SimpleNamespace(weight=make(1.0)))
-    trainer = frozen(gpu, lambda model, x: cn.sum(model * box.deep.weight) * cn.max(x))
+    get = (box := {"weight": make(1.0)}).get
+    trainer = frozen(gpu, lambda model, x: cn.sum(model * get("weight")) * cn.max(x))
     steps(trainer, gpu, range(130, 170))
-    box.deep.weight = make(2.0)
+    box["weight"] = make(2.0)
     with pytest.warns(UserWarning, match="stale") as caught:
         seen = steps(trainer, gpu, range(170, 250))
     stale = seen.count(1.0)
@@ -146,11 +153,42 @@ def test_any_other_change_is_followed_and_the_stale_steps_are_counted(gpu, kind)
 
 
 def test_a_value_that_changes_at_every_step_is_never_stale(gpu):
-    box = SimpleNamespace(deep=SimpleNamespace(weight=0.0))
-    trainer = frozen(gpu, lambda model, x: model * box.deep.weight * cn.max(x))
+    get = (box := {}).get
+    trainer = frozen(gpu, lambda model, x: model * get("weight") * cn.max(x))
     for size in range(130, 200):
-        box.deep.weight = float(size)
+        box["weight"] = float(size)
         assert steps(trainer, gpu, [size]) == [size]
+
+
+def test_a_nested_setting_that_is_changed_for_one_step_is_followed(gpu):
+    box = SimpleNamespace(deep=SimpleNamespace(weight=1.0))
+    trainer, weights = frozen(gpu, lambda model, x: model * box.deep.weight * cn.max(x)), [*[1.0] * 29, 2.0] * 2
+    for size, box.deep.weight in enumerate([*weights, *[1.0] * 20], 130):
+        assert steps(trainer, gpu, [size]) == [box.deep.weight]
+    assert replays_since_a_check(trainer._replayer)
+
+
+def test_a_loss_that_counts_its_calls_runs_once_at_each_step(gpu):
+    calls = []
+    trainer = frozen(gpu, lambda model, x: calls.append(None) or model * (1 + len(calls) // 25) * cn.max(x))
+    assert steps(trainer, gpu, range(130, 170)) == [1.0] * 24 + [2.0] * 16
+
+
+def test_a_loss_gets_every_item_of_its_iterator(gpu):
+    batches = iter(cn.arange(30.0, device=gpu))
+    assert steps(frozen(gpu, lambda model, x: model * next(batches) * cn.max(x)), gpu, range(130, 160)) == [*range(30)]
+
+
+@pytest.mark.parametrize("room", [137, 138, 139])
+def test_a_buffer_that_a_loss_grows_is_real(gpu, room):
+    box = SimpleNamespace(deep=SimpleNamespace(buffer=cn.ones(room, device=gpu)))
+
+    def loss(model, x):
+        if len(box.deep.buffer) < len(x):
+            box.deep.buffer = cn.ones(400, device=gpu)
+        return model * cn.max(x * box.deep.buffer[: len(x)])
+
+    assert set(steps(frozen(gpu, loss), gpu, range(130, 160))) == {1.0}
 
 
 def test_random_numbers_from_the_host_stay_fresh(gpu):
@@ -161,17 +199,17 @@ def test_random_numbers_from_the_host_stay_fresh(gpu):
 
 @pytest.mark.parametrize("kept", [lambda x: x, lambda x: x[1:], lambda x: x + 0])
 def test_arrays_that_a_loss_keeps_are_all_real(gpu, kept):
-    log = []
-    trainer = frozen(gpu, lambda model, x: log.append(kept(x)) or model * cn.max(x))
+    note = unseen(log := [])
+    trainer = frozen(gpu, lambda model, x: note(kept(x)) or model * cn.max(x))
     steps(trainer, gpu, range(130, 150))
     assert [array.numpy()[0] for array in log] == [1.0] * 20
 
 
 def test_a_size_that_a_loss_keeps_works_as_a_number(gpu):
-    log = []
-    trainer = frozen(gpu, lambda model, x: log.append(len(x)) or model * cn.max(x))
+    note = unseen(log := [])
+    trainer = frozen(gpu, lambda model, x: note(len(x)) or model * cn.max(x))
     steps(trainer, gpu, range(130, 160))
-    plain = [*range(130, 140), *range(139, 160)]  # The run on unknown sizes is one more.
+    plain = [*range(130, 139), *range(138, 160)]  # The run on unknown sizes is one more.
     assert log == plain and str(log) == str(plain) and pickle.loads(pickle.dumps(log)) == plain
     assert (np.mean(log), sum(0.5 * n for n in log), set(log)) == (np.mean(plain), sum(plain) / 2, set(plain))
 
@@ -185,11 +223,11 @@ def test_the_errors_of_a_loss_are_raised_at_their_size(gpu):
 
 
 def test_jit_gives_new_results_and_repeats_its_writes(gpu):
-    total, runs = cn.zeros((), device=gpu), []
+    total, note = cn.zeros((), device=gpu), unseen(runs := [])
 
     @cn.jit
     def function(x, factor):
-        runs.append(None)
+        note(None)
         total[...] = total + cn.sum(x)
         return {"scaled": factor * x[1:], "rows": len(x)}
 
@@ -217,10 +255,10 @@ def test_jit_keeps_writing_to_its_arguments(gpu):
 
 
 def test_another_thread_is_in_no_notes():
-    device, seen = DryRun(typical_limits(90)), []
+    device, note = DryRun(typical_limits(90)), unseen(seen := [])
 
     def loss(model, x):
-        other = threading.Thread(target=lambda: seen.append(type(cn.zeros(len([1, 2]), device=device).memory)))
+        other = threading.Thread(target=lambda: note(type(cn.zeros(len([1, 2]), device=device).memory)))
         other.start()
         other.join()
         return model * cn.max(x)
