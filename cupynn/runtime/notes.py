@@ -10,14 +10,13 @@ import itertools
 import math
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from cupynn.runtime.device import Allocation, Gpu, Launch, Launcher, Memory, Shape
+from cupynn.runtime.device import Allocation, Gpu, Launch, Launcher, Memory, Shape, T
 from cupynn.runtime.stand_in import StandIn
 from cupynn.runtime.transfers import clearing
 from cupynn.runtime.unknowns import Script
@@ -28,7 +27,8 @@ _SPOILED = "it reads an array on the host, or shares one with another library"
 _FAR_ADDRESS, _FAR_APART = 2**60, 2**44
 
 _lock = threading.Lock()
-_covers: dict[Gpu, tuple[list[Notes], dict[str, Any]]] = {}  # Who takes notes, and the attributes that lie beneath.
+# The threads that take notes, the covers, and the attributes that lie beneath those.
+_covers: dict[Gpu, tuple[set[int], dict[str, Any], dict[str, Any]]] = {}
 
 
 class _Thread(threading.local):
@@ -61,15 +61,15 @@ class Notes:
         self.flaw: str | None = None  # Why the notes are not all that the work did.
         self._clock = itertools.count()
 
-    @contextmanager
-    def taken(self) -> Iterator[None]:
-        _cover(self)
+    def take(self, work: Callable[[], T]) -> T:
+        """Ctrl-C could skip the exit of a context manager, and a sketch would then swallow all launches."""
         try:
+            _cover(self.gpu)
             self.stream, thread.notes, thread.is_sketching = self.gpu.stream(), self, isinstance(self, Sketch)
-            yield
+            return work()
         finally:
             thread.notes, thread.is_sketching = None, False
-            _uncover(self)
+            _uncover(self.gpu)
 
     def _really(self, name: str, *arguments: Any, **keywords: Any) -> Any:
         thread.notes = None
@@ -166,23 +166,26 @@ def standing_in(memory: Memory) -> StandIn:
     return StandIn(thread.notes.address(memory), memory.shape, memory.dtype, memory.strides)
 
 
-def _cover(notes: Notes) -> None:
-    gpu = notes.gpu
+def _cover(gpu: Gpu) -> None:
+    """This and `_uncover` each make good what an interrupted call of the other has left."""
     with _lock:
         if gpu not in _covers:
-            _covers[gpu] = [], {name: vars(gpu)[name] for name in _COVERED if name in vars(gpu)}
-            vars(gpu).update({name: partial(_covered, gpu, name, getattr(gpu, name, None)) for name in _COVERED})
-        _covers[gpu][0].append(notes)
+            covers = {name: partial(_covered, gpu, name, getattr(gpu, name, None)) for name in _COVERED}
+            _covers[gpu] = set(), covers, {name: vars(gpu)[name] for name in _COVERED if name in vars(gpu)}
+        takers, covers, _ = _covers[gpu]
+        takers.add(threading.get_ident())
+        vars(gpu).update(covers)
 
 
-def _uncover(notes: Notes) -> None:
-    gpu = notes.gpu
+def _uncover(gpu: Gpu) -> None:
     with _lock:
-        takers, beneath = _covers[gpu]
-        takers.remove(notes)
+        if gpu not in _covers:
+            return
+        takers, covers, beneath = _covers[gpu]
+        takers.discard(threading.get_ident())
         if not takers:
-            for name in _COVERED:
-                del vars(gpu)[name]
+            for name in covers:
+                vars(gpu).pop(name, None)
             vars(gpu).update(beneath)
             del _covers[gpu]
 

@@ -68,6 +68,8 @@ class Family:
         if self._reach and self._reach.changed():
             if self.rehearsed and not self.entries:
                 self._decline("it changes or reads an outside value that keeps changing", patience=_MOST_PATIENCE)
+            elif self.entries:
+                _log.info("a function of changing sizes needs a new formula, because an outside value has changed")
             self.forget()
         gpu = self.gpu
         arrays = [array if array.device is gpu else to_device(array, gpu) for array in arguments.arrays]

@@ -18,7 +18,7 @@ from cupynn.autodiff.capture.frozen import contents, instructions, same
 
 Probe = Callable[[], Any]  # It reads one value.
 
-_MOST_PROBES, _MOST_ITEMS, _MOST_BYTES = 512, 32, 1024  # They bound the time of `changed`, which every replay takes.
+_MOST_PROBES, _MOST_ITEMS, _MOST_BYTES = 256, 32, 1024  # They bound the time of `changed`, which every replay takes.
 _LIBRARIES = {"cupy", "cupynn", "jax", "numpy", "torch", *sys.stdlib_module_names}  # Their code is not read.
 _SOURCES = Iterator, queue.Queue, random.Random, np.random.Generator, np.random.RandomState
 _HOLDERS = {

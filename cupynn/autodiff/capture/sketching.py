@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import builtins
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from cupynn.autodiff.array import Array
@@ -38,8 +37,7 @@ def numbers_of(gpu: Gpu, arrays: Sequence[Array]) -> list[int]:
 
 
 def run_with_notes(notes: Notes, call: Call, arrays: list[Array]) -> Results | None:
-    with notes.taken():
-        return call(arrays)
+    return notes.take(lambda: call(arrays))
 
 
 def rehearse(notes: Notes, call: Call, arrays: list[Array]) -> Results | None:
@@ -87,8 +85,8 @@ def _sketched(sketch: Sketch, call: Call, arrays: list[Array], numbers: list[int
         sizes = tuple([inputs[at] if at in varying else pinned(inputs[at]) for at in range(start + 1, end)])
         stand_ins.append(Array(StandIn(inputs[start], sizes[: array.ndim], array.dtype, sizes[array.ndim :]), gpu))
         start = end
-    with fusion.noting_changes() as changes, sketch.taken(), _len_of_unknown_rows():
-        results = call(stand_ins)
+    with fusion.noting_changes() as changes:
+        results = sketch.take(lambda: _with_unknown_lengths(call, stand_ins))
     if sketch.flaw or changes.lent:
         return sketch.flaw or "it shares an array with another library"
     uploads = [(sample(b.address), sample(b.address) + b.size) for b in sketch.blocks if b.values is not None]
@@ -100,16 +98,15 @@ def _sketched(sketch: Sketch, call: Call, arrays: list[Array], numbers: list[int
     return Sketched(Routine(sketch, inputs, memories_of(results)), counters, results and (results.layout,))
 
 
-@contextmanager
-def _len_of_unknown_rows() -> Iterator[None]:
+def _with_unknown_lengths(call: Call, stand_ins: list[Array]) -> Results | None:
     """Python lets `__len__` return only a real integer. What stands in for `len` gives all else the usual answer."""
     usual = builtins.len
 
     def length(value: Any, /) -> int:
         return value.shape[0] if issubclass(type(value), Array) and value.shape else usual(value)
 
-    builtins.len = length
     try:
-        yield
+        builtins.len = length
+        return call(stand_ins)
     finally:
         builtins.len = usual

@@ -5,6 +5,7 @@ import logging
 import math
 import pickle
 import re
+import sys
 import threading
 from types import SimpleNamespace
 
@@ -16,6 +17,7 @@ from cupynn.autodiff.capture.frozen import LONGEST_TRUST
 from cupynn.runtime.device import CPU
 from cupynn.runtime.dry_run import DryRun, typical_limits
 from tests.fields.cuda.compare import GRID
+from tests.fields.test_repeats import POINTS, new_field
 from tests.host.fake_driver import Stream, fake_cuda
 from tests.training.support import line_batch, line_loss, line_trainer, replays_since_a_check
 
@@ -302,6 +304,45 @@ def without_kernels(monkeypatch):
 
 def test_the_real_device_class_trains_as_the_cpu_does(monkeypatch):
     assert train_both(fake_cuda(monkeypatch)[0], of_errors(FOLLOWED["slices"])) < len(SIZES) - 8
+
+
+def test_a_frozen_field_that_is_also_called_outside_the_loss(monkeypatch):
+    """There it takes its short way. Replays must see its new parameters and levels."""
+    results = []
+    for device in fake_cuda(monkeypatch)[0], CPU:
+        teacher, x = new_field(device), cn.asarray(np.tile(POINTS, (5, 1)), device=device)
+        trainer = frozen(device, lambda model, x, teacher=teacher: model * cn.mean(teacher(x) ** 2))
+        losses = []
+        for size in range(140, 170):
+            if size == 164:
+                teacher.params, teacher.max_level = 2 * teacher.params, 1
+            teacher(x[:size])
+            losses.append(float(trainer.step(x[:size])))
+        assert device is CPU or replays_since_a_check(trainer._replayer)
+        results.append(losses)
+    np.testing.assert_allclose(*results, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["_cover", "_uncover", "_with_unknown_lengths", "length"])
+def test_ctrl_c_during_a_sketch_leaves_nothing_behind(name):
+    device = DryRun(typical_limits(90))
+    steps(trainer := frozen(device, lambda model, x: model * cn.sum(x) / len(x)), device, range(130, 139))
+
+    def interrupt(frame, event, _):
+        if (
+            event == "c_return"
+            and frame.f_code.co_name == name
+            or event == "call"
+            and frame.f_back.f_code.co_name == name
+        ):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        sys.setprofile(interrupt)  # Raising removes it.
+        steps(trainer, device, [139])
+    assert len.__module__ == "builtins" and type(cn.zeros(2, device=device).memory) is np.ndarray
+    steps(trainer, device, range(140, 170))
+    assert set(vars(device)) == {"limits", "launched"} and replays_since_a_check(trainer._replayer)
 
 
 def test_a_launch_that_only_a_capture_sees_rules_a_formula_out(monkeypatch):
