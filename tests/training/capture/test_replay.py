@@ -79,12 +79,12 @@ def test_a_batch_that_changes_now_and_then_is_not_recorded_again_and_again(gpu):
     assert len(recordings) == 2
 
 
-def test_ever_changing_sizes_get_no_graph_and_hold_nothing(gpu):
+def test_ever_changing_sizes_stay_eager_and_hold_nothing(gpu):
     watched = Watched(gpu)
     for count in [5, 5, *range(6, 6 + MAX_SIGNATURES), 5]:
         batch = watched.batch(count)
         watched.step(*batch)
-    assert watched.runs.count(True) == 2 and not watched.recordings()  # The second is the run on unknown sizes.
+    assert watched.runs.count(True) == 1 and not watched.recordings()
     assert len(watched.trainer._replayer.signatures) == MAX_SIGNATURES
     memory = weakref.ref(batch.pop().memory)
     gpu.synchronize()
