@@ -48,6 +48,18 @@ DEVICE float max_across(float value) {
     return value;
 }
 
+// Of a warpgroup, which is four warps. The shuffle tells the compiler that a whole warp has the same.
+DEVICE int warpgroup_id() { return WARPS > 4 ? shuffle(warp_id() / 4, 0) : 0; }
+
+// Runs `products`, which calls warpgroup_mma on `sums`, and waits for them.
+template <int N, class Products>
+DEVICE void run_warpgroup_products(float (&sums)[N][32], const Products& products) {
+    pin_in_registers(sums);
+    start_warpgroup_products(products);
+    wait_for_warpgroup_products();
+    pin_in_registers(sums);
+}
+
 template <int I>
 struct Index {
     static constexpr int VALUE = I;

@@ -7,10 +7,23 @@
 #define DEVICE_CALL __device__ __noinline__
 #define CONSTANT __constant__ const
 
+// From sm_90 on, the host may let a kernel's blocks start while the kernel before it is finishing, which hides the time
+// that starting takes. They wait here until that has ended and its writes can be seen, and then let the next one start.
+DEVICE void wait_for_earlier_kernels() {
+#if CAPABILITY >= 90
+    asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
 // An entry point takes one struct of 8-byte members. MIN_BLOCKS blocks must fit a multiprocessor, which caps registers.
-#define KERNEL(name, Arguments, MIN_BLOCKS) \
-    using name##_arguments = Arguments;     \
-    extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) name(const __grid_constant__ Arguments args)
+#define KERNEL(name, Arguments, MIN_BLOCKS)                                                                   \
+    using name##_arguments = Arguments;                                                                       \
+    DEVICE void name##_body(const Arguments& args);                                                           \
+    extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) name(const __grid_constant__ Arguments args) { \
+        wait_for_earlier_kernels();                                                                           \
+        name##_body(args);                                                                                    \
+    }                                                                                                         \
+    DEVICE void name##_body(const Arguments& args)
 
 // NVRTC has no offsetof. This is how its own headers define that.
 #define OFFSET_OF(Type, member) ((uint64)__INTADDR__(&((Type*)0)->member))
@@ -136,6 +149,7 @@ DEVICE int count_trailing_zeros(uint32 bits) { return __clz(__brev(bits)); }
 constexpr uint32 ALL_LANES = 0xffffffff;
 
 DEVICE void sync_block() { __syncthreads(); }
+DEVICE void sync_block_from_anywhere() { asm volatile("barrier.sync 0;" ::: "memory"); }  // Each warp at its own call.
 DEVICE void sync_warp() { __syncwarp(); }
 DEVICE uint32 ballot(bool vote) { return __ballot_sync(ALL_LANES, vote); }
 
@@ -351,7 +365,7 @@ DEVICE void mma(T (&sum)[4], const Vector<T, 2> (&a)[4], const Vector<T, 2>& b_l
 // Makes this thread's writes to shared memory visible to warpgroup products, from the next barrier on.
 DEVICE void publish_to_warpgroups() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// A 64x16 operand in shared memory, as 8x8 matrices that are the given numbers of values apart.
+// An operand in shared memory, 16 deep, as 8x8 matrices that are the given numbers of values apart.
 template <class T>
 struct SharedOperand {
     const T* first;
@@ -363,39 +377,65 @@ struct SharedOperand {
     }
 };
 
-#define EIGHT_SUMS(i)                                                                                       \
-    "+f"(sum[i]), "+f"(sum[i + 1]), "+f"(sum[i + 2]), "+f"(sum[i + 3]), "+f"(sum[i + 4]), "+f"(sum[i + 5]), \
-        "+f"(sum[i + 6]), "+f"(sum[i + 7])
-#define WARPGROUP_MMA(type)                                                                                     \
-    asm volatile(                                                                                               \
-        "wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type " "                                         \
-        "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, " \
-        "%22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, {%32, %33, %34, %35}, %36, 1, 1, 1, %37;"           \
-        : EIGHT_SUMS(0), EIGHT_SUMS(8), EIGHT_SUMS(16), EIGHT_SUMS(24)                                          \
-        : "r"(a[0].bits), "r"(a[1].bits), "r"(a[2].bits), "r"(a[3].bits), "l"(b.descriptor()), "n"(int(TRANSPOSED)))
+#define SUMS_4(i) "+f"(sum[i]), "+f"(sum[i + 1]), "+f"(sum[i + 2]), "+f"(sum[i + 3])
+#define SUMS_8(i) SUMS_4(i), SUMS_4(i + 4)
+#define SUMS_16(i) SUMS_8(i), SUMS_8(i + 8)
+#define SUMS_32(i) SUMS_16(i), SUMS_16(i + 16)
+#define FIRST_4 "%0, %1, %2, %3"
+#define FIRST_8 FIRST_4 ", %4, %5, %6, %7"
+#define FIRST_16 FIRST_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define FIRST_32 FIRST_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define WGMMA_OF(type, setup, columns, sums, operands, ...)                                                       \
+    asm volatile("{" setup "wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." type "." type " {" FIRST_##sums \
+                 "}, " operands ";}" : SUMS_##sums(0) : __VA_ARGS__)
+#define WGMMA(...)                                                  \
+    if constexpr (is_same<T, Half>) WGMMA_OF("f16", __VA_ARGS__); \
+    else WGMMA_OF("bf16", __VA_ARGS__)
 
 // As eight calls of mma, side by side, but asynchronous. With TRANSPOSED, each 8x8 matrix of b is stored transposed.
+// Without `adds` it overwrites the sums, which then need no instructions to clear them.
 template <bool TRANSPOSED, class T>
-DEVICE void warpgroup_mma(float (&sum)[32], const Packed<T> (&a)[4], const SharedOperand<T>& b) {
-    if constexpr (is_same<T, Half>) WARPGROUP_MMA("f16");
-    else WARPGROUP_MMA("bf16");
+DEVICE void warpgroup_mma(float (&sum)[32], const Packed<T> (&a)[4], const SharedOperand<T>& b, bool adds = true) {
+    WGMMA(".reg .pred adds; setp.ne.u32 adds, %37, 0;", 64, 32, "{%32, %33, %34, %35}, %36, adds, 1, 1, %38",
+          "r"(a[0].bits), "r"(a[1].bits), "r"(a[2].bits), "r"(a[3].bits), "l"(b.descriptor()), "r"(int(adds)),
+          "n"(int(TRANSPOSED)));
 }
 
-// Runs `products`, which calls warpgroup_mma on `sums`, and waits for them.
-template <int N, class Products>
-DEVICE void run_warpgroup_products(float (&sums)[N][32], const Products& products) {
-    const auto pin_in_registers = [&] {  // So that the compiler moves no use of them across this point.
-        #pragma unroll
-        for (auto& sum : sums) {
-            asm volatile("" : EIGHT_SUMS(0), EIGHT_SUMS(8), EIGHT_SUMS(16), EIGHT_SUMS(24)::"memory");
-        }
-    };
-    pin_in_registers();
+// The same with all 64 rows of `a` in shared memory too, for a lane's N sums: 4, 8, 16 or 32.
+template <int N, bool A_TRANSPOSED, bool B_TRANSPOSED, class T>
+DEVICE void warpgroup_mma(float* sum, const SharedOperand<T>& a, const SharedOperand<T>& b) {
+#define OPERANDS "l"(a.descriptor()), "l"(b.descriptor()), "n"(int(A_TRANSPOSED)), "n"(int(B_TRANSPOSED))
+    if constexpr (N == 4) { WGMMA("", 8, 4, "%4, %5, 1, 1, 1, %6, %7", OPERANDS); }
+    if constexpr (N == 8) { WGMMA("", 16, 8, "%8, %9, 1, 1, 1, %10, %11", OPERANDS); }
+    if constexpr (N == 16) { WGMMA("", 32, 16, "%16, %17, 1, 1, 1, %18, %19", OPERANDS); }
+    if constexpr (N == 32) { WGMMA("", 64, 32, "%32, %33, 1, 1, 1, %34, %35", OPERANDS); }
+#undef OPERANDS
+}
+
+// The compiler moves no use of the sums across this point. It belongs before products start, and after they end.
+template <int M, int N>
+DEVICE void pin_in_registers(float (&sums)[M][N]) {
+    #pragma unroll
+    for (int i = 0; i < M * N; ++i) asm volatile("" : "+f"(sums[i / N][i % N])::"memory");
+}
+
+// `products` calls warpgroup_mma. Until they are waited for, their sums and operands must be left alone.
+template <class Products>
+DEVICE void start_warpgroup_products(const Products& products) {
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
     products();
-    asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
-    pin_in_registers();
+    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
-#undef EIGHT_SUMS
-#undef WARPGROUP_MMA
+DEVICE void wait_for_warpgroup_products() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
+
+#undef SUMS_4
+#undef SUMS_8
+#undef SUMS_16
+#undef SUMS_32
+#undef FIRST_4
+#undef FIRST_8
+#undef FIRST_16
+#undef FIRST_32
+#undef WGMMA_OF
+#undef WGMMA

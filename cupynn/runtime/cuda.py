@@ -17,7 +17,7 @@ from typing import Any
 import cupy
 import numpy as np
 
-from cupynn.runtime import compiler, notes
+from cupynn.runtime import compiler, early_launch, notes
 from cupynn.runtime.backlog import Backlog
 from cupynn.runtime.device import Allocation, CaptureError, Gpu, Graph, Launch, Limits, Memory, Recurring, Shape, T
 from cupynn.runtime.driver import driver
@@ -255,21 +255,27 @@ class Cuda(Gpu):
             stream = cupy.cuda.get_current_stream().ptr
         if thread.capture is not None:
             thread.capture.transcript.launched(launches)
+        launch = _launch_kernel
+        # A lone launch outside a graph is likely to be bound by the host, for which an early one costs more.
+        if (len(launches) > 1 or thread.capture) and self.limits.capability >= early_launch.FIRST_CAPABILITY:
+            launch = self._launch_early
         if type(launches) is Recurring:
             device, its_stream, calls, _parameters = launches.prepared
             if device is not self or its_stream != stream:
                 _, _, calls, _parameters = launches.prepared = self._prepared(launches, stream)
             for call in calls:
-                _launch_kernel(*call)
+                launch(*call)
             return
         for kernel, x, y, z, parameter in launches:
             if x and y and z:
                 function = self._functions.get(kernel) or self._load_among(launches, kernel, stream)
                 thread.parameter.value = parameter
                 # Calling the function itself would take three times as long.
-                _launch_kernel(
-                    function.ptr, x, y, z, kernel.threads, 1, 1, kernel.shared_bytes, stream, thread.parameters, 0
-                )
+                launch(function.ptr, x, y, z, kernel.threads, 1, 1, kernel.shared_bytes, stream, thread.parameters, 0)
+
+    @cached_property
+    def _launch_early(self) -> Callable[..., None]:
+        return early_launch.early_launcher(driver().library, cupy.cuda.driver.CUDADriverError) or _launch_kernel
 
     def _prepared(self, launches: Sequence[Launch], stream: int) -> tuple[Any, ...]:
         calls, parameters = [], []
@@ -329,13 +335,11 @@ class Cuda(Gpu):
 
     def _launch_late(self, stream: int, launch: Launch) -> None:
         """From whichever thread catches up."""
-        (kernel, x, y, z, parameter), thread = launch, self._thread
+        _, _, calls, _parameters = self._prepared([launch], stream)
         with self.current():
             cupy.cuda.runtime.setDevice(self.index)
-            thread.parameter.value, function = parameter, self._functions[kernel]
-            _launch_kernel(
-                function.ptr, x, y, z, kernel.threads, 1, 1, kernel.shared_bytes, stream, thread.parameters, 0
-            )
+            for call in calls:
+                _launch_kernel(*call)
 
     def _catch_up(self) -> None:
         if (backlog := self._backlog) is None:

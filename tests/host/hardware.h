@@ -107,6 +107,7 @@ struct Exchanged {
 };
 
 inline void sync_block() { twin_barrier(); }
+inline void sync_block_from_anywhere() { twin_barrier(); }
 
 inline uint32 ballot(bool vote) {
     const Exchanged<bool> votes(vote);
@@ -221,13 +222,29 @@ struct SharedOperand {
     int skipped = 0;
 };
 
-template <bool TRANSPOSED, class T>
-__attribute__((noinline)) void warpgroup_mma(float (&sum)[32], const Packed<T> (&a)[4], const SharedOperand<T>& b) {
-    check_alignment(b.first + b.skipped, 16);
-    const Vector<float, 2> operands[4] = {unpack(a[0]), unpack(a[1]), unpack(a[2]), unpack(a[3])};
-    const TwinOperand operand{&b.first[b.skipped].bits, b.n_stride, b.k_stride, TRANSPOSED, is_same<T, Half>};
-    twin_warpgroup_mma(sum, twin_exchange(operands, sizeof operands), operand);
+template <class T>
+TwinOperand twin_operand(const SharedOperand<T>& operand, bool transposed) {
+    check_alignment(operand.first + operand.skipped, 16);
+    return {&operand.first[operand.skipped].bits, operand.n_stride, operand.k_stride, transposed, is_same<T, Half>};
 }
 
-template <int N, class Products>
-void run_warpgroup_products(float (&)[N][32], const Products& products) { products(); }
+template <bool TRANSPOSED, class T>
+__attribute__((noinline)) void warpgroup_mma(float (&sum)[32], const Packed<T> (&a)[4], const SharedOperand<T>& b,
+                                             bool adds = true) {
+    for (float& value : sum) value = adds ? value : 0;
+    const Vector<float, 2> operands[4] = {unpack(a[0]), unpack(a[1]), unpack(a[2]), unpack(a[3])};
+    twin_warpgroup_mma(sum, twin_exchange(operands, sizeof operands), twin_operand(b, TRANSPOSED));
+}
+
+template <int N, bool A_TRANSPOSED, bool B_TRANSPOSED, class T>
+__attribute__((noinline)) void warpgroup_mma(float* sum, const SharedOperand<T>& a, const SharedOperand<T>& b) {
+    twin_start_product(sum, N, twin_operand(a, A_TRANSPOSED), twin_operand(b, B_TRANSPOSED));
+}
+
+template <int M, int N>
+void pin_in_registers(float (&)[M][N]) {}
+
+template <class Products>
+void start_warpgroup_products(const Products& products) { products(); }
+
+inline void wait_for_warpgroup_products() { twin_finish_products(); }

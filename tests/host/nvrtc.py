@@ -14,6 +14,7 @@ class Report:
     registers: int
     spilled_bytes: int
     stack_bytes: int
+    serialises_products: bool
 
 
 def limits_for(capability):
@@ -51,4 +52,4 @@ def _compile(kernel, capability):
         rf"properties for {kernel.entry}\b.*?(\d+) bytes stack frame, (\d+) bytes spill stores.*?Used (\d+) registers"
     )
     stack, spilled, registers = map(int, re.search(usage, log.getvalue(), re.DOTALL).groups())
-    return Report(registers, spilled, stack)
+    return Report(registers, spilled, stack, "instructions are serialized" in log.getvalue())

@@ -32,3 +32,7 @@ struct TwinOperand {
 void twin_mma(float* sum, const Slot* lanes);
 void twin_mma(double* sum, const Slot* lanes);
 void twin_warpgroup_mma(float* sum, const Slot* lanes, const TwinOperand& b);
+
+// A product of two operands in shared memory happens as late as the hardware allows: when it is waited for.
+void twin_start_product(float* sums, int count, const TwinOperand& a, const TwinOperand& b);
+void twin_finish_products();

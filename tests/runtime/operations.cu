@@ -60,6 +60,18 @@ DEVICE void warpgroup_operations(const float* x, Writer& approximate) {
     const SharedOperand<T> b = {rows, TRANSPOSED ? 64 : 128, TRANSPOSED ? 512 : 64};
     run_warpgroup_products(sums, [&] { warpgroup_mma<TRANSPOSED>(sums[0], pairs, b); });
     for (float value : sums[0]) approximate(value);
+
+    // Both operands in shared memory, and then one whose 8x8 matrices overlap.
+    const SharedOperand<T> overlapping = {rows, 0, 8, 16};
+    float more[1][12] = {{x[10], x[11]}};
+    pin_in_registers(more);
+    start_warpgroup_products([&] {
+        warpgroup_mma<8, TRANSPOSED, TRANSPOSED>(more[0], b, b);
+        warpgroup_mma<4, TRANSPOSED, false>(more[0] + 8, b, overlapping);
+    });
+    wait_for_warpgroup_products();
+    pin_in_registers(more);
+    for (float value : more[0]) approximate(value);
 }
 
 KERNEL(operations, Arguments, 1) {

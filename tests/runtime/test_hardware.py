@@ -13,7 +13,7 @@ INPUTS = np.random.default_rng(0).normal(size=(128, 16)).astype(np.float32)
 
 
 def results(device):
-    outputs = [device.zeros(shape, np.float32) for shape in [(64, 128), (96, 128), (6,)]]
+    outputs = [device.zeros(shape, np.float32) for shape in [(64, 128), (120, 128), (6,)]]
     inputs = device.upload(INPUTS)
     warpgroups = device.limits.warpgroups
     kernel = Kernel(SOURCE, "operations", constants(WARPGROUPS=warpgroups), 128, 2048, warpgroups)

@@ -24,6 +24,7 @@ DEVICE void copy_blocks(Block* shared, const Block* source, const IndexOf& index
 template <bool WARPGROUPS, class Stage, int STAGES, class Fetch, class Use>
 DEVICE void run_pipeline(Stage (&stages)[STAGES], int steps, const Fetch& fetch, const Use& use) {
     static_assert(STAGES > 1 || !WARPGROUPS);
+    const bool uses_first = STAGES > 2 && warpgroup_id();  // One multiplies while the other works out addresses.
     #pragma unroll 1
     for (int step = 1 - STAGES; step < steps; ++step) {
         if (step >= 0) {
@@ -32,13 +33,17 @@ DEVICE void run_pipeline(Stage (&stages)[STAGES], int steps, const Fetch& fetch,
             sync_block();
         }
         const int ahead = step + STAGES - 1;
-        if (ahead < steps) fetch(ahead, stages[ahead % STAGES]);
-        commit_copies();
+        const auto fetch_ahead = [&] {
+            if (ahead < steps) fetch(ahead, stages[ahead % STAGES]);
+            commit_copies();
+        };
+        if (!uses_first) fetch_ahead();
         if (STAGES == 1) {  // The largest number types leave no room for overlap on small cards.
             wait_for_copies<0>();
             sync_block();
         }
         if (step >= 0) use(step, stages[step % STAGES]);
+        if (uses_first) fetch_ahead();
     }
     sync_block();
 }

@@ -42,6 +42,14 @@ def test_compiles(name, capability):
         assert report.spilled_bytes <= MOST_SPILLED_BYTES, (kernel.entry, report)
 
 
+@pytest.mark.parametrize("activation, algebra", [("ReLU", REAL), ("Softplus", Algebra(0, 1))])
+def test_a_warpgroups_products_overlap(activation, algebra):
+    model = build_model(3, 1, GRID, cn.MLP(64, 2, activation, bias=True), "float16")
+    (fused,) = [each for each in kernels_of(model, algebra, "resident", limits_for(90)) if "network" in each.entry]
+    report = compile_for(fused, 90)
+    assert not report.serialises_products and report.spilled_bytes <= MOST_SPILLED_BYTES
+
+
 def test_a_fourth_derivative_in_float64_compiles_for_turing():
     """Eight parts of four tiles would be all of Turing's shared memory."""
     model = build_model(3, 1, None, cn.MLP(16, 1, "Tanh"), "float64")

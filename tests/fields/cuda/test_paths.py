@@ -137,6 +137,28 @@ def test_the_weight_gradient_reads_wide_inputs_in_place(gpu, monkeypatch, inputs
         assert len(fused) > 1 and ("READS_X = true" in fused[0].generated) == in_place
 
 
+@pytest.mark.parametrize(
+    "inputs, encoding, width, depth, outputs, activation, precision, algebra, warps",
+    [
+        (3, GRID, 64, 1, 3, "Softplus", "float16", DUAL, 4),
+        (41, None, 57, 2, 35, "SiLU", "float16", REAL, 4),
+        (70, None, 63, 3, 17, "None", "float16", DUAL, 8),
+        (3, GRID, 64, 5, 1, "Tanh", "float16", REAL, 8),
+        (33, None, 125, 1, 18, "Sigmoid", "bfloat16", REAL, 8),
+    ],
+)
+def test_warpgroups_sum_the_weight_gradient(
+    gpu, inputs, encoding, width, depth, outputs, activation, precision, algebra, warps
+):
+    """Eight warps split each layer between two warpgroups. Widths that are no power of two take several products."""
+    model = build_model(inputs, outputs, encoding, cn.MLP(width, depth, activation, bias=True), precision)
+    queue = Limited(gpu, multiprocessors=1)
+    assert_matches_numpy(queue, training_pass(model, algebra), operands_for(model, algebra, 531))
+    if gpu.limits.warpgroups:
+        (fused,) = [kernel for kernel in queue.launched if kernel.entry == "fused_network"]
+        assert "SUMS_ON_WARPGROUPS = true" in fused.generated and fused.threads == 32 * warps
+
+
 def test_a_laplacian_too_large_for_its_sums_to_stay_in_registers(gpu):
     model, algebra = build_model(3, 1, None, cn.MLP(64, 3, "Tanh", bias=True), "float16"), Algebra(3, 0)
     queue = Limited(gpu, multiprocessors=1)

@@ -18,6 +18,7 @@ from cupynn.fields.spec import model
 from cupynn.runtime.arguments import Struct
 from cupynn.runtime.device import Queue
 from cupynn.runtime.kernel import Kernel, ceil_div, literal
+from cupynn.runtime.primitive import VECTOR_BYTES
 
 DEEPEST_PANEL = 16  # In blocks.
 
@@ -93,7 +94,9 @@ class FusedNetwork:
         source.define(INPUT_BLOCKS=shape.inputs, HIDDEN_BLOCKS=shape.hidden, DEPTH=shape.depth, GROUP=shape.group)
         source.define(ROW_TILES=shape.row_tiles, MIN_BLOCKS=shape.blocks_per_multiprocessor)
         source.define(BUFFERS_RESULTS=shape.buffers_results, WALKS_INPUTS=shape.walks_inputs)
-        source.define(GRADIENT_READS_X=self.x_padding is not None)
+        source.define(GRADIENT_READS_X=self.x_padding is not None, SUMS_ON_WARPGROUPS=shape.sums_on_warpgroups)
+        vector = VECTOR_BYTES // variant.real_bytes
+        source.define(WEIGHTS_ALIGNED=not any(each.n_in % vector or each.weights % vector for each in network.layers))
         source.define(WANTS_INPUT_GRADIENT=wants_feature_gradient(variant), N_INPUTS=variant.model.n_inputs)
         source.define(WANTED_DX=mask(variant.request.dx) * bool(self.direct))
         source.layers("LAYERS", network.layers)
@@ -101,18 +104,22 @@ class FusedNetwork:
         source.coordinates()
         source.activation("OutputActivation", network.output_activation)
         source.outputs()
-        for header in ("gradient", "inputs", "kept", "weights"):
+        for header in ("inputs", "kept", "resident_gradient", "weights"):
             source.include(f"fields/mlp/fused/{header}.cuh")
         inputs, weights = self._declare_inputs(source), "HeldWeights"
         if self.packed:
             step = shape.step_blocks
             weights = f"PassingWeights<{ceil_div(self.packed.blocks, step)}, {step}, {shape.ring_blocks // step}>"
-        resident = f"ResidentGradient<{literal(shape.keep == 'AsInputs')}, {literal(shape.holds_sums)}>"
+        resident = f"ResidentGradient<{literal(shape.keep != 'InScratch')}, {literal(shape.holds_sums)}>"
         gradient = {"none": "NoGradient", "resident": resident, "streamed": "StreamedGradient"}[shape.gradient]
         source.alias(Inputs=inputs, Weights=weights, Gradient=gradient)
         source.lines.append(f"constexpr Keep KEEP = Keep::{shape.keep};")
         return source.kernel(
-            "mlp/fused/network.cu", "fused_network", 32 * shape.warps, shape.shared_bytes, shape.group > 1
+            "mlp/fused/network.cu",
+            "fused_network",
+            32 * shape.warps,
+            shape.shared_bytes,
+            shape.group > 1 or shape.sums_on_warpgroups,
         )
 
     def _declare_inputs(self, source: FieldSource) -> str:

@@ -13,6 +13,7 @@ from cupynn.fields.spec.model import Network
 from cupynn.runtime.kernel import ceil_div, round_up
 
 Path = Literal["resident", "streamed", "layered"]
+Keep = Literal["Nothing", "Signs", "Slopes", "AsInputs", "InShared", "InScratch"]  # As in fused/kept.cuh.
 PATHS: tuple[Path, ...] = ("resident", "streamed", "layered")  # The fastest first.
 
 RING_BYTES = 64 * 1024  # Of PassingWeights.
@@ -39,7 +40,7 @@ class FusedShape:
     row_tiles: int
     warps: int = 8
     gradient: Literal["none", "resident", "streamed"] = "none"
-    keep: Literal["Nothing", "Signs", "AsInputs", "InShared", "InScratch"] = "Nothing"
+    keep: Keep = "Nothing"
     holds_weights: bool = True
     holds_sums: bool = False
     buffers_results: bool = False
@@ -50,6 +51,10 @@ class FusedShape:
     @property
     def slabs(self) -> int:
         return self.row_tiles * self.variant.parts
+
+    @property
+    def sums_on_warpgroups(self) -> bool:
+        return self.gradient == "resident" and self.variant.has_warpgroups and self.hidden % 4 == 0
 
     @property
     def step_blocks(self) -> int:
@@ -85,8 +90,8 @@ class FusedShape:
     @property
     def shared_bytes(self) -> int:
         kept = self.depth * self.hidden
-        for_each_slab = kept * (self.keep == "InShared") + self.hidden * self.buffers_results
-        if self.gradient == "resident" and self.keep == "AsInputs":
+        for_each_slab = kept * (self.keep in ("InShared", "Slopes")) + self.hidden * self.buffers_results
+        if self.gradient == "resident" and self.keep != "InScratch":
             for_each_slab += self.inputs + kept + self.outputs
         elif self.gradient == "resident":
             for_each_slab = max(self.hidden, self.inputs) + max(self.hidden, self.outputs)
@@ -97,7 +102,9 @@ class FusedShape:
         biases, padding = self.variant.real_bytes * (kept + self.outputs) * BLOCK, 128
         scales = 4 * self.warps * self.variant.parts * self.variant.parts_apart
         if self.gradient == "resident" and self.variant.scales_biases:
-            scales = 2 * scales + 4 * self.block_rows
+            scales *= 2
+        if self.gradient == "resident" and self.variant.has_bias:
+            scales += self.variant.operand_bytes * (self.block_rows + 3 * BLOCK)
         staged_rows = self.warps * (self.row_tiles * BLOCK + 8) * self.stages_inputs
         staged = staged_rows * self.inputs * BLOCK * self.variant.operand_bytes
         return blocks * self.variant.block_bytes + staged + signs + biases + scales + padding
@@ -120,14 +127,23 @@ def choose_path(variant: Variant, network: Network, fastest: Path = "resident") 
     bare = None if fastest == "layered" else _bare_shape(variant, network)
     if bare is None:
         return None
-    signs = network.activation.name == "ReLU" and variant.scaled
-    resident = list(_resident_candidates(bare)) if variant.request.dparams and fastest == "resident" else []
+    shortcut = _shortcut(variant, network)
+    resident = list(_resident_candidates(bare, shortcut)) if variant.request.dparams and fastest == "resident" else []
     for front in _ways_to_hold_rows(bare):
-        shapes = [*resident, *_other_candidates(front, signs)]
+        shapes = [*resident, *_other_candidates(front, shortcut)]
         # Fewer than eight warps leave the tensor cores idle, but still beat a trip to memory for each layer.
         if found := next((shape for least_warps in (8, 4) for shape in shapes if shape.fits(least_warps)), None):
             return found
     return None
+
+
+def _shortcut(variant: Variant, network: Network) -> Keep | None:
+    """What the backward pass can use in place of an activation's input, to save memory or work."""
+    if not variant.scaled:
+        return None
+    if network.activation.name == "ReLU":
+        return "Signs"
+    return "Slopes" if variant.parts <= 2 else None
 
 
 def why_layered(variant: Variant, network: Network) -> str:
@@ -177,14 +193,14 @@ def _ways_to_hold_rows(bare: FusedShape) -> list[FusedShape]:
     return whole + walking if bare.variant.scaled or bare.inputs <= MOST_INPUTS_HELD_IN_FULL else walking + whole
 
 
-def _other_candidates(bare: FusedShape, signs: bool) -> Iterator[FusedShape]:
+def _other_candidates(bare: FusedShape, shortcut: Keep | None) -> Iterator[FusedShape]:
     """The best first. Small blocks come before large ones: one multiplies while another waits."""
     if not bare.variant.backward:
         variants = [bare]
     elif not bare.variant.request.dparams:
-        variants = [replace(bare, keep="Signs" if signs else "InShared"), replace(bare, keep="InScratch")]
+        variants = [replace(bare, keep=shortcut or "InShared"), replace(bare, keep="InScratch")]
     else:
-        variants = [replace(bare, gradient="streamed", keep="Signs")] * signs
+        variants = [replace(bare, gradient="streamed", keep="Signs")] * (shortcut == "Signs")
         variants.append(replace(bare, gradient="streamed", keep="AsInputs"))
     unrolls = bare.variant.scaled or bare.hidden <= WIDEST_UNROLLED_IN_FULL
     bufferings = (False, True) if unrolls else (True,)
@@ -203,10 +219,10 @@ def _groups(bare: FusedShape) -> tuple[int, ...]:
     return (4, 1) if bare.variant.has_warpgroups and wide_enough else (1,)
 
 
-def _resident_candidates(bare: FusedShape) -> Iterator[FusedShape]:
+def _resident_candidates(bare: FusedShape, shortcut: Keep | None) -> Iterator[FusedShape]:
     bare, scaled = replace(bare, gradient="resident", keep="InScratch"), bare.variant.scaled
     if scaled or (bare.weight_blocks <= MOST_UNROLLED_IN_FULL and bare.hidden <= WIDEST_UNROLLED_IN_FULL):
-        for shape in replace(bare, keep="AsInputs"), bare:
+        for shape in *[replace(bare, keep="Slopes")] * (shortcut == "Slopes"), replace(bare, keep="AsInputs"), bare:
             for row_tiles, warps, group in product(range(bare.row_tiles, 0, -1), (4, 8), _groups(bare)):
                 yield replace(shape, holds_sums=True, row_tiles=row_tiles, warps=warps, group=group)
     # Adding the sums to global memory in each iteration pays only if that is long enough: if it has many more rows

@@ -11,8 +11,15 @@ static_assert(!LEVELS_BY_ROW);
 
 constexpr int GROUPS = Settings::FEATURES / GROUP, ALIGNMENT = smaller(Settings::ALIGNMENT, GROUP);
 
-// Each feature is apart, so that neighbouring entries are in different banks.
-using Table = Real[GROUP][CAPACITY];
+// An atomic takes one feature, so each is apart, and neighbouring entries are in different banks. A load takes several:
+// then fewer lanes are served at a time, and fewer of those meet in a bank.
+constexpr int TOGETHER = SCATTERS ? 1 : smaller<int>(GROUP, 16 / sizeof(Real));
+
+struct Table {
+    Vector<Real, TOGETHER> pieces[GROUP / TOGETHER][CAPACITY];
+
+    DEVICE Real& at(int feature, int entry) { return pieces[feature / TOGETHER][entry][feature % TOGETHER]; }
+};
 
 struct Scatter {
     Cotangent g;
@@ -43,7 +50,7 @@ struct SharedLevel {
         #pragma unroll 1
         for (int entry = threadIdx.x; entry < level.size; entry += THREADS) {
             #pragma unroll
-            for (int f = 0; f < GROUP; ++f) table[f][entry] *= weight;
+            for (int f = 0; f < GROUP; ++f) table.at(f, entry) *= weight;
         }
     }
 
@@ -65,7 +72,7 @@ struct SharedLevel {
             Real values[GROUP];
             encoding.parameters.get<ALIGNMENT>(index(entry), values);
             #pragma unroll
-            for (int f = 0; f < GROUP; ++f) table[f][entry] = values[f];
+            for (int f = 0; f < GROUP; ++f) table.at(f, entry) = values[f];
         }
         fade_table();
         sync_block();
@@ -81,7 +88,11 @@ struct SharedLevel {
         cell.for_each_corner([&](const auto& corner) {
             const Number weight = cell.weight(corner);
             #pragma unroll
-            for (int f = 0; f < GROUP; ++f) values[f] += weight * table[f][corner.entry];
+            for (int first = 0; first < GROUP; first += TOGETHER) {
+                const auto piece = load<Vector<Real, TOGETHER>>(&table.at(first, corner.entry));
+                #pragma unroll
+                for (int i = 0; i < TOGETHER; ++i) values[first + i] += weight * piece[i];
+            }
         });
     }
 
@@ -92,7 +103,7 @@ struct SharedLevel {
 
     DEVICE void run(const Scatter& work) const {
         if (!active) return;
-        for (int i = threadIdx.x; i < GROUP * level.size; i += THREADS) table[i % GROUP][i / GROUP] = 0;
+        for (int i = threadIdx.x; i < GROUP * level.size; i += THREADS) table.at(i % GROUP, i / GROUP) = 0;
         sync_block();
         const auto fetch = [&](int row) {
             Inputs inputs{Point<Settings>(encoding, row)};
@@ -110,7 +121,7 @@ struct SharedLevel {
                 if (!runs.leads(0)) return;
                 #pragma unroll
                 for (int i = 0; i < count_of<decltype(corners)> * GROUP; ++i) {
-                    atomic_add(&table[i % GROUP][corners[i / GROUP].entry], shares[i / GROUP][i % GROUP]);
+                    atomic_add(&table.at(i % GROUP, corners[i / GROUP].entry), shares[i / GROUP][i % GROUP]);
                 }
             };
             for_shares<false>(cell, inputs.g, in_batch, add);
@@ -127,7 +138,7 @@ struct SharedLevel {
             Real sums[GROUP];
             bool touched = false;
             #pragma unroll
-            for (int f = 0; f < GROUP; ++f) touched |= (sums[f] = table[f][entry]) != 0;
+            for (int f = 0; f < GROUP; ++f) touched |= (sums[f] = table.at(f, entry)) != 0;
             if (touched) target.add<ALIGNMENT>(TOP, index(entry), sums);
         }
     }

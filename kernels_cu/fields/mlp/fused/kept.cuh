@@ -7,6 +7,7 @@
 enum class Keep {
     Nothing,    // There is no backward pass.
     Signs,      // One bit for each ReLU, in shared memory.
+    Slopes,     // Those of slopes.cuh, in shared memory.
     AsInputs,   // Where the weight gradient will look for the next layer's input, which later takes its place.
     InShared,
     InScratch,  // The warp's own few tiles of global memory, which it reuses, so that they stay in L2.
@@ -41,6 +42,8 @@ private:
 struct KeptBlocks { Block blocks[WARPS][DEPTH * LAYER_BLOCKS]; };
 struct NoStorage {};
 
+constexpr bool is_in_shared_blocks(Keep keep) { return keep == Keep::InShared || keep == Keep::Slopes; }
+
 template <Keep KEEP>
 using KeptStorage =
-    Choose<KEEP == Keep::Signs, KeptSigns<Operand>, Choose<KEEP == Keep::InShared, KeptBlocks, NoStorage>>;
+    Choose<KEEP == Keep::Signs, KeptSigns<Operand>, Choose<is_in_shared_blocks(KEEP), KeptBlocks, NoStorage>>;

@@ -5,9 +5,10 @@
 // MIN_BLOCKS.
 #pragma once
 #include "generated.cuh"
-#include "fields/mlp/fused/gradient.cuh"
 #include "fields/mlp/fused/inputs.cuh"
 #include "fields/mlp/fused/kept.cuh"
+#include "fields/mlp/fused/resident_gradient.cuh"
+#include "fields/mlp/fused/slopes.cuh"
 #include "fields/mlp/fused/weights.cuh"
 
 constexpr bool HAS_GRADIENT = !is_same<Gradient, NoGradient>;
@@ -15,6 +16,12 @@ constexpr bool HAS_GRADIENT = !is_same<Gradient, NoGradient>;
 // Whether the weight gradient has room for every layer's input at once, so that the forward pass can write them.
 constexpr bool WRITES_EARLY = HAS_GRADIENT && KEEP != Keep::InScratch;
 constexpr bool WRITES_INPUTS_EARLY = WRITES_EARLY && !GRADIENT_READS_X;
+constexpr bool WRITES_VALUES_EARLY = WRITES_EARLY && (KEEPS_OUTPUT || KEEP == Keep::Slopes);
+static_assert(KEEP != Keep::Slopes || PARTS <= 2);
+
+// A gradient that works behind gets a layer's deltas late, so that it has time for the layer before. But a warpgroup's
+// products take turns, so its own are best started just after one of ours, if the layer's input is there by then.
+constexpr bool SUMS_BESIDE_ACTIVATIONS = Gradient::WORKS_BEHIND && WRITES_VALUES_EARLY && GROUP > 1;
 
 // Registers can only be indexed by constants. Elsewhere a loop keeps the code small, and quick to compile.
 constexpr int LAYER_UNROLL = Gradient::INDEXES_REGISTERS ? larger(MIDDLE_LAYERS, 1) : 1;
@@ -49,7 +56,7 @@ static_assert(sizeof(Shared) + Inputs::STAGED_BYTES <= SHARED_BYTES);
 
 // One iteration of a warp: its tiles go through the whole network. It is a template only so that `if constexpr`
 // discards what does not apply.
-template <class Storage>
+template <class Storage, class Gradient>
 class WarpTiles {
 public:
     DEVICE WarpTiles(const Arguments& args, Storage& shared, Weights& weights, Gradient& gradient, int64 rows,
@@ -71,12 +78,9 @@ public:
         for (int layer = 1; layer < DEPTH; ++layer) values = forward_layer(layer, values);
         const Rows<OUTPUT_BLOCKS> output_deltas = output_layer(values);
         if constexpr (HAS_COTANGENT) {
-            Rows<HIDDEN_BLOCKS> deltas = backward_layer<false>(DEPTH, output_deltas);
+            Rows<HIDDEN_BLOCKS> deltas = backward_last_layer(output_deltas);
             #pragma unroll (LAYER_UNROLL)
-            for (int layer = DEPTH - 1; layer > 0; --layer) {
-                gradient.begin_layer(layer, deltas);
-                deltas = backward_layer(layer, deltas);
-            }
+            for (int layer = DEPTH - 1; layer > 0; --layer) deltas = backward_layer(layer, deltas);
             backward_first_layer(deltas);
         }
         weights.end_tiles();
@@ -167,6 +171,7 @@ private:
                 inputs.template write_to<Gradient::ACCESS>(gradient.inputs(0), k, INPUT_BLOCKS);
             }
             sums.template add_product<false, 1>(inputs, 0, panel);
+            weights.end_panel();
             inputs = next;
         }
         Rows<HIDDEN_BLOCKS> values;
@@ -183,18 +188,15 @@ private:
             return gradient_inputs(layer + 1);
         } else {
             Block* own = args.scratch + (blockIdx.x * WARPS + warp_id()) * DEPTH * LAYER_BLOCKS;
-            if constexpr (KEEP == Keep::InShared) own = shared.kept.blocks[warp_id()];
+            if constexpr (is_in_shared_blocks(KEEP)) own = shared.kept.blocks[warp_id()];
             return PrivateMatrix{own + layer * LAYER_BLOCKS, HIDDEN_BLOCKS};
         }
     }
 
     DEVICE void keep(int layer, int r, int column, const Forward& result) {
-        if constexpr (KEEP == Keep::Signs) {
-            shared.kept.put(layer, r, column, result.values[0]);
-            if constexpr (HAS_GRADIENT) gradient_inputs(layer + 1).put(r, column, result.values);
-        } else if constexpr (KEEP != Keep::Nothing) {
-            kept(layer).put(r, column, result.kept);
-        }
+        if constexpr (KEEP == Keep::Signs) shared.kept.put(layer, r, column, result.values[0]);
+        else if constexpr (KEEP != Keep::Nothing) kept(layer).put(r, column, result.kept);
+        if (WRITES_VALUES_EARLY && KEEP != Keep::AsInputs) gradient_inputs(layer + 1).put(r, column, result.values);
     }
 
     DEVICE Parts<Fragment> recall(int layer, int r, int column) const {
@@ -231,9 +233,15 @@ private:
         #pragma unroll
         for (int k = 0; k < WIDTH; k += DEEP) {
             const auto panel = weights.template panel<BACKWARD, COLUMNS, DEEP, WIDTH>(layer, first, k);
-            sums.template add_product<ALL_VARY, DEEP>(operands, k, panel);
+            sums.template add_product<ALL_VARY, DEEP>(operands, k, panel, k == 0);
+            weights.end_panel();
         }
         return sums;
+    }
+
+    DEVICE Forward activate_block(const Parts<Sums>& sums, int r) const {
+        if constexpr (KEEP == Keep::Slopes) return activate_with_slopes(sums, forward[r]);
+        else return activate(sums, forward[r]);
     }
 
     template <int COLUMNS, class Put>
@@ -241,7 +249,7 @@ private:
         #pragma unroll
         for (int i = 0; i < COLUMNS * ROW_TILES; ++i) {
             const int r = i % ROW_TILES, column = first + i / ROW_TILES;
-            const Forward result = activate(sums.at[i / ROW_TILES][r], forward[r]);
+            const Forward result = activate_block(sums.at[i / ROW_TILES][r], r);
             put(r, column, result.values);
             keep(layer, r, column, result);
         }
@@ -284,34 +292,70 @@ private:
         return deltas;
     }
 
-    // From one layer's deltas to those of the layer before.
-    template <bool ALL_VARY = true, int WIDTH>
-    DEVICE Rows<HIDDEN_BLOCKS> backward_layer(int layer, const Rows<WIDTH>& deltas) {
-        Block* buffer = result_buffer(kept(layer - 1).blocks);
-        const Rows<HIDDEN_BLOCKS> earlier = collect(buffer, [&](int first, const auto& put) {
+    // From one layer's deltas to those of the layer before. It calls `multiplied` after its last product.
+    template <bool ALL_VARY, int WIDTH, class Multiplied>
+    DEVICE Rows<HIDDEN_BLOCKS> pull(int layer, const Rows<WIDTH>& deltas, Block* buffer, const Multiplied& multiplied) {
+        return collect(buffer, [&](int first, const auto& put) {
             Parts<Fragment> recalled[GROUP * ROW_TILES];  // Asked for first, so that the product hides the wait.
             #pragma unroll
             for (int i = 0; i < GROUP * ROW_TILES; ++i) {
                 recalled[i] = recall(layer - 1, i % ROW_TILES, first + i / ROW_TILES);
             }
             const auto sums = product<true, GROUP, ALL_VARY>(layer, first, deltas);
+            if (first + GROUP == HIDDEN_BLOCKS) multiplied();
             #pragma unroll
             for (int i = 0; i < GROUP * ROW_TILES; ++i) {
                 const int r = i % ROW_TILES, column = first + i / ROW_TILES;
-                const Backward result =
-                    pull_activation(sums.at[i / ROW_TILES][r], recalled[i], forward[r], backward[r]);
+                const Backward result = pull_block(sums.at[i / ROW_TILES][r], recalled[i], r);
                 put(r, column, result.deltas);
-                if (HAS_GRADIENT && !(KEEPS_OUTPUT && WRITES_EARLY)) {
-                    gradient_inputs(layer).put(r, column, result.values);
-                }
+                gradient.note_deltas(layer - 1, r, column, result.deltas);
+                if (HAS_GRADIENT && !WRITES_VALUES_EARLY) gradient_inputs(layer).put(r, column, result.values);
             }
         });
-        gradient.end_layer(layer);
+    }
+
+    DEVICE Backward pull_block(const Parts<Sums>& sums, const Parts<Fragment>& recalled, int r) const {
+        if constexpr (KEEP == Keep::Slopes) return pull_by_slopes(sums, recalled, forward[r], backward[r]);
+        else return pull_activation(sums, recalled, forward[r], backward[r]);
+    }
+
+    // It calls `hand_over` once the layer's input is written.
+    template <bool ALL_VARY, int WIDTH, class HandOver>
+    DEVICE Rows<HIDDEN_BLOCKS> pull_and(int layer, const Rows<WIDTH>& deltas, const HandOver& hand_over) {
+        Block* buffer = result_buffer(kept(layer - 1).blocks);
+        if constexpr (SUMS_BESIDE_ACTIVATIONS) return pull<ALL_VARY>(layer, deltas, buffer, hand_over);
+        const Rows<HIDDEN_BLOCKS> earlier = pull<ALL_VARY>(layer, deltas, buffer, [] {});
+        hand_over();
         return earlier;
     }
 
+    DEVICE void give_deltas(int layer, const Rows<HIDDEN_BLOCKS>& deltas) {
+        gradient.make_room();
+        gradient.put_deltas(layer, deltas);
+    }
+
+    DEVICE Rows<HIDDEN_BLOCKS> backward_last_layer(const Rows<OUTPUT_BLOCKS>& deltas) {
+        return pull_and<false>(DEPTH, deltas, [&] { gradient.end_layer(Index<DEPTH>{}); });
+    }
+
+    DEVICE Rows<HIDDEN_BLOCKS> backward_layer(int layer, const Rows<HIDDEN_BLOCKS>& deltas) {
+        if constexpr (BORROWS) {
+            gradient.make_room();
+            pull<true>(layer, deltas, gradient.own_deltas(layer), [] {});
+            const Rows<HIDDEN_BLOCKS> earlier = gradient.swap_deltas(layer, deltas);
+            gradient.end_layer(layer);
+            return earlier;
+        } else {
+            if (!Gradient::WORKS_BEHIND) give_deltas(layer, deltas);
+            return pull_and<true>(layer, deltas, [&] {
+                if (Gradient::WORKS_BEHIND) give_deltas(layer, deltas);
+                gradient.end_layer(layer);
+            });
+        }
+    }
+
     DEVICE void backward_first_layer(const Rows<HIDDEN_BLOCKS>& deltas) {
-        gradient.begin_layer(0, deltas);
+        if (!Gradient::WORKS_BEHIND) give_deltas(0, deltas);
         if constexpr (HAS_GRADIENT && !WRITES_EARLY) {
             load_inputs().template write_to<Gradient::ACCESS>(gradient.inputs(0));
         }
@@ -325,13 +369,13 @@ private:
                 }
             }
         }
-        gradient.end_layer(0);
+        if (Gradient::WORKS_BEHIND) give_deltas(0, deltas);
+        gradient.end_layer(Index<0>{});
     }
 };
 
 // The whole block must call it.
 DEVICE void run_network(const Arguments& args) {
-    constexpr int BLOCK_TILES = WARPS * ROW_TILES;
     if (args.rows.end_before(blockIdx.x * BLOCK_TILES * BLOCK)) return;
     const int64 rows = args.rows.get();
     Shared& shared = shared_memory<Shared>();
@@ -342,7 +386,8 @@ DEVICE void run_network(const Arguments& args) {
     Gradient gradient(args.gradient, shared.gradient);
     Real loss = 0;
     for (int64 first = blockIdx.x * BLOCK_TILES; first * BLOCK < rows; first += gridDim.x * BLOCK_TILES) {
-        loss += WarpTiles<Shared>(args, shared, weights, gradient, rows, first + warp_id() * ROW_TILES).run();
+        const int64 tile = first + warp_id() * ROW_TILES;
+        loss += WarpTiles<Shared, Gradient>(args, shared, weights, gradient, rows, tile).run();
     }
     weights.finish();
     gradient.finish();

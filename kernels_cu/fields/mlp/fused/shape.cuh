@@ -11,6 +11,7 @@ constexpr int MIDDLE_LAYERS = DEPTH - 1;
 
 // A slab is one part of one tile. Each weight fragment that a warp loads serves all of its slabs.
 constexpr int SLABS = ROW_TILES * PARTS;
+constexpr int BLOCK_TILES = WARPS * ROW_TILES;
 
 using PrivateMatrix = BlockMatrixOf<Operand, Access::Private>;
 
@@ -73,8 +74,10 @@ struct WeightColumns {
 template <int COLUMNS>
 struct ColumnSums {
     Parts<Sums> at[COLUMNS][ROW_TILES] = {};
+    bool has_biases = false;
 
     DEVICE void start_from(const Real* bias, const RowScales& scales) {
+        has_biases = HAS_BIAS;
         #pragma unroll
         for (int i = 0; HAS_BIAS && i < COLUMNS * ROW_TILES * QUARTERS; ++i) {
             const int column = i / (ROW_TILES * QUARTERS), r = i / QUARTERS % ROW_TILES, q = i % QUARTERS;
@@ -84,11 +87,12 @@ struct ColumnSums {
         }
     }
 
-    // Takes DEEP blocks of the rows, from `first`.
+    // Takes DEEP blocks of the rows, from `first`. `is_fresh` says that the sums hold nothing but any biases.
     // ALL_VARY promises that none of the rows' registers is a compile-time constant, as padding may be. ptxas 13.0 can
     // set such a register only after a warpgroup product has read it, so those rows go through mma.
     template <bool ALL_VARY, int DEEP, int WIDTH, bool TRANSPOSED>
-    DEVICE void add_product(const Rows<WIDTH>& rows, int first, const WeightColumns<TRANSPOSED>& weights) {
+    DEVICE void add_product(const Rows<WIDTH>& rows, int first, const WeightColumns<TRANSPOSED>& weights,
+                            bool is_fresh = false) {
         if constexpr (COLUMNS == 1 || !ALL_VARY) {
             #pragma unroll
             for (int step = 0; step < COLUMNS * DEEP; ++step) {
@@ -100,15 +104,18 @@ struct ColumnSums {
                 }
             }
         } else {
+            const auto adds_to = [&](int slab) { return !is_fresh || (has_biases && slab % PARTS == 0); };
             float sums[SLABS][32];
             #pragma unroll
-            for (int i = 0; i < SLABS * 32; ++i) sums[i / 32][i % 32] = in_warpgroup_order(i / 32, i % 32);
+            for (int i = 0; i < SLABS * 32; ++i) {
+                if (adds_to(i / 32)) sums[i / 32][i % 32] = in_warpgroup_order(i / 32, i % 32);
+            }
             run_warpgroup_products(sums, [&] {
                 #pragma unroll
                 for (int i = 0; i < DEEP * SLABS; ++i) {
                     const int k = i / SLABS, slab = i % SLABS;
                     warpgroup_mma<TRANSPOSED>(sums[slab], rows.at[slab / PARTS][first + k][slab % PARTS].quarters,
-                                              weights.at(k));
+                                              weights.at(k), k > 0 || adds_to(slab));
                 }
             });
             #pragma unroll

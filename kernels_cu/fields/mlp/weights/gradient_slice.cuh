@@ -15,6 +15,27 @@ struct GradientCopies {
 struct GradientTarget {
     int64 weights, bias;  // The bias is -1 if there is none.
     int64 rows, columns;
+
+    // Each of these drops what is past the edges.
+    DEVICE void add_bias(Real* gradient, int row, Real value) const {
+        if (bias >= 0 && row < rows) atomic_add(gradient + bias + row, value);
+    }
+
+    DEVICE void add_weight(Real* gradient, int row, int column, Real value) const {
+        if (row < rows && column < columns) atomic_add(gradient + weights + row * columns + column, value);
+    }
+
+    // `column` is even.
+    DEVICE void add_weights(Real* gradient, int row, int column, const Vector<Real, 2>& pair) const {
+        if (row >= rows || column >= columns) return;
+        Real* address = gradient + weights + row * columns + column;
+        if (columns % 2 == 0 && reinterpret_cast<uint64>(gradient + weights) % sizeof(pair) == 0) {
+            atomic_add(address, pair);
+        } else {
+            atomic_add(address, pair[0]);
+            if (column + 1 < columns) atomic_add(address + 1, pair[1]);
+        }
+    }
 };
 
 // Brings deltas to the scale of the sums. `factors(q)` gives the pair that multiplies a lane's values in quarter q.
@@ -47,7 +68,7 @@ struct GradientSlice {
 
     // Adds K terms of 16 rows each. `deltas(k, m)` gives transposed fragments, and `inputs(k, n)` blocks in shared
     // memory. `to_bias` says whether the inputs are real parts: the bias counts only those. With SCALES_BIASES,
-    // `ones(k)` points at the bias's input in each of the 16 rows.
+    // `ones(k, row)` gives the bias's input in that row and the next.
     template <int K, bool WARPGROUPS = false, class Deltas, class Inputs, class Ones>
     DEVICE void add(const Deltas& deltas, const Inputs& inputs, const Ones& ones, bool to_bias) {
         Fragment left[K][M];
@@ -58,9 +79,7 @@ struct GradientSlice {
         #pragma unroll
         for (int i = 0; i < K * M; ++i) {
             const auto pair_of_ones = [&](int quarter) {
-                if (!SCALES_BIASES) return to_pair<Operand>(1, 1);
-                const auto pair = load<Vector<float, 2>>(ones(i / M) + column_in_block(quarter));
-                return to_pair<Operand>(pair[0], pair[1]);
+                return SCALES_BIASES ? ones(i / M, column_in_block(quarter)) : to_pair<Operand>(1, 1);
             };
             mma(bias[i % M], left[i / M][i % M].quarters, pair_of_ones(0), pair_of_ones(2));
         }
@@ -81,25 +100,14 @@ struct GradientSlice {
 
     // The slice starts at block (first_m, first_n) of the target, and may reach past its edges.
     DEVICE void add_to(Real* gradient, const GradientTarget& target, int first_m, int first_n, Real scale) const {
-        const bool paired =
-            target.columns % 2 == 0 && reinterpret_cast<uint64>(gradient + target.weights) % (2 * sizeof(Real)) == 0;
         #pragma unroll
         for (int i = 0; i < M * N * QUARTERS; ++i) {
             const int m = i / (N * QUARTERS), n = i / QUARTERS % N, q = i % QUARTERS;
             const int row = (first_m + m) * BLOCK + row_in_block(q),
                       column = (first_n + n) * BLOCK + column_in_block(q);
-            if (row < target.rows && column == 0 && target.bias >= 0) {
-                atomic_add(gradient + target.bias + row, bias[m][q % 2 * 2] * scale);
-            }
-            if (row >= target.rows || column >= target.columns) continue;
-            Real* address = gradient + target.weights + row * target.columns + column;
-            const Vector<Real, 2> pair = {{weights[m][n].at(q, 0) * scale, weights[m][n].at(q, 1) * scale}};
-            if (paired) {
-                atomic_add(address, pair);
-            } else {
-                atomic_add(address, pair[0]);
-                if (column + 1 < target.columns) atomic_add(address + 1, pair[1]);
-            }
+            const Sums& sums = weights[m][n];
+            if (column == 0) target.add_bias(gradient, row, bias[m][q % 2 * 2] * scale);
+            target.add_weights(gradient, row, column, {{sums.at(q, 0) * scale, sums.at(q, 1) * scale}});
         }
     }
 };

@@ -147,7 +147,10 @@ KERNEL(weight_gradient, Arguments, MIN_BLOCKS) {
             const auto inputs = [&](int k, int n) -> const Block& {
                 return stage.inputs[(first + k) * REGION_WIDTH + own_n + n];
             };
-            const auto ones = [&](int k) { return stage.scales[first + k][SCALES_BIASES]; };
+            const auto ones = [&](int k, int row) {
+                const auto pair = load<Vector<float, 2>>(stage.scales[first + k][SCALES_BIASES] + row);
+                return to_pair<Operand>(pair[0], pair[1]);
+            };
             slice.add<TERMS_AT_ONCE, WARPGROUPS>(deltas, inputs, ones, has_bias && part == wanted);
         }
     };
