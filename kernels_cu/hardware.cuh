@@ -7,23 +7,10 @@
 #define DEVICE_CALL __device__ __noinline__
 #define CONSTANT __constant__ const
 
-// From sm_90 on, the host may let a kernel's blocks start while the kernel before it is finishing, which hides the time
-// that starting takes. They wait here until that has ended and its writes can be seen, and then let the next one start.
-DEVICE void wait_for_earlier_kernels() {
-#if CAPABILITY >= 90
-    asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
-#endif
-}
-
 // An entry point takes one struct of 8-byte members. MIN_BLOCKS blocks must fit a multiprocessor, which caps registers.
-#define KERNEL(name, Arguments, MIN_BLOCKS)                                                                   \
-    using name##_arguments = Arguments;                                                                       \
-    DEVICE void name##_body(const Arguments& args);                                                           \
-    extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) name(const __grid_constant__ Arguments args) { \
-        wait_for_earlier_kernels();                                                                           \
-        name##_body(args);                                                                                    \
-    }                                                                                                         \
-    DEVICE void name##_body(const Arguments& args)
+#define KERNEL(name, Arguments, MIN_BLOCKS) \
+    using name##_arguments = Arguments;     \
+    extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) name(const __grid_constant__ Arguments args)
 
 // NVRTC has no offsetof. This is how its own headers define that.
 #define OFFSET_OF(Type, member) ((uint64)__INTADDR__(&((Type*)0)->member))

@@ -17,7 +17,7 @@ from typing import Any
 import cupy
 import numpy as np
 
-from cupynn.runtime import compiler, early_launch, notes
+from cupynn.runtime import compiler, notes
 from cupynn.runtime.backlog import Backlog
 from cupynn.runtime.device import Allocation, CaptureError, Gpu, Graph, Launch, Limits, Memory, Recurring, Shape, T
 from cupynn.runtime.driver import driver
@@ -255,27 +255,21 @@ class Cuda(Gpu):
             stream = cupy.cuda.get_current_stream().ptr
         if thread.capture is not None:
             thread.capture.transcript.launched(launches)
-        launch = _launch_kernel
-        # A lone launch outside a graph is likely to be bound by the host, for which an early one costs more.
-        if (len(launches) > 1 or thread.capture) and self.limits.capability >= early_launch.FIRST_CAPABILITY:
-            launch = self._launch_early
         if type(launches) is Recurring:
             device, its_stream, calls, _parameters = launches.prepared
             if device is not self or its_stream != stream:
                 _, _, calls, _parameters = launches.prepared = self._prepared(launches, stream)
             for call in calls:
-                launch(*call)
+                _launch_kernel(*call)
             return
         for kernel, x, y, z, parameter in launches:
             if x and y and z:
                 function = self._functions.get(kernel) or self._load_among(launches, kernel, stream)
                 thread.parameter.value = parameter
                 # Calling the function itself would take three times as long.
-                launch(function.ptr, x, y, z, kernel.threads, 1, 1, kernel.shared_bytes, stream, thread.parameters, 0)
-
-    @cached_property
-    def _launch_early(self) -> Callable[..., None]:
-        return early_launch.early_launcher(driver().library, cupy.cuda.driver.CUDADriverError) or _launch_kernel
+                _launch_kernel(
+                    function.ptr, x, y, z, kernel.threads, 1, 1, kernel.shared_bytes, stream, thread.parameters, 0
+                )
 
     def _prepared(self, launches: Sequence[Launch], stream: int) -> tuple[Any, ...]:
         calls, parameters = [], []

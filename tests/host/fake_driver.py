@@ -154,7 +154,6 @@ def fake_cuda(monkeypatch):
     monkeypatch.setattr(cuda, "driver", lambda: SimpleNamespace(library=SimpleNamespace(cuGraphGetNodes=_count_nodes)))
     monkeypatch.setattr(cuda, "_current_index", lambda: 0)
     monkeypatch.setattr(cuda, "_launch_kernel", _launch)
-    monkeypatch.setattr(cuda.Cuda, "_launch_early", property(lambda self: cuda._launch_kernel))
     monkeypatch.setattr(cuda, "pytorch_stream", lambda index: None)
     monkeypatch.setattr(cuda.Cuda, "zeros", zeros)
     monkeypatch.setattr(cuda.compiler, "load", compiler.load)

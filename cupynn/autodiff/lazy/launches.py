@@ -27,7 +27,7 @@ THREADS = 256
 _WARP = 32
 _PLANS = 4096
 _BLOCKS_PER_MULTIPROCESSOR = 4  # Enough loads in flight to fill the memory bus.
-_QUADS_PER_LANE = 2  # A reduction is not split further than this.
+_QUADS_PER_LANE = 1  # A reduction is not split further than this.
 
 
 class _Indexing(NamedTuple):

@@ -20,7 +20,7 @@ from cupynn.training.optimizers.clock import StepState
 from cupynn.training.optimizers.update import Build, Slot, Update, decayed, logarithm, safe_epsilon
 from cupynn.training.settings import below_one, non_negative
 
-_LOADS = 2
+_LOADS = 1
 _CHUNK = 1 << 15  # Parameters at a time on the CPU, so that the temporaries stay in its cache.
 
 

@@ -92,12 +92,17 @@ def test_values_take_one_launch(gpu, name, max_level):
     assert {kernel.entry for kernel in queue.launched} - {"plain_copy"} == {"fused_network"}
 
 
-def test_large_tables_are_read_in_slices_unless_the_batch_is_small(gpu, monkeypatch):
-    monkeypatch.setattr(staged, "FEW_ROWS", 100)
-    for batch, launches in (100, ["fused_network"]), (101, ["encode", "fused_network"]):
-        queue = Limited(gpu, l2_bytes=20_000)
-        assert_matches_numpy(queue, Request(SMOOTH, y=(0,)), operands_for(SMOOTH, REAL, batch))
-        assert [kernel.entry for kernel in queue.launched] == launches
+@pytest.mark.parametrize(
+    "few_rows, batch, l2_bytes, is_staged",
+    [(100, 100, 20_000, True), (100, 101, 20_000, False), (0, 7, 20_000, True), (0, 101, 1000, True)],
+)
+def test_large_tables_are_read_in_slices_if_that_keeps_them_in_l2(
+    gpu, monkeypatch, few_rows, batch, l2_bytes, is_staged
+):
+    monkeypatch.setattr(staged, "FEW_ROWS", few_rows)
+    queue = Limited(gpu, l2_bytes=l2_bytes)
+    assert_matches_numpy(queue, Request(SMOOTH, y=(0,)), operands_for(SMOOTH, REAL, batch))
+    assert [kernel.entry for kernel in queue.launched] == ["encode"] * (not is_staged) + ["fused_network"]
 
 
 @pytest.mark.parametrize("levels, features", [(16, 8), (33, 1)])

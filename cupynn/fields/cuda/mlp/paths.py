@@ -212,9 +212,14 @@ def _other_candidates(bare: FusedShape, shortcut: Keep | None) -> Iterator[Fused
 
 
 def _groups(bare: FusedShape) -> tuple[int, ...]:
-    """A narrow network waits for memory if it is shallow, and for its activations over a larger number type."""
+    """A narrow network waits for memory if it is shallow, and for its activations over a larger number type.
+
+    But where warpgroups sum the weight gradient, any other kind of product would queue behind theirs.
+    """
     if bare.hidden > WIDEST_FUSED[2]:
         return (4,)
+    if bare.sums_on_warpgroups:
+        return (4, 1)
     wide_enough = bare.hidden % 4 == 0 and (bare.hidden >= 8 or (bare.variant.parts == 1 and bare.depth > 1))
     return (4, 1) if bare.variant.has_warpgroups and wide_enough else (1,)
 
@@ -223,7 +228,7 @@ def _resident_candidates(bare: FusedShape, shortcut: Keep | None) -> Iterator[Fu
     bare, scaled = replace(bare, gradient="resident", keep="InScratch"), bare.variant.scaled
     if scaled or (bare.weight_blocks <= MOST_UNROLLED_IN_FULL and bare.hidden <= WIDEST_UNROLLED_IN_FULL):
         for shape in *[replace(bare, keep="Slopes")] * (shortcut == "Slopes"), replace(bare, keep="AsInputs"), bare:
-            for row_tiles, warps, group in product(range(bare.row_tiles, 0, -1), (4, 8), _groups(bare)):
+            for group, row_tiles, warps in product(_groups(bare), range(bare.row_tiles, 0, -1), (4, 8)):
                 yield replace(shape, holds_sums=True, row_tiles=row_tiles, warps=warps, group=group)
     # Adding the sums to global memory in each iteration pays only if that is long enough: if it has many more rows
     # than a layer has neurons, or slow products.
