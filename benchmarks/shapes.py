@@ -66,11 +66,13 @@ def prepare(seed: int, with_peer: bool) -> Result:
 
 
 def time_setups() -> Result:
-    def timed(work: Work) -> float:
-        is_slow = milliseconds_per_step(work, 2) > 0.5
-        return wall_times(work, seconds=SECONDS, steps=4 if is_slow else STEPS)[0]
+    def in_turns(works: dict[str, Work]) -> dict[str, float]:
+        """A small call is bound by the host, whose speed drifts."""
+        is_slow = max(milliseconds_per_step(work, 2) for work in works.values()) > 0.5
+        times = wall_times(*works.values(), seconds=SECONDS * len(works), steps=4 if is_slow else STEPS)
+        return dict(zip(works, times, strict=True))
 
-    return {mode: {setup: timed(work) for setup, work in works.items()} for mode, works in _works.items()}
+    return {mode: in_turns(works) for mode, works in _works.items()}
 
 
 def profile() -> Result:
