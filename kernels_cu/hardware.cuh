@@ -372,30 +372,30 @@ struct SharedOperand {
 #define FIRST_8 FIRST_4 ", %4, %5, %6, %7"
 #define FIRST_16 FIRST_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define FIRST_32 FIRST_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define WGMMA_OF(type, setup, columns, sums, operands, ...)                                                       \
-    asm volatile("{" setup "wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." type "." type " {" FIRST_##sums \
-                 "}, " operands ";}" : SUMS_##sums(0) : __VA_ARGS__)
+#define WGMMA_OF(type, columns, sums, operands, ...)                                                    \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." type "." type " {" FIRST_##sums \
+                 "}, " operands ";" : SUMS_##sums(0) : __VA_ARGS__)
 #define WGMMA(...)                                                  \
     if constexpr (is_same<T, Half>) WGMMA_OF("f16", __VA_ARGS__); \
     else WGMMA_OF("bf16", __VA_ARGS__)
 
 // As eight calls of mma, side by side, but asynchronous. With TRANSPOSED, each 8x8 matrix of b is stored transposed.
-// Without `adds` it overwrites the sums, which then need no instructions to clear them.
+// The sums must have values. An instruction can be told to overwrite them, but the compiler gives all undefined sums
+// the same registers, so that one product would destroy another's results.
 template <bool TRANSPOSED, class T>
-DEVICE void warpgroup_mma(float (&sum)[32], const Packed<T> (&a)[4], const SharedOperand<T>& b, bool adds = true) {
-    WGMMA(".reg .pred adds; setp.ne.u32 adds, %37, 0;", 64, 32, "{%32, %33, %34, %35}, %36, adds, 1, 1, %38",
-          "r"(a[0].bits), "r"(a[1].bits), "r"(a[2].bits), "r"(a[3].bits), "l"(b.descriptor()), "r"(int(adds)),
-          "n"(int(TRANSPOSED)));
+DEVICE void warpgroup_mma(float (&sum)[32], const Packed<T> (&a)[4], const SharedOperand<T>& b) {
+    WGMMA(64, 32, "{%32, %33, %34, %35}, %36, 1, 1, 1, %37", "r"(a[0].bits), "r"(a[1].bits), "r"(a[2].bits),
+          "r"(a[3].bits), "l"(b.descriptor()), "n"(int(TRANSPOSED)));
 }
 
 // The same with all 64 rows of `a` in shared memory too, for a lane's N sums: 4, 8, 16 or 32.
 template <int N, bool A_TRANSPOSED, bool B_TRANSPOSED, class T>
 DEVICE void warpgroup_mma(float* sum, const SharedOperand<T>& a, const SharedOperand<T>& b) {
 #define OPERANDS "l"(a.descriptor()), "l"(b.descriptor()), "n"(int(A_TRANSPOSED)), "n"(int(B_TRANSPOSED))
-    if constexpr (N == 4) { WGMMA("", 8, 4, "%4, %5, 1, 1, 1, %6, %7", OPERANDS); }
-    if constexpr (N == 8) { WGMMA("", 16, 8, "%8, %9, 1, 1, 1, %10, %11", OPERANDS); }
-    if constexpr (N == 16) { WGMMA("", 32, 16, "%16, %17, 1, 1, 1, %18, %19", OPERANDS); }
-    if constexpr (N == 32) { WGMMA("", 64, 32, "%32, %33, 1, 1, 1, %34, %35", OPERANDS); }
+    if constexpr (N == 4) { WGMMA(8, 4, "%4, %5, 1, 1, 1, %6, %7", OPERANDS); }
+    if constexpr (N == 8) { WGMMA(16, 8, "%8, %9, 1, 1, 1, %10, %11", OPERANDS); }
+    if constexpr (N == 16) { WGMMA(32, 16, "%16, %17, 1, 1, 1, %18, %19", OPERANDS); }
+    if constexpr (N == 32) { WGMMA(64, 32, "%32, %33, 1, 1, 1, %34, %35", OPERANDS); }
 #undef OPERANDS
 }
 

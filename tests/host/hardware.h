@@ -229,9 +229,7 @@ TwinOperand twin_operand(const SharedOperand<T>& operand, bool transposed) {
 }
 
 template <bool TRANSPOSED, class T>
-__attribute__((noinline)) void warpgroup_mma(float (&sum)[32], const Packed<T> (&a)[4], const SharedOperand<T>& b,
-                                             bool adds = true) {
-    for (float& value : sum) value = adds ? value : 0;
+__attribute__((noinline)) void warpgroup_mma(float (&sum)[32], const Packed<T> (&a)[4], const SharedOperand<T>& b) {
     const Vector<float, 2> operands[4] = {unpack(a[0]), unpack(a[1]), unpack(a[2]), unpack(a[3])};
     twin_warpgroup_mma(sum, twin_exchange(operands, sizeof operands), twin_operand(b, TRANSPOSED));
 }

@@ -53,3 +53,14 @@ def _compile(kernel, capability):
     )
     stack, spilled, registers = map(int, re.search(usage, log.getvalue(), re.DOTALL).groups())
     return Report(registers, spilled, stack, "instructions are serialized" in log.getvalue())
+
+
+def ptx_for_warpgroups(kernel):
+    from cupy.cuda import nvrtc
+
+    program = nvrtc.createProgram(kernel.source(), "kernel.cu", (), ())
+    try:
+        nvrtc.compileProgram(program, ["--std=c++17", "-DCAPABILITY=90", "-default-device", "-arch=compute_90a"])
+        return nvrtc.getPTX(program).decode()
+    finally:
+        nvrtc.destroyProgram(program)

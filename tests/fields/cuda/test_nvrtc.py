@@ -1,6 +1,7 @@
 """NVRTC compiles a spread of specialisations for every supported generation, within each one's shared memory."""
 
 import itertools
+import re
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from cupynn.fields.spec.layout import build_model
 from cupynn.runtime.dry_run import DryRun, typical_limits
 from cupynn.selfcheck.cases import EVERY_ENCODING
 from cupynn.selfcheck.passes import random_operands, run, training_pass, upload
-from tests.host.nvrtc import compile_for, limits_for
+from tests.host.nvrtc import compile_for, limits_for, ptx_for_warpgroups
 
 MOST_SPILLED_BYTES = 512
 GRID = cn.HashGrid(n_levels=16, log2_hashmap_size=8)
@@ -48,6 +49,21 @@ def test_a_warpgroups_products_overlap(activation, algebra):
     (fused,) = [each for each in kernels_of(model, algebra, "resident", limits_for(90)) if "network" in each.entry]
     report = compile_for(fused, 90)
     assert not report.serialises_products and report.spilled_bytes <= MOST_SPILLED_BYTES
+
+
+@pytest.mark.parametrize("path", ["resident", "streamed"])
+def test_every_sum_has_a_value_before_a_warpgroup_adds_to_it(path):
+    """Undefined sums would share their registers, which the host build cannot see."""
+    limits = limits_for(90)
+    if not limits.warpgroups:
+        pytest.skip("this NVRTC has no warpgroup products")
+    model = build_model(16, 1, None, cn.MLP(128, 1), "float16")
+    ptx = [ptx_for_warpgroups(kernel) for kernel in kernels_of(model, REAL, path, limits) if kernel.warpgroups]
+    assert ptx
+    for text in ptx:
+        sums = {name for names in re.findall(r"wgmma\.mma_async\S* \{(.*?)\}", text) for name in names.split(", ")}
+        results = re.findall(r"^\s*(?!wgmma)\w+\.\S+\s+(%\w+|\{.*?\}),", text, re.MULTILINE)
+        assert sums and sums <= set(re.findall(r"%\w+", " ".join(results)))
 
 
 def test_a_fourth_derivative_in_float64_compiles_for_turing():

@@ -64,6 +64,19 @@ def test_padding_and_absent_parts_beside_warpgroup_products(gpu, algebra, width,
         assert_matches_numpy(gpu, request, operands)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("depth", [1, 3])
+@pytest.mark.parametrize("width", [64, 128, 256])
+@pytest.mark.parametrize(
+    "inputs, encoding", [(3, replace(GRID, n_levels=16, n_features_per_level=1)), (2, cn.TriangleWave(12))]
+)
+def test_products_that_start_from_zero_keep_their_own_sums(gpu, inputs, encoding, width, depth):
+    model = build_model(inputs, 3, encoding, cn.MLP(width, depth), "float16")
+    operands, request = operands_for(model, REAL, 531), Request(model, y=(0,), dparams=(0,))
+    assert_matches_numpy(gpu, Request(model, y=(0,)), operands)
+    assert_close(on_kernels(gpu, request, operands), on_numpy(request, operands), 0.1)  # Some rows cross a kink.
+
+
 @pytest.mark.parametrize("algebra", [REAL, DUAL], ids=str)
 @pytest.mark.parametrize("width, activation", [(256, "ReLU"), (200, "Tanh")])
 def test_weights_too_large_to_hold_pass_through_shared_memory(gpu, width, activation, algebra):

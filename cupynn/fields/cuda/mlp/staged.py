@@ -15,8 +15,6 @@ from cupynn.runtime.arguments import Struct
 L2_SHARE = 0.5  # For all the tables, since every warp reads every level.
 FEW_ROWS = 2**14  # They touch too little of any table for that to matter.
 SECTOR_BYTES = 32  # What a read brings into L2.
-LEAST_READS = 1  # Of each sector of a table, for keeping it in L2 to pay.
-LARGEST_SLICE = 1.0  # As a share of L2.
 LEAST_WARPS = 8  # On a multiprocessor.
 # That a row reads, over all the grids. More would take too long to compile, and a loop over the levels has too few
 # loads in flight to beat the encoding's own kernel.
@@ -31,7 +29,7 @@ class StagedNetwork(FusedNetwork):
             return True
         size, corners = max((table.size, grid.corners) for grid in model.trainable for table in grid.tables)
         largest = size * self.variant.real_bytes
-        return largest > LARGEST_SLICE * l2_bytes or rows * corners * SECTOR_BYTES < LEAST_READS * largest
+        return largest > min(l2_bytes, rows * corners * SECTOR_BYTES)  # It does not fit, or little of it is read twice.
 
     def _declare_inputs(self, source: FieldSource) -> str:
         model = self.variant.model

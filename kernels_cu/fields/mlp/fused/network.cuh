@@ -233,7 +233,7 @@ private:
         #pragma unroll
         for (int k = 0; k < WIDTH; k += DEEP) {
             const auto panel = weights.template panel<BACKWARD, COLUMNS, DEEP, WIDTH>(layer, first, k);
-            sums.template add_product<ALL_VARY, DEEP>(operands, k, panel, k == 0);
+            sums.template add_product<ALL_VARY, DEEP>(operands, k, panel);
             weights.end_panel();
         }
         return sums;

@@ -74,10 +74,8 @@ struct WeightColumns {
 template <int COLUMNS>
 struct ColumnSums {
     Parts<Sums> at[COLUMNS][ROW_TILES] = {};
-    bool has_biases = false;
 
     DEVICE void start_from(const Real* bias, const RowScales& scales) {
-        has_biases = HAS_BIAS;
         #pragma unroll
         for (int i = 0; HAS_BIAS && i < COLUMNS * ROW_TILES * QUARTERS; ++i) {
             const int column = i / (ROW_TILES * QUARTERS), r = i / QUARTERS % ROW_TILES, q = i % QUARTERS;
@@ -87,12 +85,11 @@ struct ColumnSums {
         }
     }
 
-    // Takes DEEP blocks of the rows, from `first`. `is_fresh` says that the sums hold nothing but any biases.
+    // Takes DEEP blocks of the rows, from `first`.
     // ALL_VARY promises that none of the rows' registers is a compile-time constant, as padding may be. ptxas 13.0 can
     // set such a register only after a warpgroup product has read it, so those rows go through mma.
     template <bool ALL_VARY, int DEEP, int WIDTH, bool TRANSPOSED>
-    DEVICE void add_product(const Rows<WIDTH>& rows, int first, const WeightColumns<TRANSPOSED>& weights,
-                            bool is_fresh = false) {
+    DEVICE void add_product(const Rows<WIDTH>& rows, int first, const WeightColumns<TRANSPOSED>& weights) {
         if constexpr (COLUMNS == 1 || !ALL_VARY) {
             #pragma unroll
             for (int step = 0; step < COLUMNS * DEEP; ++step) {
@@ -104,18 +101,15 @@ struct ColumnSums {
                 }
             }
         } else {
-            const auto adds_to = [&](int slab) { return !is_fresh || (has_biases && slab % PARTS == 0); };
             float sums[SLABS][32];
             #pragma unroll
-            for (int i = 0; i < SLABS * 32; ++i) {
-                if (adds_to(i / 32)) sums[i / 32][i % 32] = in_warpgroup_order(i / 32, i % 32);
-            }
+            for (int i = 0; i < SLABS * 32; ++i) sums[i / 32][i % 32] = in_warpgroup_order(i / 32, i % 32);
             run_warpgroup_products(sums, [&] {
                 #pragma unroll
                 for (int i = 0; i < DEEP * SLABS; ++i) {
                     const int k = i / SLABS, slab = i % SLABS;
                     warpgroup_mma<TRANSPOSED>(sums[slab], rows.at[slab / PARTS][first + k][slab % PARTS].quarters,
-                                              weights.at(k), k > 0 || adds_to(slab));
+                                              weights.at(k));
                 }
             });
             #pragma unroll
