@@ -23,9 +23,10 @@ def main(out: str, *paths: str) -> None:
     for place, (ratio, target) in enumerate(zip(ratios, targets, strict=True)):
         axes.text(max(ratio, target) + 0.1, place, f"{ratio:.2f}×", va="center")
     axes.axvline(1, color="grey", linewidth=0.8)
-    axes.set(xlabel="the best peer's time ÷ cupynn's", xlim=(0, 1.12 * max(ratios)), ylim=(len(rows) - 0.4, -0.6))
+    widest = 1.12 * max(*ratios, *targets)
+    axes.set(xlabel="the best peer's time ÷ cupynn's", xlim=(0, widest), ylim=(len(rows) - 0.4, -0.6))
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(loc="lower right", frameon=False)
+    axes.legend(loc="lower right")
     figure.savefig(out, dpi=100)
 
 
