@@ -43,9 +43,11 @@ def test_compiles(name, capability):
         assert report.spilled_bytes <= MOST_SPILLED_BYTES, (kernel.entry, report)
 
 
-@pytest.mark.parametrize("activation, algebra", [("ReLU", REAL), ("Softplus", Algebra(0, 1))])
-def test_a_warpgroups_products_overlap(activation, algebra):
-    model = build_model(3, 1, GRID, cn.MLP(64, 2, activation, bias=True), "float16")
+@pytest.mark.parametrize(
+    "activation, depth, algebra", [("ReLU", 2, REAL), ("Softplus", 2, Algebra(0, 1)), ("Softplus", 3, Algebra(0, 1))]
+)
+def test_a_resident_gradient_on_hopper_neither_waits_nor_spills_much(activation, depth, algebra):
+    model = build_model(3, 1, GRID, cn.MLP(64, depth, activation, bias=True), "float16")
     (fused,) = [each for each in kernels_of(model, algebra, "resident", limits_for(90)) if "network" in each.entry]
     report = compile_for(fused, 90)
     assert not report.serialises_products and report.spilled_bytes <= MOST_SPILLED_BYTES

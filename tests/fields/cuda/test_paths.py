@@ -155,7 +155,7 @@ def test_the_weight_gradient_reads_wide_inputs_in_place(gpu, monkeypatch, inputs
     [
         (3, GRID, 64, 1, 3, "Softplus", "float16", DUAL, 4),
         (41, None, 57, 2, 35, "SiLU", "float16", REAL, 4),
-        (70, None, 63, 3, 17, "None", "float16", DUAL, 8),
+        (70, None, 63, 2, 17, "None", "float16", DUAL, 8),
         (3, GRID, 64, 5, 1, "Tanh", "float16", REAL, 8),
         (33, None, 125, 2, 18, "Sigmoid", "bfloat16", REAL, 8),
     ],

@@ -43,6 +43,7 @@ class FusedShape:
     keep: Keep = "Nothing"
     holds_weights: bool = True
     holds_sums: bool = False
+    sums_on_warpgroups: bool = False
     buffers_results: bool = False
     walks_inputs: bool = False
     stages_inputs: bool = False
@@ -51,10 +52,6 @@ class FusedShape:
     @property
     def slabs(self) -> int:
         return self.row_tiles * self.variant.parts
-
-    @property
-    def sums_on_warpgroups(self) -> bool:
-        return self.gradient == "resident" and self.variant.has_warpgroups and self.hidden % 4 == 0
 
     @property
     def step_blocks(self) -> int:
@@ -104,7 +101,7 @@ class FusedShape:
         if self.gradient == "resident" and self.variant.scales_biases:
             scales *= 2
         if self.gradient == "resident" and self.variant.has_bias:
-            scales += self.variant.operand_bytes * (self.block_rows + 3 * BLOCK)
+            scales += self.variant.operand_bytes * (self.block_rows + 4 * BLOCK)
         staged_rows = self.warps * (self.row_tiles * BLOCK + 8) * self.stages_inputs
         staged = staged_rows * self.inputs * BLOCK * self.variant.operand_bytes
         return blocks * self.variant.block_bytes + staged + signs + biases + scales + padding
@@ -225,10 +222,14 @@ def _groups(bare: FusedShape) -> tuple[int, ...]:
 
 
 def _resident_candidates(bare: FusedShape, shortcut: Keep | None) -> Iterator[FusedShape]:
-    bare, scaled = replace(bare, gradient="resident", keep="InScratch"), bare.variant.scaled
+    scaled, on_warpgroups = bare.variant.scaled, bare.variant.has_warpgroups and bare.hidden % 4 == 0
+    bare = replace(bare, gradient="resident", keep="InScratch", sums_on_warpgroups=on_warpgroups)
     if scaled or (bare.weight_blocks <= MOST_UNROLLED_IN_FULL and bare.hidden <= WIDEST_UNROLLED_IN_FULL):
         for shape in *[replace(bare, keep="Slopes")] * (shortcut == "Slopes"), replace(bare, keep="AsInputs"), bare:
-            for group, row_tiles, warps in product(_groups(bare), range(bare.row_tiles, 0, -1), (4, 8)):
+            # Evaluating an activation again over several parts needs the registers that products in flight would pin.
+            if bare.variant.parts > 1 and shortcut != "Signs" and shape.keep != "Slopes":
+                shape = replace(shape, sums_on_warpgroups=False)
+            for group, row_tiles, warps in product(_groups(shape), range(bare.row_tiles, 0, -1), (4, 8)):
                 yield replace(shape, holds_sums=True, row_tiles=row_tiles, warps=warps, group=group)
     # Adding the sums to global memory in each iteration pays only if that is long enough: if it has many more rows
     # than a layer has neurons, or slow products.

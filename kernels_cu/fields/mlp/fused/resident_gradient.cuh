@@ -22,9 +22,9 @@ struct ResidentGradient : IdleGradient {
     static constexpr bool CURVED_APART = PARTS_APART && CURVED && SCALES_BIASES;
     static constexpr bool HIDDEN_APART = !CURVED || CURVED_APART;
 
-    // A warpgroup product reads three tiles past the last.
+    // A warpgroup product reads up to four tiles past the last.
     static constexpr bool STAGES_ONES = SCALES_BIASES || (HAS_BIAS && SUMS_ON_WARPGROUPS);
-    static constexpr int ONES = STAGES_ONES ? (BLOCK_TILES + 3) * BLOCK : 1;
+    static constexpr int ONES = STAGES_ONES ? (BLOCK_TILES + 4) * BLOCK : 1;
 
     struct Arguments { GradientCopies gradient; };
 
