@@ -157,6 +157,7 @@ def test_the_weight_gradient_reads_wide_inputs_in_place(gpu, monkeypatch, inputs
         (41, None, 57, 2, 35, "SiLU", "float16", REAL, 4),
         (70, None, 63, 2, 17, "None", "float16", DUAL, 8),
         (3, GRID, 64, 5, 1, "Tanh", "float16", REAL, 8),
+        (33, None, 125, 1, 18, "Sigmoid", "bfloat16", REAL, 4),
         (33, None, 125, 2, 18, "Sigmoid", "bfloat16", REAL, 8),
     ],
 )
@@ -170,6 +171,11 @@ def test_warpgroups_sum_the_weight_gradient(
     if gpu.limits.warpgroups:
         (fused,) = [kernel for kernel in queue.launched if kernel.entry == "fused_network"]
         assert "SUMS_ON_WARPGROUPS = true" in fused.generated and fused.threads == 32 * warps
+
+
+def test_a_network_too_deep_to_keep_its_slopes_over_dual_numbers(gpu):
+    model = build_model(70, 17, None, cn.MLP(63, 3, "None", bias=True), "float16")
+    assert_matches_numpy(Limited(gpu, multiprocessors=1), training_pass(model, DUAL), operands_for(model, DUAL, 531))
 
 
 def test_a_laplacian_too_large_for_its_sums_to_stay_in_registers(gpu):
