@@ -87,19 +87,24 @@ def derived_plan(planner: Planner, sizes: Any) -> DerivedPlan | None:
     return DerivedPlan(planner, sizes, needs) if needs else None
 
 
+def _family_of(
+    primitive: Primitive, request: Any, queue: Queue, inputs: Sequence[Memory], deterministic: bool
+) -> _Family:
+    alignments = tuple([pinned(queue.address(memory) % VECTOR_BYTES) for memory in inputs])
+    return _Family(primitive, request, queue.limits, deterministic, alignments)
+
+
 def sketched_plan(
     primitive: Primitive, request: Any, queue: Queue, inputs: Sequence[Memory], deterministic: bool
 ) -> Plan:
     """For one run on inputs whose sizes and addresses may be unknown."""
-    alignments = tuple([pinned(queue.address(memory) % VECTOR_BYTES) for memory in inputs])
-    family = _Family(primitive, request, queue.limits, deterministic, alignments)
+    family = _family_of(primitive, request, queue, inputs, deterministic)
     return family.plan(tuple([(memory.shape, queue.strides(memory)) for memory in inputs]))
 
 
 def plan_for(primitive: Primitive, request: Any, queue: Queue, inputs: Sequence[Memory], deterministic: bool) -> Plan:
     """One that does what the primitive's own would. It comes from formulas once the request has had several forms."""
-    alignments = tuple([queue.address(memory) % VECTOR_BYTES for memory in inputs])
-    family = _Family(primitive, request, queue.limits, deterministic, alignments)
+    family = _family_of(primitive, request, queue, inputs, deterministic)
     # Under `torch.jit.trace`, a tensor's sizes are tensors.
     forms = tuple([(tuple(map(int, memory.shape)), queue.strides(memory)) for memory in inputs])
     return derived_plan(family, forms) or family.plan(forms)

@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from cupynn.runtime.device import Allocation, Gpu, Launch, Launcher, Memory, Shape, T
+from cupynn.runtime.kernel import ceil_div
 from cupynn.runtime.stand_in import StandIn
 from cupynn.runtime.transfers import clearing
 from cupynn.runtime.unknowns import Script
@@ -93,7 +94,8 @@ class Notes:
         return self._cleared(self._noted(self._really("zeros", shape, dtype)))
 
     def _cleared(self, memory: Memory) -> Memory:
-        self.launches.append(clearing(self.address(memory), memory.nbytes))
+        """It is a whole allocation, which has room for its size rounded up to four bytes."""
+        self.launches.append(clearing(self.address(memory), ceil_div(memory.nbytes, 4), "float32"))
         return memory
 
     def lasting_zeros(self, count: int) -> Memory:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from cupynn.runtime.device import Launch, Launcher, Limits, Memory, Queue, Recurring, Shape
 from cupynn.runtime.formulas import Formulas
+from cupynn.runtime.kernel import ceil_div
 from cupynn.runtime.unknowns import Refusal
 
 MOST_REMEMBERED = 32  # Sets of addresses, for each plan.
@@ -75,7 +76,7 @@ class Plan(ABC):
         keep_residual = keep_residual and self.residual_bytes > 0
         if not is_filled:
             parts = self.residual_parts
-            residual = queue.empty((parts, -(-self.residual_bytes // parts)), "uint8") if keep_residual else None
+            residual = queue.empty((parts, ceil_div(self.residual_bytes, parts)), "uint8") if keep_residual else None
         places = is_filled, sink is not None, 0 if residual is None else queue.address(residual), *addresses, *inputs
         try:
             launches = self._remembered.get(places)

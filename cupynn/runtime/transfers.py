@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 
 from cupynn.runtime.arguments import Struct, as_word
 from cupynn.runtime.device import Device, Form, Gpu, Launch, Memory
-from cupynn.runtime.kernel import Kernel, ceil_div, constants
+from cupynn.runtime.kernel import Kernel, c_type, ceil_div, constants
 from cupynn.runtime.primitive import VECTOR_BYTES
 
 THREADS = 256
@@ -15,14 +15,17 @@ _MAX_WORDS, _MAX_COPIES = 12, 4
 _BLOCKS_PER_MULTIPROCESSOR = 8
 _WRITE_WORDS = Kernel("arrays/write_words.cu", "write_words", constants(MAX_WORDS=_MAX_WORDS), threads=32)
 _COPY_MANY = Kernel("arrays/copy_many.cu", "copy_many", constants(MAX_COPIES=_MAX_COPIES), THREADS)
-_CLEAR = Kernel("fields/clear.cu", "clear", "using Real = float;", THREADS, namespace="field")
+CLEARED_BY_A_BLOCK = 4096  # Values.
 
 
-def clearing(address: int, size: int) -> Launch:
-    """Zeroes so many bytes of a whole allocation, rounded up to a multiple of four."""
-    return Launch.of(
-        _CLEAR, ceil_div(size, 4 * VECTOR_BYTES * THREADS), Struct(values=address, count=ceil_div(size, 4))
-    )
+@cache
+def _clear_kernel(dtype: str) -> Kernel:
+    return Kernel("fields/clear.cu", "clear", f"using Real = {c_type(dtype)};", namespace="field")
+
+
+def clearing(address: int, count: int, dtype: str) -> Launch:
+    """Zeroes so many values of a floating type."""
+    return Launch.of(_clear_kernel(dtype), ceil_div(count, CLEARED_BY_A_BLOCK), Struct(values=address, count=count))
 
 
 def striding_blocks(gpu: Gpu, count: int) -> int:

@@ -7,19 +7,11 @@ from functools import cache
 from cupynn.fields.cuda.chunk import Chunk
 from cupynn.fields.cuda.variant import BLOCKS_TO_FILL
 from cupynn.runtime.kernel import Kernel, c_type, ceil_div
-
-CLEARED_BY_A_BLOCK = 4096
+from cupynn.runtime.transfers import CLEARED_BY_A_BLOCK, clearing
 
 
 def clear(chunk: Chunk, address: int, count: int) -> None:
-    chunk.queue.launch(
-        _kernel(chunk.variant.model.dtype), ceil_div(count, CLEARED_BY_A_BLOCK), values=address, count=count
-    )
-
-
-@cache
-def _kernel(dtype: str) -> Kernel:
-    return Kernel("fields/clear.cu", "clear", f"using Real = {c_type(dtype)};", namespace="field")
+    chunk.queue.launch_all([clearing(address, count, chunk.variant.model.dtype)])
 
 
 def clear_uncounted_rows(chunk: Chunk) -> None:
