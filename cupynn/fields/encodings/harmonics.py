@@ -50,7 +50,31 @@ class Harmonics(Encoding):
         return height * around, pull
 
     def cuda_type(self, source: Source) -> str:
-        return source.template("fields/encodings/harmonics.cuh", "SphericalHarmonics", self.begin, self.degree)
+        source.include("fields/encodings/harmonics.cuh")
+        bands, firsts, steps = range(self.degree), source.fresh_name("FIRST_BANDS"), source.fresh_name("STEPS")
+        source.table("Real", firsts, [[_first_band(order)] for order in bands])
+        source.table("LegendreStep", steps, [_legendre_step(band, order) for band in bands for order in bands])
+        settings = source.settings(
+            f"static DEVICE Real first_band(int order) {{ return {firsts}[order]; }}",
+            f"static DEVICE LegendreStep step(int band, int order) {{ return {steps}[band * DEGREE + order]; }}",
+            BEGIN=self.begin,
+            DEGREE=self.degree,
+        )
+        return f"SphericalHarmonics<{settings}>"
+
+
+def _first_band(order: int) -> float:
+    """The factor of the azimuthal part in the lowest band that has this order."""
+    squared = math.prod((2 * lower + 3) / (2 * lower + 2) for lower in range(order)) / (4 * math.pi)
+    return (-1) ** order * math.sqrt(2 * squared if order else squared)
+
+
+def _legendre_step(band: int, order: int) -> tuple[float, float]:
+    """As `LegendreStep`."""
+    own, next_one = (
+        math.sqrt((each**2 - order**2) / (4 * each**2 - 1)) if each > order else 0 for each in (band, band + 1)
+    )
+    return (1 / next_one, own / next_one) if next_one else (0.0, 0.0)
 
 
 @cache

@@ -76,7 +76,7 @@ struct OneBlob {
     }
 
 private:
-    static constexpr uint32 SPAN = WRAP ? WRAP : BINS;
+    static constexpr uint32 SPAN = WRAP ? WRAP : BINS, RUN = smaller(BINS, 8);
 
     template <int N>
     static DEVICE void between_edges(int left, int right, Real x, Real (&d)[N]) {
@@ -84,24 +84,29 @@ private:
         #pragma unroll
         for (int copy = -1; copy <= 1; ++copy) {
             Real lower[N], upper[N];
-            mass_before(left + copy * BINS - x * BINS, lower);
-            mass_before(right + copy * BINS - x * BINS, upper);
+            mass_before(clamped(left + copy * BINS - x * BINS), lower);
+            mass_before(clamped(right + copy * BINS - x * BINS), upper);
             #pragma unroll
             for (int n = 0; n < N; ++n) d[n] += upper[n] - lower[n];
         }
     }
 
     // The blob covers its own bin and the two beside it. Only the choice among those depends on k, so the compiler
-    // shares the rest between all of a point's columns. A bin that wraps has minus the mass of the rest of its span.
+    // shares the rest between all of a point's columns. Those that a lane has of a fragment are a multiple of RUN apart,
+    // and also share which of the three they could be. A bin that wraps has minus the mass of the rest of its span.
     template <int N>
     static DEVICE void from_three_bins(uint32 k, bool wraps, Real x, Real (&d)[N]) {
         const Real bin = floor(x * BINS);
         Real left[N], right[N];
         mass_before(bin - x * BINS, left);
         mass_before(bin + 1 - x * BINS, right);
-        const auto reached = [&](int offset, Real mass) {
-            return bin + offset < -BINS || bin + offset >= 2 * BINS ? 0 : mass;
+        const auto reached = [&](int offset, Real mass) {  // The copies reach bins -BINS to 2 BINS - 1.
+            return fabs(bin + Real(offset - (BINS - 1) / 2.0)) > Real(1.5) * BINS ? 0 : mass;
         };
+        const uint32 first = floor_to_int(bin) - 1u, ahead = k % RUN - first % RUN;
+        // As `ahead % RUN`, in which the compiler would put all of k for its remainder, and then share nothing.
+        const uint32 place = smaller(ahead, ahead + RUN);
+        const bool is_covered = (first + place) % BINS / RUN == k / RUN;
         #pragma unroll
         for (int n = 0; n < N; ++n) {
             const Real masses[3] = {reached(-1, left[n]), reached(0, right[n] - left[n]),
@@ -109,18 +114,19 @@ private:
             Real own = 0, others = 0;
             #pragma unroll
             for (uint32 i = 0; i < 3; ++i) {
-                const uint32 covered = (floor_to_int(bin) + i - 1) % BINS;
-                if (covered == k) own = masses[i];
-                else if (covered / SPAN == k / SPAN) others -= masses[i];
+                if (i == place) own = masses[i];
+                if ((first + i) % BINS - k / SPAN * SPAN < SPAN - 1) others -= masses[i];
             }
-            d[n] = wraps ? others : own;
+            d[n] = wraps ? others : is_covered ? own : 0;
         }
     }
 
-    // ½ + (15 u - 10 u³ + 3 u⁵) / 16 between -1 and 1, and level outside.
+    static DEVICE Real clamped(Real u) { return u < -1 ? -1 : u > 1 ? 1 : u; }
+
+    // ½ + (15 u - 10 u³ + 3 u⁵) / 16, for u from -1 to 1. It is level outside.
     template <int N>
-    static DEVICE void mass_before(Real unclamped, Real (&d)[N]) {
-        const Real u = unclamped < -1 ? -1 : unclamped > 1 ? 1 : unclamped, s = u * u;
+    static DEVICE void mass_before(Real u, Real (&d)[N]) {
+        const Real s = u * u;
         const Real terms[6] = {
             8 + u * (15 + s * (3 * s - 10)), 15 * (1 - s) * (1 - s), 60 * u * (s - 1), 180 * s - 60, 360 * u, 360};
         #pragma unroll

@@ -2,9 +2,14 @@
 #pragma once
 #include "fields/encodings/sample.cuh"
 
-template <int BEGIN, int DEGREE>
+// From one band of an order to the next: P(l + 1) = ahead z P(l) - back P(l - 1). The roots in these come from a table,
+// since the compiler would leave them to every thread.
+struct LegendreStep { Real ahead, back; };
+
+// Settings: BEGIN, DEGREE, first_band(order) and step(band, order).
+template <class Settings>
 struct SphericalHarmonics : WithoutParameters {
-    static constexpr int WIDTH = DEGREE * DEGREE;
+    static constexpr int BEGIN = Settings::BEGIN, DEGREE = Settings::DEGREE, WIDTH = DEGREE * DEGREE;
 
     template <int COLUMN, class Sink>
     static DEVICE void encode(const Sample& sample, const Sink& sink) {
@@ -36,24 +41,21 @@ private:
         const T x = inputs[0] * Real(2) + Real(-1), y = inputs[1] * Real(2) + Real(-1),
                 z = inputs[2] * Real(2) + Real(-1);
         T real = T::constant(1), imaginary{};
-        Real diagonal = 0.28209479177387814;  // The constant times the derivative, at l = a.
         #pragma unroll (UNROLL)
         for (int a = 0; a < DEGREE; ++a) {
-            T legendre = T::constant(a ? diagonal * Real(1.4142135623730951) : diagonal), previous{};
+            T legendre = T::constant(Settings::first_band(a)), previous{};
             #pragma unroll (UNROLL)
             for (int l = a; l < DEGREE; ++l) {
                 visit(l * l + l + a, legendre * real);
                 if (a) visit(l * l + l - a, legendre * imaginary);
-                const T next = (z * legendre - previous * recurrence(l, a)) * (1 / recurrence(l + 1, a));
+                const LegendreStep step = Settings::step(l, a);
+                const T next = z * legendre * step.ahead - previous * step.back;
                 previous = legendre;
                 legendre = next;
             }
             const T turned = real * x - imaginary * y;
             imaginary = real * y + imaginary * x;
             real = turned;
-            diagonal *= -sqrt(Real(2 * a + 3) / (2 * a + 2));
         }
     }
-
-    static DEVICE Real recurrence(int l, int a) { return l == a ? 0 : sqrt(Real(l * l - a * a) / (4 * l * l - 1)); }
 };

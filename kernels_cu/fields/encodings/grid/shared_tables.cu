@@ -66,14 +66,26 @@ struct SharedLevel {
         }
     }
 
-    DEVICE void run(const Features& features) const {
-        #pragma unroll 8
-        for (int entry = threadIdx.x; entry < level.size; entry += THREADS) {
-            Real values[GROUP];
-            encoding.parameters.get<ALIGNMENT>(index(entry), values);
+    // A loop that could end after any load would wait for each, and L2's latency would be most of the fill.
+    DEVICE void fill_table() const {
+        constexpr int IN_FLIGHT = smaller<int>(ceil_div(CAPACITY, THREADS), 128 / sizeof(Real) / GROUP);
+        #pragma unroll 1
+        for (uint32 first = threadIdx.x; first < level.size; first += IN_FLIGHT * THREADS) {
+            Real values[IN_FLIGHT][GROUP];
             #pragma unroll
-            for (int f = 0; f < GROUP; ++f) table.at(f, entry) = values[f];
+            for (int i = 0; i < IN_FLIGHT; ++i) {
+                encoding.parameters.get<ALIGNMENT>(index(smaller(first + i * THREADS, level.size - 1)), values[i]);
+            }
+            #pragma unroll
+            for (int i = 0; i < IN_FLIGHT * GROUP; ++i) {
+                const uint32 entry = first + i / GROUP * THREADS;
+                if (entry < level.size) table.at(i % GROUP, entry) = values[i / GROUP][i % GROUP];
+            }
         }
+    }
+
+    DEVICE void run(const Features& features) const {
+        fill_table();
         fade_table();
         sync_block();
         const auto fetch = [&](int row) { return Point<Settings>(encoding, row); };
