@@ -54,18 +54,6 @@ struct SharedLevel {
         }
     }
 
-    // Calls visit(row, in_batch, what fetch(row) gave) in whole warps. Each row is fetched a round early.
-    template <class Fetch, class Visit>
-    DEVICE void for_each_row(const Fetch& fetch, const Visit& visit) const {
-        const int step = gridDim.y * THREADS;
-        int row = blockIdx.y * THREADS + threadIdx.x;
-        for (auto fetched = fetch(smaller(row, rows - 1)); row - lane_id() < rows; row += step) {
-            const auto current = fetched;
-            fetched = fetch(smaller(row + step, rows - 1));
-            visit(row, row < rows, current);
-        }
-    }
-
     // A loop that could end after any load would wait for each, and L2's latency would be most of the fill.
     DEVICE void fill_table() const {
         constexpr int IN_FLIGHT = smaller<int>(ceil_div(CAPACITY, THREADS), 128 / sizeof(Real) / GROUP);
@@ -88,12 +76,24 @@ struct SharedLevel {
         fill_table();
         fade_table();
         sync_block();
-        const auto fetch = [&](int row) { return Point<Settings>(encoding, row); };
-        for_each_row(fetch, [&](int row, bool in_batch, const Point<Settings>& x) {
-            Number values[GROUP] = {};
-            if (active) gather(Cell<Settings>(x, level), values);
-            put_all<COLUMN % 2 == 0 && GROUP % 2 == 0>(RowOf<Features>{features, row, in_batch}, column, values);
-        });
+        // Rows in runs share the work of their addresses, which is a third of a row's own, and are in flight together.
+        constexpr int RUN = larger(8 / (Settings::DIMS * PARTS), 1);
+        const int share = ceil_div<int>(rows, gridDim.y * THREADS) * THREADS;
+        int row = blockIdx.y * share + threadIdx.x;
+        const int end = smaller<int>(rows, (blockIdx.y + 1) * share);
+        for (; active && row + (RUN - 1) * THREADS < end; row += RUN * THREADS) encode_rows<RUN>(features, row);
+        #pragma unroll 1
+        for (; row < end; row += THREADS) encode_rows<1>(features, row);
+    }
+
+    // COUNT rows, THREADS apart. The recursion reads all their points before it writes anything.
+    template <int COUNT>
+    DEVICE void encode_rows(const Features& features, int64 row) const {
+        const Point<Settings> x(encoding, row);
+        if constexpr (COUNT > 1) encode_rows<COUNT - 1>(features, row + THREADS);
+        Number values[GROUP] = {};
+        if (active) gather(Cell<Settings>(x, level), values);
+        put_all<COLUMN % 2 == 0 && GROUP % 2 == 0>(RowOf<Features>{features, row, true}, column, values);
     }
 
     DEVICE void gather(const Cell<Settings>& cell, Number (&values)[GROUP]) const {
@@ -113,17 +113,30 @@ struct SharedLevel {
         Number g[GROUP];
     };
 
+    DEVICE Inputs fetch(const Cotangent& g, int row) const {
+        Inputs inputs{Point<Settings>(encoding, row)};
+        #pragma unroll
+        for (int f = 0; f < GROUP; ++f) inputs.g[f] = g.get(row, column + f);
+        return inputs;
+    }
+
+    // Calls visit(row, in_batch, its inputs) in whole warps. Each row is fetched a round early.
+    template <class Visit>
+    DEVICE void for_each_row(const Cotangent& g, const Visit& visit) const {
+        const int step = gridDim.y * THREADS;
+        int row = blockIdx.y * THREADS + threadIdx.x;
+        for (Inputs fetched = fetch(g, smaller(row, rows - 1)); row - lane_id() < rows; row += step) {
+            const Inputs current = fetched;
+            fetched = fetch(g, smaller(row + step, rows - 1));
+            visit(row, row < rows, current);
+        }
+    }
+
     DEVICE void run(const Scatter& work) const {
         if (!active) return;
         for (int i = threadIdx.x; i < GROUP * level.size; i += THREADS) table.at(i % GROUP, i / GROUP) = 0;
         sync_block();
-        const auto fetch = [&](int row) {
-            Inputs inputs{Point<Settings>(encoding, row)};
-            #pragma unroll
-            for (int f = 0; f < GROUP; ++f) inputs.g[f] = work.g.get(row, column + f);
-            return inputs;
-        };
-        for_each_row(fetch, [&](int row, bool in_batch, const Inputs& inputs) {
+        for_each_row(work.g, [&](int row, bool in_batch, const Inputs& inputs) {
             Cell<Settings> cell(inputs.x, level);
             cell.snap_if_stochastic(encoding, smaller(row, rows - 1), l);
             // Corners are not numbered by vertex here, since each instruction would then reach only half of the banks.
