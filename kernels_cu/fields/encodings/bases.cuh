@@ -92,8 +92,9 @@ private:
     }
 
     // The blob covers its own bin and the two beside it. Only the choice among those depends on k, so the compiler
-    // shares the rest between all of a point's columns. Those that a lane has of a fragment are a multiple of RUN apart,
-    // and also share which of the three they could be. A bin that wraps has minus the mass of the rest of its span.
+    // shares the rest between all of a point's columns. Columns that are a multiple of RUN apart, as a lane's are in a
+    // fragment, also share which of the three they could be.
+    // A bin that wraps has minus the mass of the rest of its span.
     template <int N>
     static DEVICE void from_three_bins(uint32 k, bool wraps, Real x, Real (&d)[N]) {
         const Real bin = floor(x * BINS);

@@ -12,7 +12,7 @@ from cupynn.fields.cuda.mlp import staged
 from cupynn.fields.request import Request
 from cupynn.fields.spec.layout import build_model
 from cupynn.runtime.dry_run import DryRun, typical_limits
-from cupynn.selfcheck.passes import by_name, run, upload
+from cupynn.selfcheck.passes import TOLERANCES, by_name, run, upload
 from tests.fields.cuda.compare import (
     DUAL,
     GRID,
@@ -20,6 +20,7 @@ from tests.fields.cuda.compare import (
     Limited,
     assert_close,
     assert_matches_numpy,
+    on_kernels,
     on_numpy,
     operands_for,
 )
@@ -90,6 +91,17 @@ def test_values_take_one_launch(gpu, name, max_level):
         levels = None if max_level is None else np.array([max_level], np.float32)
         assert_matches_numpy(queue, Request(model, y=(0,)), replace(operands_for(model, REAL, batch), max_level=levels))
     assert {kernel.entry for kernel in queue.launched} - {"plain_copy"} == {"fused_network"}
+
+
+@pytest.mark.parametrize("width, depth, precision", [(64, 3, "float16"), (128, 4, "bfloat16"), (24, 2, "float32")])
+def test_teams_of_one_block_cover_every_row(gpu, width, depth, precision):
+    """The batches leave teams idle, end within a later team, and take a second round."""
+    model, queue = build_model(5, 3, None, cn.MLP(width, depth, bias=True), precision), Limited(gpu, multiprocessors=2)
+    for batch in 1, 130, 401, 1100:
+        request, operands = Request(model, y=(0,)), operands_for(model, REAL, batch)
+        (found,), (expected,) = on_kernels(queue, request, operands).values(), on_numpy(request, operands).values()
+        np.testing.assert_allclose(found, expected, atol=2 * TOLERANCES[precision] * np.abs(expected).max())
+    assert queue.launched[-1].threads > 128
 
 
 @pytest.mark.parametrize(

@@ -39,6 +39,19 @@ def test_tables_in_shared_memory(gpu, monkeypatch, shared_kib, launches, algebra
     assert [kernel.entry for kernel in queue.launched].count("shared_tables") == launches
 
 
+@pytest.mark.parametrize("n_dims, features, resolution", [(2, 8, 70), (3, 1, 13)])
+def test_a_shared_table_gives_rows_in_runs_and_then_one_by_one(gpu, monkeypatch, n_dims, features, resolution):
+    """The first table takes two rounds to fill. Two blocks share the rows of a level, unevenly."""
+    monkeypatch.setattr(shared_tables, "LEAST_ROWS", 1)
+    monkeypatch.setattr(shared_tables, "ROWS_FOR_AN_ENTRY", 0)
+    if gpu.limits.shared_bytes < 4 * features * resolution**n_dims:
+        pytest.skip("the table does not fit this card's shared memory")
+    grid = cn.HashGrid(n_levels=1, n_features_per_level=features, base_resolution=resolution)
+    model, queue = build_model(n_dims, 2, grid, cn.MLP(16, 1), "float16"), Limited(gpu, multiprocessors=2)
+    assert_matches_numpy(queue, Request(model, y=(0,)), operands_for(model, REAL, 8700))
+    assert queue.launched[0].entry == "shared_tables"
+
+
 @pytest.mark.parametrize("path", PATHS)
 @pytest.mark.parametrize("batch", [1201, pytest.param(100_003, marks=pytest.mark.gpu)])
 def test_a_deterministic_gradient_has_the_same_bits_every_time(gpu, batch, path):

@@ -93,7 +93,9 @@ class FusedNetwork:
         source = FieldSource(variant)
         source.define(INPUT_BLOCKS=shape.inputs, HIDDEN_BLOCKS=shape.hidden, DEPTH=shape.depth, GROUP=shape.group)
         source.define(ROW_TILES=shape.row_tiles, MIN_BLOCKS=shape.blocks_per_multiprocessor)
-        source.define(BUFFERS_RESULTS=shape.buffers_results, WALKS_INPUTS=shape.walks_inputs)
+        source.define(
+            BUFFERS_RESULTS=shape.buffers_results, WALKS_INPUTS=shape.walks_inputs, TEAM_WARPS=shape.team_warps
+        )
         source.define(GRADIENT_READS_X=self.x_padding is not None, SUMS_ON_WARPGROUPS=shape.sums_on_warpgroups)
         vector = VECTOR_BYTES // variant.real_bytes
         source.define(WEIGHTS_ALIGNED=not any(each.n_in % vector or each.weights % vector for each in network.layers))
@@ -131,7 +133,7 @@ class FusedNetwork:
         return Struct(x=chunk.x(), dx=chunk.dx())
 
     def _blocks(self, rows: int) -> int:
-        return min(self.most_blocks, ceil_div(rows, self.row_multiple))
+        return min(self.most_blocks, ceil_div(rows, self.shape.team_warps * self.shape.row_tiles * BLOCK))
 
     def adders(self, capacity: int) -> int:
         """How many may add to one weight's gradient in a launch."""

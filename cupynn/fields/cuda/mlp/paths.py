@@ -18,6 +18,7 @@ PATHS: tuple[Path, ...] = ("resident", "streamed", "layered")  # The fastest fir
 
 RING_BYTES = 64 * 1024  # Of PassingWeights.
 OTHER_REGISTERS = 32  # Addresses, scales and an activation's temporaries; the backward pass needs as many again.
+SPARE_REGISTERS = 8  # Of those, in a forward pass whose weights go to warpgroup products, not to registers.
 MOST_REGISTERS = 255
 REGISTER_FILE, MOST_WARPS = 65536, 16
 FEW_SPILLED = 32  # Registers. They cost less than writing every layer to memory.
@@ -65,6 +66,15 @@ class FusedShape:
         return RING_BYTES // (1 + is_tight) // self.variant.block_bytes
 
     @property
+    def has_teams(self) -> bool:
+        """Whether its warpgroups go through the batch on their own. A backward pass is faster in small blocks."""
+        return self.holds_weights and not self.variant.backward
+
+    @property
+    def team_warps(self) -> int:
+        return 4 if self.has_teams else self.warps
+
+    @property
     def block_rows(self) -> int:
         return self.warps * self.row_tiles * BLOCK
 
@@ -108,7 +118,8 @@ class FusedShape:
 
     @property
     def blocks_per_multiprocessor(self) -> int:
-        registers = min(self.registers + OTHER_REGISTERS * self.variant.backward, MOST_REGISTERS)
+        beyond_estimate = OTHER_REGISTERS if self.variant.backward else -SPARE_REGISTERS * (self.group > 1)
+        registers = min(self.registers + beyond_estimate, MOST_REGISTERS)
         shared_bytes = self.variant.limits.shared_bytes + RESERVED_SHARED_BYTES
         by_shared = shared_bytes // (self.shared_bytes + RESERVED_SHARED_BYTES)
         return min(REGISTER_FILE // (32 * self.warps * registers), MOST_WARPS // self.warps, by_shared)
@@ -130,8 +141,22 @@ def choose_path(variant: Variant, network: Network, fastest: Path = "resident") 
         shapes = [*resident, *_other_candidates(front, shortcut)]
         # Fewer than eight warps leave the tensor cores idle, but still beat a trip to memory for each layer.
         if found := next((shape for least_warps in (8, 4) for shape in shapes if shape.fits(least_warps)), None):
-            return found
+            return in_largest_blocks(_with_more_teams(found))
     return None
+
+
+def _with_more_teams(shape: FusedShape) -> FusedShape:
+    """Warpgroups read their weights once for each tile anyway, and two leave the tensor cores idle half of the time."""
+    if not shape.has_teams or shape.group == 1 or in_largest_blocks(shape).warps > 8:
+        return shape
+    lighter = replace(shape, row_tiles=1)
+    return lighter if in_largest_blocks(lighter).warps > 8 else shape
+
+
+def in_largest_blocks(shape: FusedShape) -> FusedShape:
+    """Every block loads all the weights, which is much of a short pass. Teams lose nothing by sharing one block."""
+    larger = [replace(shape, warps=warps) for warps in range(MOST_WARPS, 0, -4) if shape.has_teams]
+    return next((each for each in larger if each.blocks_per_multiprocessor), shape)
 
 
 def _shortcut(variant: Variant, network: Network) -> Keep | None:

@@ -7,13 +7,14 @@ from dataclasses import replace
 from cupynn.fields.cuda.chunk import Chunk, ScratchLayout
 from cupynn.fields.cuda.encoding.source import declare_sample
 from cupynn.fields.cuda.mlp.fused import FusedNetwork
+from cupynn.fields.cuda.mlp.paths import in_largest_blocks
 from cupynn.fields.cuda.source import FieldSource
 from cupynn.fields.encodings.composite import side_by_side
 from cupynn.fields.encodings.grid.encoding import Grid
 from cupynn.runtime.arguments import Struct
 
 L2_SHARE = 0.5  # For all the tables, since every warp reads every level.
-FEW_ROWS = 2**14  # They touch too little of any table for that to matter.
+FEW_ROWS = 2**15  # They touch too little of any table for that to matter.
 SECTOR_BYTES = 32  # What a read brings into L2.
 LEAST_WARPS = 8  # On a multiprocessor.
 # That a row reads, over all the grids. More would take too long to compile, and a loop over the levels has too few
@@ -29,7 +30,7 @@ class StagedNetwork(FusedNetwork):
             return True
         size, corners = max((table.size, grid.corners) for grid in model.trainable for table in grid.tables)
         largest = size * self.variant.real_bytes
-        return largest > min(l2_bytes, rows * corners * SECTOR_BYTES)  # It does not fit, or little of it is read twice.
+        return largest > min(l2_bytes, 2 * rows * corners * SECTOR_BYTES)  # It does not fit, or little is read twice.
 
     def _declare_inputs(self, source: FieldSource) -> str:
         model = self.variant.model
@@ -45,7 +46,7 @@ class StagedNetwork(FusedNetwork):
 
 def staged_network(plain: FusedNetwork) -> StagedNetwork | None:
     """None unless the pass gives only values, in 16 bits, from encodings side by side whose only tables are grids'."""
-    variant, shape = plain.variant, replace(plain.shape, stages_inputs=True)
+    variant = plain.variant
     if variant.backward or variant.parts > 1 or not variant.scaled or variant.request.levels_by_row or plain.direct:
         return None
     encoding = variant.model.encoding
@@ -57,6 +58,7 @@ def staged_network(plain: FusedNetwork) -> StagedNetwork | None:
         return None
     if sum(grid.corners * grid.width for grid in grids) > MOST_VALUES:
         return None
-    if not shape.holds_weights or not shape.fits(LEAST_WARPS):
-        return None
-    return StagedNetwork(plain.network, shape, ScratchLayout())
+    # A warp encodes 32 rows at a time, or 16 where a grid gives each row two lanes.
+    shapes = [replace(plain.shape, stages_inputs=True, row_tiles=tiles) for tiles in ((1,) if grids else (2, 1))]
+    shape = next((each for each in map(in_largest_blocks, shapes) if each.has_teams and each.fits(LEAST_WARPS)), None)
+    return StagedNetwork(plain.network, shape, ScratchLayout()) if shape else None

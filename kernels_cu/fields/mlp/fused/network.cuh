@@ -2,7 +2,7 @@
 // through every layer in registers. Blocks stay resident until the batch is done.
 //
 // Generated: Inputs, Weights, Gradient, KEEP, BUFFERS_RESULTS, WALKS_INPUTS, GRADIENT_READS_X, WANTS_INPUT_GRADIENT,
-// MIN_BLOCKS.
+// MIN_BLOCKS, TEAM_WARPS.
 #pragma once
 #include "generated.cuh"
 #include "fields/mlp/fused/inputs.cuh"
@@ -374,9 +374,15 @@ private:
     }
 };
 
+// A team is the warps that must run the same number of iterations: the block, or a warpgroup in a forward pass with
+// held weights. Rows go to the first team of every block before the second of any, so a small batch still spreads over
+// the multiprocessors, and the teams that it leaves idle only help to load the weights.
+constexpr int TEAM_TILES = TEAM_WARPS * ROW_TILES;
+static_assert(TEAM_WARPS == WARPS || (TEAM_WARPS == 4 && !HAS_GRADIENT && is_same<Weights, HeldWeights>));
+
 // The whole block must call it.
 DEVICE void run_network(const Arguments& args) {
-    if (args.rows.end_before(blockIdx.x * BLOCK_TILES * BLOCK)) return;
+    if (args.rows.end_before(blockIdx.x * TEAM_TILES * BLOCK)) return;
     const int64 rows = args.rows.get();
     Shared& shared = shared_memory<Shared>();
     Weights weights(shared.weights, args.parameters, args.packed_weights);
@@ -385,8 +391,9 @@ DEVICE void run_network(const Arguments& args) {
     sync_block();
     Gradient gradient(args.gradient, shared.gradient);
     Real loss = 0;
-    for (int64 first = blockIdx.x * BLOCK_TILES; first * BLOCK < rows; first += gridDim.x * BLOCK_TILES) {
-        const int64 tile = first + warp_id() * ROW_TILES;
+    const int team = (TEAM_WARPS < WARPS ? warpgroup_id() : 0) * gridDim.x + blockIdx.x;
+    for (int64 first = team * TEAM_TILES; first * BLOCK < rows; first += gridDim.x * BLOCK_TILES) {
+        const int64 tile = first + (TEAM_WARPS < WARPS ? warp_id() % TEAM_WARPS : warp_id()) * ROW_TILES;
         loss += WarpTiles<Shared, Gradient>(args, shared, weights, gradient, rows, tile).run();
     }
     weights.finish();

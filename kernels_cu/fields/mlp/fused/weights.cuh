@@ -50,17 +50,17 @@ struct HeldWeights {
     Storage& storage;
 
     // A short pass spends most of its time here, waiting for memory. So each warp has many blocks in flight, of
-    // whichever layers, and a lane takes a whole row of a quarter.
+    // whichever layers.
     DEVICE HeldWeights(Storage& storage, const Real* parameters, const Block*) : storage(storage) {
         constexpr int IN_FLIGHT = smaller<int>(ceil_div(BLOCKS, WARPS), 32 / sizeof(Real));
         #pragma unroll 1
         for (int first = warp_id(); first < BLOCKS; first += IN_FLIGHT * WARPS) {
-            QuarterRow rows[IN_FLIGHT];
+            Pieces own[IN_FLIGHT];
             #pragma unroll
-            for (int i = 0; i < IN_FLIGHT; ++i) rows[i].read(parameters, Place(smaller(first + i * WARPS, BLOCKS - 1)));
+            for (int i = 0; i < IN_FLIGHT; ++i) own[i].read(parameters, Place(smaller(first + i * WARPS, BLOCKS - 1)));
             #pragma unroll
             for (int i = 0; i < IN_FLIGHT; ++i) {
-                if (first + i * WARPS < BLOCKS) rows[i].write(storage.blocks, Place(first + i * WARPS));
+                if (first + i * WARPS < BLOCKS) own[i].write(storage.blocks, Place(first + i * WARPS));
             }
         }
         if constexpr (GROUP > 1) publish_to_warpgroups();
@@ -79,51 +79,58 @@ struct HeldWeights {
     DEVICE void finish() {}
 
 private:
-    // A lane's row of a quarter, for one of the blocks. Each layer is a plain grid of quarters.
+    // Of one of the blocks. Each layer is a plain grid of quarters.
     struct Place {
-        int layer, row, column, quarter;
+        int layer, row, column, quarter, pitch;
 
         DEVICE explicit Place(uint32 block) {
             const uint32 later = block - HIDDEN_BLOCKS * INPUT_BLOCKS;
             const bool is_first = block < HIDDEN_BLOCKS * INPUT_BLOCKS;
-            const int pitch = is_first ? INPUT_BLOCKS : HIDDEN_BLOCKS;
             const int down = is_first ? block / INPUT_BLOCKS : later / HIDDEN_BLOCKS;  // From the top of layer 0 or 1.
             const int across = is_first ? block % INPUT_BLOCKS : later % HIDDEN_BLOCKS;
             const int middle = is_first ? 0 : smaller(down / HIDDEN_BLOCKS, MIDDLE_LAYERS);
-            const int lower = lane_id() / 16, right = lane_id() / 8 % 2;
             layer = is_first ? 0 : 1 + middle;
-            row = (down - middle * HIDDEN_BLOCKS) * BLOCK + 8 * lower + lane_id() % 8;
-            column = across * BLOCK + 8 * right;
-            quarter = QUARTERS * (block - across) + 2 * (lower * pitch + across) + right;
+            row = (down - middle * HIDDEN_BLOCKS) * BLOCK;
+            column = across * BLOCK;
+            quarter = QUARTERS * (block - across) + 2 * across;
+            pitch = is_first ? INPUT_BLOCKS : HIDDEN_BLOCKS;
         }
     };
 
-    struct QuarterRow {
-        static constexpr int READ = WEIGHTS_ALIGNED ? 16 / sizeof(Real) : 1, WRITTEN = 8 / sizeof(Operand);  // Pairs.
-        Vector<Real, READ> pieces[8 / READ];
+    // A lane's share of a block, in pieces of 16 bytes. Neighbouring lanes go along a row, since a load costs L2 one
+    // request for each line that eight lanes touch.
+    struct Pieces {
+        static constexpr int SIZE = 16 / sizeof(Real), ACROSS = BLOCK / SIZE, COUNT = BLOCK * ACROSS / WARP_SIZE;
+        static constexpr int READ = WEIGHTS_ALIGNED ? SIZE : 1;
+        Vector<Real, READ> values[COUNT][SIZE / READ];
 
         DEVICE void read(const Real* parameters, const Place& place) {
             const Layer& layer = LAYERS[place.layer];
-            const Real* first = parameters + layer.weights + (place.row * layer.n_in + place.column);
             #pragma unroll
-            for (int i = 0; i < 8; i += READ) {
-                const bool exists = place.row < layer.n_out && place.column + i < layer.n_in;
-                pieces[i / READ] = exists ? load<Vector<Real, READ>>(first + i) : Vector<Real, READ>{};
+            for (int i = 0; i < COUNT * SIZE; i += READ) {
+                const int row = place.row + row_of(i / SIZE), column = place.column + first_column() + i % SIZE;
+                const Real* address = parameters + layer.weights + (row * layer.n_in + column);
+                const bool exists = row < layer.n_out && column < layer.n_in;
+                values[i / SIZE][i % SIZE / READ] = exists ? load<Vector<Real, READ>>(address) : Vector<Real, READ>{};
             }
         }
 
         DEVICE void write(Block* blocks, const Place& place) const {
-            Operand* quarter = reinterpret_cast<Operand*>(blocks) + place.quarter * QUARTER_VALUES;
             #pragma unroll
-            for (int first = 0; first < 8; first += 2 * WRITTEN) {
-                Vector<Pair<Operand>, WRITTEN> pairs;
+            for (int piece = 0; piece < COUNT; ++piece) {
+                const auto at = [&](int i) { return values[piece][i / READ][i % READ]; };
+                Vector<Pair<Operand>, SIZE / 2> pairs;
                 #pragma unroll
-                for (int i = 0; i < WRITTEN; ++i) pairs[i] = to_pair<Operand>(at(first + 2 * i), at(first + 2 * i + 1));
-                store(quarter + place_in_quarter<Operand>(lane_id() % 8, first), pairs);
+                for (int i = 0; i < SIZE / 2; ++i) pairs[i] = to_pair<Operand>(at(2 * i), at(2 * i + 1));
+                const uint32 row = row_of(piece), column = first_column();
+                const int quarter = place.quarter + row / 8 * 2 * place.pitch + column / 8;
+                Operand* first = reinterpret_cast<Operand*>(blocks) + quarter * QUARTER_VALUES;
+                store(first + place_in_quarter<Operand>(row % 8, column % 8), pairs);
             }
         }
 
-        DEVICE Real at(int i) const { return pieces[i / READ][i % READ]; }
+        static DEVICE int row_of(int piece) { return piece * (WARP_SIZE / ACROSS) + lane_id() / ACROSS; }
+        static DEVICE int first_column() { return lane_id() % ACROSS * SIZE; }
     };
 
     DEVICE Block* matrix(int layer) const {
