@@ -155,7 +155,9 @@ def _with_more_teams(shape: FusedShape) -> FusedShape:
 
 def in_largest_blocks(shape: FusedShape) -> FusedShape:
     """Every block loads all the weights, which is much of a short pass. Teams lose nothing by sharing one block."""
-    larger = [replace(shape, warps=warps) for warps in range(MOST_WARPS, 0, -4) if shape.has_teams]
+    # The weights that mma.sync loads ahead take registers beyond the estimate, so there it adds no warps in all.
+    most_warps = MOST_WARPS if shape.group > 1 else shape.warps * max(shape.blocks_per_multiprocessor, 1)
+    larger = [replace(shape, warps=warps) for warps in range(most_warps, 0, -4) if shape.has_teams]
     return next((each for each in larger if each.blocks_per_multiprocessor), shape)
 
 
