@@ -8,6 +8,7 @@ import pytest
 
 import cupynn as cn
 from cupynn.fields.cuda.kernels import SCRATCH_BYTES
+from cupynn.runtime import primitive
 from tests.golden import relative_error
 
 pytestmark = [pytest.mark.gpu, pytest.mark.large]
@@ -55,8 +56,9 @@ def test_a_huge_batch_takes_bounded_scratch_and_ends_with_the_right_rows(gpu, he
     assert float(cn.max(y)) == 1e6
 
 
-def test_a_soak_of_100_000_steps_with_random_batch_sizes(gpu):
-    """Stretches whose size changes at every step, which run eagerly, alternate with steady ones, which are recorded."""
+def test_a_soak_of_100_000_steps_with_random_batch_sizes(gpu, monkeypatch):
+    """Stretches whose size changes at every step, which run from formulas, alternate with steady, recorded ones."""
+    monkeypatch.setattr(primitive, "MOST_PLANS", 64)  # Few such steps make a plan, and a filling cache is no leak.
     field = cn.Field(3, 4, cn.HashGrid(log2_hashmap_size=15), cn.MLP(n_neurons=64, n_hidden_layers=1), device=gpu)
     trainer, rng = cn.Trainer(field, "L2", cn.Adam(1e-3)), np.random.default_rng(0)
     points = rng.random((2**16, 3), np.float32)
