@@ -29,10 +29,12 @@ struct ResidentGradient : IdleGradient {
     struct Arguments { GradientCopies gradient; };
 
     struct Storage {
+        // Each row's input to the bias. They come first because compute-sanitizer takes any left operand of a warpgroup
+        // product for 2 KiB, although this one repeats a single matrix.
+        alignas(16) Operand ones[ONES];
         Block deltas[TERMS * larger(EVERY_LAYER ? 0 : HIDDEN_BLOCKS, OUTPUT_BLOCKS)];
         Block inputs[TERMS * INPUTS_WIDTH];
         float largest[1 + (PARTS_APART + CURVED_APART) * PARTS][WARPS];
-        alignas(16) Operand ones[ONES];  // Each row's input to the bias.
 
         DEVICE Block* inputs_of(int layer) {
             return inputs + (EVERY_LAYER && layer ? TERMS * (INPUT_BLOCKS + (layer - 1) * HIDDEN_BLOCKS) : 0);
