@@ -23,6 +23,7 @@ from cupynn.runtime.transfers import THREADS, striding_blocks
 MARGIN = 0.02  # Of a side. Finite differences and jitter reach a little way out on purpose.
 MOST_SHAPES = 16
 _OWN_PROGRAMS = "cupynn.apps.", "cupynn.selfcheck."  # Their users do not choose the points.
+_BENCHMARKS = "cupynn.apps.bench."  # They are watched, since a shape that was never looked at takes the long way.
 
 Interval = tuple[int, float, float]  # An input, and its lowest and highest value.
 
@@ -109,6 +110,8 @@ def _kernel(dtype: np.dtype) -> Kernel:
 
 def _is_own_call() -> bool:
     frame: FrameType | None = sys._getframe()
-    while frame and not frame.f_globals.get("__name__", "").startswith(_OWN_PROGRAMS):
+    while frame:
+        if (name := frame.f_globals.get("__name__", "")).startswith(_OWN_PROGRAMS):
+            return not name.startswith(_BENCHMARKS)
         frame = frame.f_back
-    return frame is not None
+    return False

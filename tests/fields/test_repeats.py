@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import cupynn as cn
+from cupynn.apps.bench.timing import Work, milliseconds_per_step
 from cupynn.autodiff import primitives
 from cupynn.runtime.discovery import gpu_problem, resolve
 from tests.host.fake_driver import fake_cuda
@@ -41,6 +42,16 @@ def test_it_sees_new_points_parameters_and_levels(called, monkeypatch):
     expected = twin(POINTS[::-1])
     monkeypatch.setattr(primitives, "run", None)
     assert_close(field(x), expected)
+
+
+def test_a_benchmark_takes_it_as_a_users_program_does(called, monkeypatch):
+    field, x, twin = called
+    fewer, results, expected = x[:20], [], twin(POINTS[:20])
+    work = Work(lambda: results.append(field(fewer)), field.device.synchronize)
+    milliseconds_per_step(work, 2)
+    monkeypatch.setattr(primitives, "run", None)
+    milliseconds_per_step(work, 1)
+    assert_close(results[-1], expected)
 
 
 def test_other_forms_take_the_long_way(called):
