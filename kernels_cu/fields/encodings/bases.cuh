@@ -76,7 +76,7 @@ struct OneBlob {
     }
 
 private:
-    static constexpr uint32 SPAN = WRAP ? WRAP : BINS, RUN = smaller(BINS, 8);
+    static constexpr uint32 SPAN = WRAP ? WRAP : BINS, STRIDE = smaller(BINS, 8);
 
     template <int N>
     static DEVICE void between_edges(int left, int right, Real x, Real (&d)[N]) {
@@ -92,8 +92,8 @@ private:
     }
 
     // The blob covers its own bin and the two beside it. Only the choice among those depends on k, so the compiler
-    // shares the rest between all of a point's columns. Columns that are a multiple of RUN apart, as a lane's are in a
-    // fragment, also share which of the three they could be.
+    // shares the rest between all of a point's columns. Columns that are a multiple of STRIDE apart, as a lane's are in
+    // a fragment, also share which of the three they could be.
     // A bin that wraps has minus the mass of the rest of its span.
     template <int N>
     static DEVICE void from_three_bins(uint32 k, bool wraps, Real x, Real (&d)[N]) {
@@ -104,10 +104,10 @@ private:
         const auto reached = [&](int offset, Real mass) {  // The copies reach bins -BINS to 2 BINS - 1.
             return fabs(bin + Real(offset - (BINS - 1) / 2.0)) > Real(1.5) * BINS ? 0 : mass;
         };
-        const uint32 first = floor_to_int(bin) - 1u, ahead = k % RUN - first % RUN;
-        // As `ahead % RUN`, in which the compiler would put all of k for its remainder, and then share nothing.
-        const uint32 place = smaller(ahead, ahead + RUN);
-        const bool is_covered = (first + place) % BINS / RUN == k / RUN;
+        const uint32 first = floor_to_int(bin) - 1u, ahead = k % STRIDE - first % STRIDE;
+        // As `ahead % STRIDE`, in which the compiler would put all of k for its remainder, and then share nothing.
+        const uint32 place = smaller(ahead, ahead + STRIDE);
+        const bool is_covered = (first + place) % BINS / STRIDE == k / STRIDE;
         #pragma unroll
         for (int n = 0; n < N; ++n) {
             const Real masses[3] = {reached(-1, left[n]), reached(0, right[n] - left[n]),

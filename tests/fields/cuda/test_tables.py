@@ -40,7 +40,7 @@ def test_tables_in_shared_memory(gpu, monkeypatch, shared_kib, launches, algebra
 
 
 @pytest.mark.parametrize("n_dims, features, resolution", [(2, 8, 70), (3, 1, 13)])
-def test_a_shared_table_gives_rows_in_runs_and_then_one_by_one(gpu, monkeypatch, n_dims, features, resolution):
+def test_a_shared_table_gives_several_rows_at_once_and_then_one_by_one(gpu, monkeypatch, n_dims, features, resolution):
     """The first table takes two rounds to fill. Two blocks share the rows of a level, unevenly."""
     monkeypatch.setattr(shared_tables, "LEAST_ROWS", 1)
     monkeypatch.setattr(shared_tables, "ROWS_FOR_AN_ENTRY", 0)

@@ -76,12 +76,14 @@ struct SharedLevel {
         fill_table();
         fade_table();
         sync_block();
-        // Rows in runs share the work of their addresses, which is a third of a row's own, and are in flight together.
-        constexpr int RUN = larger(8 / (Settings::DIMS * PARTS), 1);
+        // Rows taken at once share the work of their addresses, a third of a row's own, and are in flight together.
+        constexpr int AT_ONCE = larger(8 / (Settings::DIMS * PARTS), 1);
         const int share = ceil_div<int>(rows, gridDim.y * THREADS) * THREADS;
         int row = blockIdx.y * share + threadIdx.x;
         const int end = smaller<int>(rows, (blockIdx.y + 1) * share);
-        for (; active && row + (RUN - 1) * THREADS < end; row += RUN * THREADS) encode_rows<RUN>(features, row);
+        for (; active && row + (AT_ONCE - 1) * THREADS < end; row += AT_ONCE * THREADS) {
+            encode_rows<AT_ONCE>(features, row);
+        }
         #pragma unroll 1
         for (; row < end; row += THREADS) encode_rows<1>(features, row);
     }
@@ -120,15 +122,30 @@ struct SharedLevel {
         return inputs;
     }
 
-    // Calls visit(row, in_batch, its inputs) in whole warps. Each row is fetched a round early.
-    template <class Visit>
-    DEVICE void for_each_row(const Cotangent& g, const Visit& visit) const {
+    DEVICE void add_row(const Inputs& inputs, int row) const {
+        Cell<Settings> cell(inputs.x, level);
+        cell.snap_if_stochastic(encoding, smaller(row, rows - 1), l);
+        // Corners are not numbered by vertex here, since each instruction would then reach only half of the banks.
+        const Runs<1> runs([&](int) { return starts_run(cell.origin); });
+        const auto add = [&](int, const auto& corners, auto& shares) {
+            runs.sum(shares);
+            if (!runs.leads(0)) return;
+            #pragma unroll
+            for (int i = 0; i < count_of<decltype(corners)> * GROUP; ++i) {
+                atomic_add(&table.at(i % GROUP, corners[i / GROUP].entry), shares[i / GROUP][i % GROUP]);
+            }
+        };
+        for_shares<false>(cell, inputs.g, row < rows, add);
+    }
+
+    // Whole warps go on to the end, since they shuffle. Each row is fetched a round early.
+    DEVICE void add_rows(const Cotangent& g) const {
         const int step = gridDim.y * THREADS;
         int row = blockIdx.y * THREADS + threadIdx.x;
         for (Inputs fetched = fetch(g, smaller(row, rows - 1)); row - lane_id() < rows; row += step) {
             const Inputs current = fetched;
             fetched = fetch(g, smaller(row + step, rows - 1));
-            visit(row, row < rows, current);
+            add_row(current, row);
         }
     }
 
@@ -136,21 +153,7 @@ struct SharedLevel {
         if (!active) return;
         for (int i = threadIdx.x; i < GROUP * level.size; i += THREADS) table.at(i % GROUP, i / GROUP) = 0;
         sync_block();
-        for_each_row(work.g, [&](int row, bool in_batch, const Inputs& inputs) {
-            Cell<Settings> cell(inputs.x, level);
-            cell.snap_if_stochastic(encoding, smaller(row, rows - 1), l);
-            // Corners are not numbered by vertex here, since each instruction would then reach only half of the banks.
-            const Runs<1> runs([&](int) { return starts_run(cell.origin); });
-            const auto add = [&](int, const auto& corners, auto& shares) {
-                runs.sum(shares);
-                if (!runs.leads(0)) return;
-                #pragma unroll
-                for (int i = 0; i < count_of<decltype(corners)> * GROUP; ++i) {
-                    atomic_add(&table.at(i % GROUP, corners[i / GROUP].entry), shares[i / GROUP][i % GROUP]);
-                }
-            };
-            for_shares<false>(cell, inputs.g, in_batch, add);
-        });
+        add_rows(work.g);
         sync_block();
         fade_table();
         FloatSums target(work.gradient);
