@@ -24,6 +24,7 @@ from cupynn.runtime.driver import driver
 from cupynn.runtime.kernel import Kernel
 from cupynn.runtime.leases import Keeper, Lease, Loan, pytorch_stream
 from cupynn.runtime.loader import Loader
+from cupynn.runtime.plan import Plan
 from cupynn.runtime.transcript import Transcript
 
 OLDEST_CAPABILITY = 75
@@ -211,6 +212,29 @@ class Cuda(Gpu):
 
     def is_direct(self) -> bool:
         return self._backlog is None and self._thread.capture is None and notes.thread.notes is None
+
+    def run_directly(self, plan: Plan, first: int, others: Sequence[int]) -> Memory:
+        """`Plan.run`, `allocate` and `launch_all` in one. Apart, they make a small call take a fifth longer."""
+        if _current_index() != self.index or not self._thread.has_context:
+            return super().run_directly(plan, first, others)
+        try:
+            output = cupy.ndarray(*plan.outputs[0])
+            scratch = cupy.cuda.alloc(plan.scratch_bytes) if plan.scratch_bytes else None
+        except MemoryError:
+            output = None
+        if output is None:  # `empty` knows what else to free.
+            return super().run_directly(plan, first, others)
+        places = False, False, 0, 0 if scratch is None else scratch.ptr, output.data.ptr, first, *others
+        if (launches := plan.remembered.get(places)) is None:
+            plan.work_out(self, places)
+            return output
+        device, stream, calls, _parameters = launches.prepared
+        if device is self and stream == cupy.cuda.get_current_stream().ptr:
+            for call in calls:
+                _launch_kernel(*call)
+        else:
+            self.launch_all(launches)
+        return output
 
     def allocated(self, memory: Memory) -> bool:
         return type(memory.data.mem) is not Lease

@@ -51,7 +51,7 @@ class Plan(ABC):
 
     def __init__(self, outputs: Sequence[tuple[Shape, str]]) -> None:
         self.outputs = outputs
-        self._remembered: dict[Places, list[Launch]] = {}
+        self.remembered: dict[Places, Recurring] = {}
 
     @abstractmethod
     def launch(self, queue: Queue, addresses: Addresses) -> None:
@@ -79,18 +79,19 @@ class Plan(ABC):
             residual = queue.empty((parts, ceil_div(self.residual_bytes, parts)), "uint8") if keep_residual else None
         places = is_filled, sink is not None, 0 if residual is None else queue.address(residual), *addresses, *inputs
         try:
-            launches = self._remembered.get(places)
+            launches = self.remembered.get(places)
         except Refusal as refusal:  # A sketch's addresses are no keys.
             refusal.excuse()
             self.launch(queue, self._addresses(places))
         else:
             if launches is None:
-                self._work_out(queue, places)
+                self.work_out(queue, places)
             else:
                 queue.launch_all(launches)
         return outputs, residual if keep_residual else None
 
-    def _work_out(self, queue: Queue, places: Places) -> None:
+    def work_out(self, queue: Queue, places: Places) -> None:
+        """Makes the launches for places that are not remembered."""
         launches = self._by_formula(queue, places)
         if launches is None:
             recorder = Recorder(queue.limits, queue)
@@ -99,13 +100,13 @@ class Plan(ABC):
                 return
             launches = recorder.launches
         queue.launch_all(launches)
-        if len(self._remembered) >= MOST_REMEMBERED:
-            self._remembered.clear()
-        self._remembered[places] = Recurring(launches)
+        if len(self.remembered) >= MOST_REMEMBERED:
+            self.remembered.clear()
+        self.remembered[places] = Recurring(launches)
 
     def _by_formula(self, queue: Queue, places: Places) -> list[Launch] | None:
         """Only a plan that runs again is worth one."""
-        return _at_any_places.get((self, queue.limits, places[:2]), places[2:]) if self._remembered else None
+        return _at_any_places.get((self, queue.limits, places[:2]), places[2:]) if self.remembered else None
 
     def _addresses(self, places: Places) -> Addresses:
         (is_filled, is_sink, residual, scratch), end = places[:4], 4 + len(self.outputs)

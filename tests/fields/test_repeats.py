@@ -1,5 +1,8 @@
 """The short way that `field(x)` takes for points of a known form gives what the long way does."""
 
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -61,6 +64,57 @@ def test_other_forms_take_the_long_way(called):
             assert_close(field(other), twin(other.numpy()))
     with pytest.raises(ValueError, match="points of shape"):
         field(x[:, :1])
+
+
+def test_kept_results_and_other_points_have_their_own_launches(called):
+    field, x, twin = called
+    points = [x, cn.asarray(POINTS[::-1], device=field.device)]
+    for _ in range(3):  # The later rounds find the same addresses again.
+        results = [field(points[i % 2]) for i in range(4)]
+        for i, each in enumerate(results):
+            assert_close(each, twin(points[i % 2].numpy()))
+        del results, each
+
+
+def test_a_new_thread_can_take_it(called):
+    field, x, twin = called
+    for _ in range(3):
+        field(x)
+    with ThreadPoolExecutor(1) as thread:
+        assert_close(thread.submit(field, x).result(), twin(POINTS))
+
+
+def test_it_follows_the_current_stream(monkeypatch):
+    field, streams = new_field(gpu := fake_cuda(monkeypatch)[0]), []
+    cuda, x = sys.modules[type(gpu).__module__], cn.asarray(POINTS, device=gpu)
+    field(x)
+    monkeypatch.setattr(cuda, "_launch_kernel", lambda *call: streams.append(call[8]))
+    for stream in 0, 0, 0, 0, 7, 7, 0:
+        cuda.cupy.cuda.get_current_stream().ptr = stream
+        streams.clear()
+        field(x)
+        assert set(streams) == {stream}
+
+
+@pytest.mark.parametrize("what", ["ndarray", "alloc"])
+def test_it_recovers_when_an_allocation_fails(monkeypatch, what):
+    field = new_field(gpu := fake_cuda(monkeypatch)[0])
+    cupy, x = sys.modules[type(gpu).__module__].cupy, cn.asarray(POINTS, device=gpu)
+    for _ in range(3):
+        field(x)
+    owner, released = cupy if what == "ndarray" else cupy.cuda, []
+    allocate = getattr(owner, what)
+
+    def when_released(*arguments):
+        if not released:
+            raise MemoryError
+        return allocate(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(owner, what, when_released)
+        patch.setattr(gpu, "release_unused", lambda: released.append(True))
+        y = field(x)
+    assert_close(y, new_field("cpu")(POINTS))
 
 
 def test_a_copy_and_a_derivative_use_their_own_parameters(called):

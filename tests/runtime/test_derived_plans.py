@@ -112,7 +112,7 @@ def compare(primitive, request, rng, rows, is_tidy):
     outputs, residual = tuple(address() for _ in plan.outputs), address() * plan.residual_parts
     places = tuple(each.address for each in inputs), outputs, address(), residual
     flags = bool(is_filled and residual), is_sink
-    plan._work_out(ours, (*flags, residual, places[2], *outputs, *places[0]))
+    plan.work_out(ours, (*flags, residual, places[2], *outputs, *places[0]))
     expected.launch(theirs, Addresses(*places, *flags))
     assert ours.launches == theirs.launches
 

@@ -157,7 +157,7 @@ def test_a_traced_gradient_takes_another_batch_size(field, x):
 def test_scratch_memory_outlives_its_launches_under_compiled_autograd(kernels, monkeypatch):
     """No other test has this batch size, so no launch is remembered."""
     require("torch", "2.6")
-    field, x, run = smooth_field(kernels), points(83, device=kernels, dtype=torch.float64), Plan._work_out
+    field, x, run = smooth_field(kernels), points(83, device=kernels, dtype=torch.float64), Plan.work_out
     loss, twin, launched = field(x).sin().sum(), Twin(field), []
 
     @torch.compiler.disable
@@ -167,7 +167,7 @@ def test_scratch_memory_outlives_its_launches_under_compiled_autograd(kernels, m
         launched.append(plan)
         run(plan, queue, places)
 
-    monkeypatch.setattr(Plan, "_work_out", run_if_alive)
+    monkeypatch.setattr(Plan, "work_out", run_if_alive)
     with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
         loss.backward()
     assert launched
