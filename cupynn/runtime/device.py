@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cache
 from itertools import starmap
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -17,9 +17,6 @@ from cupynn.runtime.arguments import Struct
 from cupynn.runtime.kernel import Kernel, with_arguments
 from cupynn.runtime.transcript import Transcript
 from cupynn.runtime.unknowns import Refusal, applied
-
-if TYPE_CHECKING:
-    from cupynn.runtime.plan import Plan
 
 Memory = Any  # A strided array on some device. NumPy's and CuPy's have the same methods for making views.
 Shape = tuple[int, ...]
@@ -232,8 +229,8 @@ class Gpu(Device, Launcher):
         """Whether a launch may now use the address of memory that this device `allocated` without asking again."""
         return False
 
-    def run_directly(self, plan: Plan, first: int, others: Sequence[int]) -> Memory:
-        """The only output of a plan, from its inputs' addresses. It may be called only if the device `is_direct`."""
+    def run_directly(self, plan: Any, first: int, others: Sequence[int]) -> Memory:
+        """The only output of a `Plan`, from its inputs' addresses. It may be called only if the device `is_direct`."""
         return plan.run(self, (first, *others))[0][0]
 
     def allocated(self, memory: Memory) -> bool:

@@ -29,11 +29,11 @@ struct Frequency {
     static constexpr int COUNT = 2 * OCTAVES;
     template <int N>
     static DEVICE void derivatives(int k, Real x, Real (&d)[N]) {
-        const Real rate = power_of_two(k / 2), half_turns = rate * x;  // That is exact, and so is dropping whole turns.
-        const Real angle = fma(rint(half_turns / 2), Real(-2), half_turns) * Real(3.141592653589793);
-        const Real sine = ROUNDS_FEATURES ? FastMath::sine(angle) : sinpi(half_turns);
-        const Real cosine = ROUNDS_FEATURES ? FastMath::cosine(angle) : cospi(half_turns);
-        activations::sine_wave(k % 2 ? cosine : sine, k % 2 ? -sine : cosine, rate * Real(3.141592653589793), d);
+        const Real rate = power_of_two(k / 2 - 1), turns = rate * x;  // That is exact, and so is dropping whole turns.
+        const Real angle = (turns - rint(turns)) * Real(6.283185307179586);
+        const Real sine = ROUNDS_FEATURES ? FastMath::sine(angle) : sinpi(2 * rate * x);
+        const Real cosine = ROUNDS_FEATURES ? FastMath::cosine(angle) : cospi(2 * rate * x);
+        activations::sine_wave(k % 2 ? cosine : sine, k % 2 ? -sine : cosine, rate * Real(6.283185307179586), d);
     }
 };
 

@@ -17,7 +17,7 @@ struct DirectFeatures {
         NumberPair values;
         #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            const Number value = basis_function<Basis>((column | i) % COUNT, inputs[i]);
+            const Number value = basis_function<Basis>(function_of(column, i), inputs[i]);
             values[i] = select((column | i) < WIDTH, value, Number::constant(Padding::VALUE));
         }
         return values;
@@ -26,6 +26,13 @@ struct DirectFeatures {
     DEVICE NumberPair inputs_of(int64 row, uint32 column) const {
         const auto input_of = [&](uint32 c) { return x.get(row, smaller(c / COUNT, N_INPUTS - 1u)); };
         if constexpr (COUNT == 1) return x.get_pair<N_INPUTS>(row, column);
-        else return {input_of(column), input_of(column | 1)};
+        else return {input_of(column), input_of(COUNT % 2 ? column | 1 : column)};
+    }
+
+    // A column depends on the lane. Only in this form does the compiler see that a pair is a sine and its cosine, and
+    // work out their angle once.
+    static DEVICE uint32 function_of(uint32 column, int i) {
+        if constexpr (COUNT % 2) return (column | i) % COUNT;
+        else return column / 2 % (COUNT / 2) * 2 | i;
     }
 };
