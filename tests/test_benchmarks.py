@@ -120,7 +120,8 @@ def test_the_laplacian_peer_has_our_loss_and_gradient(stacked, monkeypatch):
     arrays = [cn.asarray(array, device="cpu") for array in data]
     expected, gradient = loss_and_gradient(field, lambda bound: LOSSES["laplacian"](bound, *arrays))
     layers = [(matrix.T, bias) for matrix, bias in unpadded_layers(field, 3)]
-    actual, slopes = jax.jit(jax.value_and_grad(lambda layers: loss(layers, *data, stacked, np.float32)))(layers)
+    with jax.default_matmul_precision("highest"):  # If JAX was imported earlier, it may be on a GPU, with TF32.
+        actual, slopes = jax.jit(jax.value_and_grad(lambda layers: loss(layers, *data, stacked, np.float32)))(layers)
     assert float(actual) == pytest.approx(expected, rel=1e-4)
     np.testing.assert_allclose(slopes[1][0].T, gradient["layer1.weight"], atol=1e-6)
 

@@ -214,7 +214,7 @@ class Cuda(Gpu):
         return self._backlog is None and self._thread.capture is None and notes.thread.notes is None
 
     def run_directly(self, plan: Plan, first: int, others: Sequence[int]) -> Memory:
-        """`Plan.run`, `allocate` and `launch_all` in one. Apart, they make a small call take a fifth longer."""
+        """`Plan.run`, `allocate` and `launch_all` in one, which saves a third of the Python in a small call."""
         if _current_index() != self.index or not self._thread.has_context:
             return super().run_directly(plan, first, others)
         try:
