@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 
 from cupynn.autodiff.lazy import fusion
@@ -28,6 +30,12 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "gpu" in getattr(item, "fixturenames", ()):
             item.extra_keyword_matches.add("kernels")
+
+
+def pytest_collection_finish():
+    """Otherwise every full collection of garbage would walk all the tests and all the libraries."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
