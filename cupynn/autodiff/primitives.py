@@ -71,8 +71,7 @@ def run(
 class Repeater:
     """The short way of `apply`, for a request with one output, whose inputs after the first stay the same arrays.
 
-    It finds the plans that `run` has kept. Only sound inputs have one, so the first needs no other check. The request's
-    rows must be independent, so that one plan serves with and without determinism.
+    It finds the plans that `run` has kept. Only sound inputs have one, so the first needs no other check.
     """
 
     def __init__(self, primitive: Primitive, request: Any, others: Arrays) -> None:
@@ -80,7 +79,7 @@ class Repeater:
         self.device = cast(Gpu, others[0].device)
         self.dtype = np.dtype(primitive.signature(request).outputs[0].dtype)
         self.addresses = [self.device.address(array._memory) for array in others]
-        self.latest: tuple[Any, Any, Any] = None, None, None  # A first input's form, its plan, and the output's shape.
+        self.latest: tuple[Any, Any] = None, None  # The form of a first input, and its plan.
         self.forms: list[Any] = []
         for array, address in zip(others, self.addresses, strict=True):
             self.forms += array.shape, array._memory.strides, array.dtype, array.device, address % VECTOR_BYTES
@@ -98,14 +97,14 @@ class Repeater:
         if not device.is_direct() or x.device is not device or x._pending is not None or thread.runner is not None:
             return None
         address = device.address(memory := x._memory)
-        form, plan, shape = self.latest
-        if form != (x.shape, memory.strides, x.dtype, address % VECTOR_BYTES):  # That takes less time than hashing.
-            form = x.shape, memory.strides, x.dtype, address % VECTOR_BYTES
-            key = self.request, determinism.requested(), *form[:3], device, form[3], *self.forms
-            if (plan := self.plans.get(key)) is None:
-                return None
-            self.latest = form, plan, (shape := plan.outputs[0][0])
-        return stored(device.run_directly(plan, address, self.addresses), shape, self.dtype, device)
+        form = determinism.requested(), x.shape, memory.strides, x.dtype, device, address % VECTOR_BYTES
+        if form == (latest := self.latest)[0]:  # Comparing takes less time than hashing.
+            plan = latest[1]
+        elif plan := self.plans.get((self.request, *form, *self.forms)):
+            self.latest = form, plan
+        else:
+            return None
+        return stored(device.run_directly(plan, address, self.addresses), plan.outputs[0][0], self.dtype, device)
 
 
 def _readable(primitive: Primitive, request: Any, inputs: Arrays) -> list[Memory]:
