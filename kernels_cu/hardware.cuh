@@ -154,6 +154,16 @@ DEVICE V load(const void* address) { return *static_cast<const V*>(address); }
 template <class V>
 DEVICE void store(void* address, const V& value) { *static_cast<V*>(address) = value; }
 
+// global + index * STRIDE, in one instruction. The compiler would merge that with the sums around it, and take up to
+// four. ptxas turns a mad.wide into two, but joins this product and sum.
+template <int STRIDE, class T>
+DEVICE const T* step_to(const T* global, uint32 index) {
+    uint64 address = __cvta_generic_to_global(global);
+    asm("{.reg .u64 bytes; mul.wide.u32 bytes, %1, %2; add.s64 %0, %0, bytes;}"
+        : "+l"(address) : "r"(index), "n"(STRIDE * int(sizeof(T))));
+    return static_cast<const T*>(__cvta_global_to_generic(address));
+}
+
 DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 // Orders this thread's earlier writes before its later ones, as other blocks see them.

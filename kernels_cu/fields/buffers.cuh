@@ -121,10 +121,14 @@ struct Parameters {
         return Number::from_parts([&](int i) { return has_part(PRESENT, i) ? parts[i][index] : Real(0); });
     }
 
-    DEVICE Parameters from(int64 offset) const {
+    // Those from an entry on, in the table at `offset`.
+    template <int FEATURES>
+    DEVICE Parameters from_entry(int64 offset, uint32 entry) const {
         Parameters later = *this;
         #pragma unroll
-        for (int i = 0; i < PARTS; ++i) later.parts[i] += has_part(PRESENT, i) ? offset : 0;
+        for (int i = 0; i < PARTS; ++i) {
+            if (has_part(PRESENT, i)) later.parts[i] = step_to<FEATURES>(parts[i] + offset, entry);
+        }
         return later;
     }
 

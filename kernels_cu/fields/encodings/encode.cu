@@ -20,5 +20,5 @@ struct Arguments {
 KERNEL(encode, Arguments, 1) {
     if (args.encoding.is_idle_block()) return;
     const Sample sample(args.encoding);
-    Encoding::encode<0>(sample, RowOf<decltype(args.values)>{args.values, sample.row, sample.writes()});
+    Encoding::encode<0>(sample, RowOf<decltype(args.values)>{args.values, sample.row, sample.in_batch});
 }

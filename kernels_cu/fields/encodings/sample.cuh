@@ -111,21 +111,29 @@ constexpr int table_alignment(int features, int64 offset) {
     return values;
 }
 
-// The sink for one row of a buffer.
+// The sink for one row of a buffer. Of LANES lanes that give it the same values, the first writes them.
 template <class Buffer>
 struct RowOf {
     const Buffer& buffer;
     int64 row;
-    bool writes;
+    bool exists;
 
     DEVICE void put(int column, const Number& value) const {
-        if (writes) buffer.put(row, column, value);
+        if (exists && threadIdx.x % LANES == 0) buffer.put(row, column, value);
     }
 
     DEVICE void put_pair(int column, const NumberPair& values) const {
-        if (writes) buffer.put_pair(row, column, values);
+        if (threadIdx.x % LANES == 0) put_own_pair(column, values);
+    }
+
+    // For values that only this lane has.
+    DEVICE void put_own_pair(int column, const NumberPair& values) const {
+        if (exists) buffer.put_pair(row, column, values);
     }
 };
+
+template <class Sink> constexpr bool takes_own_pairs = false;
+template <class Buffer> constexpr bool takes_own_pairs<RowOf<Buffer>> = true;
 
 // Gives consecutive values to the sink, in pairs where the first column is even.
 template <bool EVEN, int N, class Sink>

@@ -117,12 +117,42 @@ def test_large_tables_are_read_in_slices_if_that_keeps_them_in_l2(
     assert [kernel.entry for kernel in queue.launched] == ["encode"] * (not is_staged) + ["fused_network"]
 
 
+@pytest.mark.parametrize("features, max_level, is_staged", [(4, 1.4, True), (8, None, True), (8, 1.4, False)])
+def test_two_lanes_each_finish_half_of_an_entry(gpu, features, max_level, is_staged):
+    """The first batch leaves most warps idle, and the second takes the largest block through a second round."""
+    model = build_model(3, 2, replace(GRID, n_features_per_level=features), cn.MLP(64, 2), "float16")
+    queue, request = Limited(gpu, multiprocessors=1), Request(model, y=(0,))
+    levels = None if max_level is None else np.array([max_level], np.float32)
+    for batch in 19, 501:
+        operands = replace(operands_for(model, REAL, batch), max_level=levels, keep_residual=not is_staged)
+        (found,), (expected,) = on_kernels(queue, request, operands).values(), on_numpy(request, operands).values()
+        np.testing.assert_allclose(found, expected, atol=2 * TOLERANCES["float16"] * np.abs(expected).max())
+    assert (queue.launched[0].entry == "fused_network") == is_staged
+
+
+@pytest.mark.parametrize("depth, batch, is_staged", [(3, 2**13, False), (3, 2**12, True), (1, 2**13, True)])
+def test_a_staged_block_leaves_room_for_l1_unless_the_host_sets_the_time(depth, batch, is_staged):
+    grid = cn.HashGrid(n_levels=16, n_features_per_level=8, log2_hashmap_size=10, per_level_scale=1.1)
+    model, queue = build_model(3, 1, grid, cn.MLP(128, depth), "float16"), DryRun(typical_limits(90, True))
+    run(queue, Request(model, y=(0,)), upload(queue, operands_for(model, REAL, batch)))
+    assert [kernel.entry for kernel in queue.launched] == ["encode"] * (not is_staged) + ["fused_network"]
+
+
 @pytest.mark.parametrize("levels, features", [(16, 8), (33, 1)])
 def test_a_row_that_reads_many_entries_is_not_staged(levels, features):
     grid = replace(GRID, n_levels=levels, n_features_per_level=features, per_level_scale=1.1)
     model, queue = build_model(4, 1, grid, cn.MLP(16, 1), "float16"), DryRun(typical_limits(90))
     run(queue, Request(model, y=(0,)), upload(queue, operands_for(model, REAL, 5)))
     assert [kernel.entry for kernel in queue.launched] == ["encode", "fused_network"]
+
+
+@pytest.mark.parametrize("width, features", [(64, 2), (64, 4), (64, 8), (128, 2)])
+def test_a_staged_block_has_no_more_warps_than_its_products_have_registers_for(width, features):
+    grid = replace(GRID, n_levels=12, n_features_per_level=features, per_level_scale=1.1)
+    model, queue = build_model(2, 3, grid, cn.MLP(width, 2), "float16"), DryRun(limits_for(90))
+    run(queue, Request(model, y=(0,)), upload(queue, operands_for(model, REAL, 5)))
+    report = compile_for(queue.launched[-1], 90)
+    assert not report.serialises_products and report.spilled_bytes <= 32
 
 
 @pytest.mark.parametrize("capability", [75, 90])

@@ -21,6 +21,7 @@ OTHER_REGISTERS = 32  # Addresses, scales and an activation's temporaries; the b
 SPARE_REGISTERS = 8  # Of those, in a forward pass whose weights go to warpgroup products, not to registers.
 MOST_REGISTERS = 255
 REGISTER_FILE, MOST_WARPS = 65536, 16
+MOST_STAGING_WARPS = 24  # On warpgroups, where a warp waits both for its tables and for each product.
 FEW_SPILLED = 32  # Registers. They cost less than writing every layer to memory.
 WIDEST_FUSED = {2: 16, 4: 12, 8: 8}  # In blocks, by the bytes of an operand. Warpgroups can take twice as many.
 
@@ -75,6 +76,12 @@ class FusedShape:
         return 4 if self.has_teams else self.warps
 
     @property
+    def most_warps(self) -> int:
+        """On a multiprocessor. With more warps, inputs that are wider than a layer would spill."""
+        waits_more = self.stages_inputs and self.group > 1 and self.inputs <= self.hidden
+        return MOST_STAGING_WARPS if waits_more else MOST_WARPS
+
+    @property
     def block_rows(self) -> int:
         return self.warps * self.row_tiles * BLOCK
 
@@ -122,7 +129,7 @@ class FusedShape:
         registers = min(self.registers + beyond_estimate, MOST_REGISTERS)
         shared_bytes = self.variant.limits.shared_bytes + RESERVED_SHARED_BYTES
         by_shared = shared_bytes // (self.shared_bytes + RESERVED_SHARED_BYTES)
-        return min(REGISTER_FILE // (32 * self.warps * registers), MOST_WARPS // self.warps, by_shared)
+        return min(REGISTER_FILE // (32 * self.warps * registers), self.most_warps // self.warps, by_shared)
 
     def fits(self, least_warps: int) -> bool:
         may_spill = self.holds_sums and self.slabs == 1 and self.group > 1
@@ -156,7 +163,7 @@ def _with_more_teams(shape: FusedShape) -> FusedShape:
 def in_largest_blocks(shape: FusedShape) -> FusedShape:
     """Every block loads all the weights, which is much of a short pass. Teams lose nothing by sharing one block."""
     # The weights that mma.sync loads ahead take registers beyond the estimate, so there it adds no warps in all.
-    most_warps = MOST_WARPS if shape.group > 1 else shape.warps * max(shape.blocks_per_multiprocessor, 1)
+    most_warps = shape.most_warps if shape.group > 1 else shape.warps * max(shape.blocks_per_multiprocessor, 1)
     larger = [replace(shape, warps=warps) for warps in range(most_warps, 0, -4) if shape.has_teams]
     return next((each for each in larger if each.blocks_per_multiprocessor), shape)
 

@@ -16,6 +16,10 @@ from cupynn.runtime.arguments import Struct
 L2_SHARE = 0.5  # For all the tables, since every warp reads every level.
 FEW_ROWS = 2**15  # They touch too little of any table for that to matter.
 SECTOR_BYTES = 32  # What a read brings into L2.
+# L1 is what shared memory leaves, and each read in flight takes a line of it. A block that leaves it too small reads a
+# grid half as fast, so it must stay this far below the largest block.
+L1_BYTES = 36 * 1024
+HOST_BOUND_ROWS = 2**12  # For so few, a second launch costs the host more than that.
 LEAST_WARPS = 8  # On a multiprocessor.
 # That a row reads, over all the grids. More would take too long to compile, and a loop over the levels has too few
 # loads in flight to beat the encoding's own kernel.
@@ -24,8 +28,10 @@ MOST_LEVELS, MOST_VALUES = 32, 1024
 
 class StagedNetwork(FusedNetwork):
     def suits(self, rows: int) -> bool:
-        """Wherever the encoding's own kernel gains nothing from keeping a few levels at a time in L2."""
+        """Wherever the encoding's own kernel gains nothing from all of L1, or from a few levels at a time in L2."""
         model, l2_bytes = self.variant.model, self.variant.limits.l2_bytes
+        if model.trainable and self.shape.shared_bytes > self.variant.limits.shared_bytes - L1_BYTES:
+            return rows <= HOST_BOUND_ROWS
         if rows <= FEW_ROWS or model.n_table_values * self.variant.real_bytes <= L2_SHARE * l2_bytes:
             return True
         size, corners = max((table.size, grid.corners) for grid in model.trainable for table in grid.tables)

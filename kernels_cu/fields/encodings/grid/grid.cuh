@@ -15,7 +15,12 @@ struct GridFromTables {
         const auto look_up = [&](int l, auto fade) {
             Number values[FEATURES] = {};
             gather(sample, Own(x, Settings::level(l)), l, fade, values);
-            put_all<EVEN>(sink, COLUMN + l * FEATURES, values);
+            if constexpr (EVEN && FEATURES % 4 == 0 && Own::SIDES == 2 && PARTS == 1 && takes_own_pairs<Sink>) {
+                join_and_put_halves(sink, COLUMN + l * FEATURES, values, fade);
+            } else {
+                join_sides(values, fade);
+                put_all<EVEN>(sink, COLUMN + l * FEATURES, values);
+            }
         };
         sample.for_levels<LEVELS, true>(sample.first_level, sample.level_step, look_up, [&](int l) {
             const Number zeros[FEATURES] = {};
@@ -65,10 +70,10 @@ private:
     // Calls visit(corner, its entry).
     template <class Visit>
     static DEVICE void for_each_entry(const Sample& sample, const Own& cell, const Visit& visit) {
-        const auto table = sample.arguments.parameters.from(cell.level.offset);
         cell.for_each_corner([&](const auto& corner) {
             Entry entry;
-            table.template get<Settings::ALIGNMENT>(int64(corner.entry) * FEATURES, entry);
+            sample.arguments.parameters.from_entry<FEATURES>(cell.level.offset, corner.entry)
+                .template get<Settings::ALIGNMENT>(0, entry);
             visit(corner, entry);
         });
     }
@@ -84,6 +89,20 @@ private:
         for (int f = 0; f < FEATURES; ++f) sums[f] = sum_parts_across<Own::SIDES>(sums[f]) * fade;
     }
 
+    // Each side finishes half of the features. That halves the shuffles and the stores, which take L1's time from reads.
+    template <class Sink, class Fade>
+    static DEVICE void join_and_put_halves(const Sink& sink, int column, const Number (&sums)[FEATURES], Fade fade) {
+        constexpr int HALF = FEATURES / 2;
+        const bool is_upper = threadIdx.x % 2;
+        const auto joined = [&](int f) {
+            const Real lower = sums[f][0], upper = sums[HALF + f][0];
+            return Number::constant((is_upper ? upper : lower) + shuffle_xor(is_upper ? lower : upper, 1)) * fade;
+        };
+        #pragma unroll
+        for (int f = 0; f < HALF; f += 2) sink.put_own_pair(column + is_upper * HALF + f, {joined(f), joined(f + 1)});
+    }
+
+    // `values` get this side's share.
     template <class Fade>
     static DEVICE void gather(const Sample& sample, const Own& cell, int l, Fade fade, Number (&values)[FEATURES]) {
         constexpr int AXES = JACOBIAN == Jacobian::Saved ? DIMS : 0;
@@ -93,7 +112,6 @@ private:
             #pragma unroll
             for (int d = 0; d < AXES; ++d) add_weighted(slopes[d], cell.weight(corner, d), entry);
         });
-        join_sides(values, fade);
         if constexpr (AXES > 0) {
             #pragma unroll
             for (int d = 0; d < AXES; ++d) {

@@ -19,7 +19,13 @@ struct Linear {
 
 struct Smoothstep {
     static constexpr int TAPS = 2, FIRST = 0;
-    static DEVICE Number weight(int tap, const Number& t) { return Linear::weight(tap, t * t * (3 - t * Real(2))); }
+
+    static DEVICE Number weight(int tap, const Number& t) {
+        Number rest = t * Real(-2);
+        rest[0] = fma(t[0], Real(-2), Real(3));  // The compiler would double t by a sum, and then need another.
+        return Linear::weight(tap, t * t * rest);
+    }
+
     static DEVICE Number slope(int tap, const Number& t) { return t * (1 - t) * Real(tap ? 6 : -6); }
 };
 

@@ -22,7 +22,7 @@ struct StagedInputs {
         for (int first = 0; first < ROWS; first += WARP_SIZE / LANES) {
             const int own = first + lane_id() / LANES;
             const Features staged = features();
-            const RowOf<Features> sink{staged, own, own < ROWS && lane_id() % LANES == 0};
+            const RowOf<Features> sink{staged, own, own < ROWS};
             encode(smaller(tile * BLOCK + own, rows - 1), sink);
         }
         sync_warp();
