@@ -154,14 +154,13 @@ DEVICE V load(const void* address) { return *static_cast<const V*>(address); }
 template <class V>
 DEVICE void store(void* address, const V& value) { *static_cast<V*>(address) = value; }
 
-// global + index * STRIDE, in one instruction. The compiler would merge that with the sums around it, and take up to
+// base + index * STRIDE, in one instruction. The compiler would merge that with the sums around it, and take up to
 // four. ptxas turns a mad.wide into two, but joins this product and sum.
 template <int STRIDE, class T>
-DEVICE const T* step_to(const T* global, uint32 index) {
-    uint64 address = __cvta_generic_to_global(global);
-    asm("{.reg .u64 bytes; mul.wide.u32 bytes, %1, %2; add.s64 %0, %0, bytes;}"
-        : "+l"(address) : "r"(index), "n"(STRIDE * int(sizeof(T))));
-    return static_cast<const T*>(__cvta_global_to_generic(address));
+DEVICE const T* step_to(const T* base, uint32 index) {
+    uint64 bytes;
+    asm("mul.wide.u32 %0, %1, %2;" : "=l"(bytes) : "r"(index), "n"(STRIDE * int(sizeof(T))));
+    return reinterpret_cast<const T*>(reinterpret_cast<const char*>(base) + bytes);
 }
 
 DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }

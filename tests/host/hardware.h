@@ -137,7 +137,7 @@ void store(void* address, const V& value) {
     *static_cast<V*>(address) = value;
 }
 
-template <int STRIDE, class T> const T* step_to(const T* global, uint32 index) { return global + int64(index) * STRIDE; }
+template <int STRIDE, class T> const T* step_to(const T* base, uint32 index) { return base + int64(index) * STRIDE; }
 inline void prefetch(const void*) {}
 inline void fence() {}
 

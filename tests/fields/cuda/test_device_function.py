@@ -226,6 +226,18 @@ def test_a_raw_module_matches_numpy(case):
 
 
 @pytest.mark.gpu
+def test_the_parameters_may_be_in_shared_memory():
+    field = trained(3, 2, GRID, cn.MLP(16, 1), device="cuda")
+    copy = f"""{{
+    __shared__ __align__(16) float params[{field.n_params}];
+    for (int i = threadIdx.x; i < {field.n_params}; i += 32) params[i] = given[i];
+    __syncthreads();
+"""
+    kernel = kernel_text(CUDA_KERNEL, field).replace("* params", "* given", 1).replace("{\n", copy, 1)
+    check_on_gpu(field, raw_module(field.device_function("f") + kernel).get_function("run_f"))
+
+
+@pytest.mark.gpu
 def test_two_fields_run_among_a_users_names():
     fields, code = two_fields("cuda")
     module = raw_module(code)

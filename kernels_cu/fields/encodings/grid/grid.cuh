@@ -89,7 +89,7 @@ private:
         for (int f = 0; f < FEATURES; ++f) sums[f] = sum_parts_across<Own::SIDES>(sums[f]) * fade;
     }
 
-    // Each side finishes half of the features. That halves the shuffles and the stores, which take L1's time from reads.
+    // Each side finishes half of the features. That halves the shuffles and stores, which take L1's time from reads.
     template <class Sink, class Fade>
     static DEVICE void join_and_put_halves(const Sink& sink, int column, const Number (&sums)[FEATURES], Fade fade) {
         constexpr int HALF = FEATURES / 2;
