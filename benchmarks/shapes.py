@@ -22,20 +22,30 @@ from benchmarks import draws, peers, torch_rows
 from benchmarks.worker import Worker
 from cupynn.apps.bench import checks, rows
 from cupynn.apps.bench.timing import STEPS, Work, milliseconds_per_step, wall_times
-from cupynn.apps.bench.workloads import LOSSES, WORKLOADS, squared_error
+from cupynn.apps.bench.workloads import LOSSES, WORKLOADS, Workload, squared_error
 from cupynn.fields.spec.layout import build_model
+from cupynn.fields.spec.model import Model
 from cupynn.runtime.discovery import gpu_problem
 
 Result = dict[str, Any]
 
 MODES = {"infer": 1.0, "train": 1.3, "module": 1.0}  # With the ratio that the project aims for.
 DEADLINE_SECONDS = 600  # tiny-cuda-nn can take minutes to compile a wide network.
-MOST_JIT_NEURONS = 1024  # It had not finished a network of 256 x 6 after six minutes.
+MOST_JIT_WEIGHTS = 220_000  # It compiles 256 x 4 on 32 features, but had not finished that on 128 after five minutes.
 SECONDS = 0.03  # For each setup.
 BYTES_FOR_A_PROCESS, BYTES_FOR_A_ROW = 2**30, 4096
 BYTES_FOR_A_PARAMETER = {False: 40, True: 120}  # Without and with the peer's setups.
 
 _works: dict[str, dict[str, Work]] = {}  # In a worker: the setups of its draw, by mode. Ours comes first.
+
+
+def _model(workload: Workload) -> Model:
+    return build_model(workload.n_inputs, workload.n_outputs, workload.encoding, workload.network)
+
+
+def _suits_jit(workload: Workload) -> bool:
+    model = _model(workload)
+    return model.n_params - model.n_table_values <= MOST_JIT_WEIGHTS
 
 
 def prepare(seed: int, with_peer: bool) -> Result:
@@ -52,7 +62,7 @@ def prepare(seed: int, with_peer: bool) -> Result:
     for mode in ("infer", "train") if with_peer else ():
         for setup in peers.setups(f"{name}/{mode}"):
             try:
-                if "JIT on" in setup.name and WORKLOADS[name].width * WORKLOADS[name].depth > MOST_JIT_NEURONS:
+                if "JIT on" in setup.name and not _suits_jit(WORKLOADS[name]):
                     raise peers.Unavailable("its JIT would compile for too long")
                 _works[mode][setup.name] = setup.build()
             except (peers.Unavailable, RuntimeError) as error:
@@ -112,7 +122,7 @@ def _groups(seeds: Iterable[int], with_peer: bool) -> Iterator[list[int]]:
     free, group, used = cupy.cuda.runtime.memGetInfo()[0], list[int](), 0
     for seed in seeds:
         workload = draws.draw(seed)
-        n_params = build_model(workload.n_inputs, workload.n_outputs, workload.encoding, workload.network).n_params
+        n_params = _model(workload).n_params
         need = BYTES_FOR_A_PROCESS + BYTES_FOR_A_ROW * workload.batch + BYTES_FOR_A_PARAMETER[with_peer] * n_params
         if group and (used + need > free or len(group) == os.cpu_count()):
             yield group
