@@ -14,7 +14,6 @@ from __future__ import annotations
 
 from cupynn.apps.bench.workloads import LOSSES, WORKLOADS, Workload, eikonal, poisson, squared_error, uniform
 from cupynn.apps.sdf.training import GPU_RECIPE, Recipe
-from cupynn.fields.spec.layout import build_model
 
 COPY_BYTES_PER_MS = {"H100": 3.0e9, "H200": 4.2e9}  # Counting reads and writes.
 MATRIX_FLOPS_PER_MS = 790e9  # Large products in half, on either card.
@@ -51,7 +50,7 @@ def stages(row: str, card: str) -> dict[str, float] | None:
         return None
     name, kind = row.split("/")
     workload, steps = (surface_workload(GPU_RECIPE), GPU_RECIPE.steps) if name == "sdf" else (WORKLOADS[name], 1)
-    model = build_model(workload.n_inputs, workload.n_outputs, workload.encoding, workload.network)
+    model = workload.model()
     trains = kind != "infer"
     weights = sum(layer.n_in * layer.n_out for layer in model.network.layers) if model.network else 0
     corners = workload.batch * sum(len(encoding.tables) * encoding.corners for encoding in model.trainable)

@@ -23,8 +23,6 @@ from benchmarks.worker import Worker
 from cupynn.apps.bench import checks, rows
 from cupynn.apps.bench.timing import STEPS, Work, milliseconds_per_step, wall_times
 from cupynn.apps.bench.workloads import LOSSES, WORKLOADS, Workload, squared_error
-from cupynn.fields.spec.layout import build_model
-from cupynn.fields.spec.model import Model
 from cupynn.runtime.discovery import gpu_problem
 
 Result = dict[str, Any]
@@ -39,12 +37,8 @@ BYTES_FOR_A_PARAMETER = {False: 40, True: 120}  # Without and with the peer's se
 _works: dict[str, dict[str, Work]] = {}  # In a worker: the setups of its draw, by mode. Ours comes first.
 
 
-def _model(workload: Workload) -> Model:
-    return build_model(workload.n_inputs, workload.n_outputs, workload.encoding, workload.network)
-
-
 def _suits_jit(workload: Workload) -> bool:
-    model = _model(workload)
+    model = workload.model()
     return model.n_params - model.n_table_values <= MOST_JIT_WEIGHTS
 
 
@@ -122,7 +116,7 @@ def _groups(seeds: Iterable[int], with_peer: bool) -> Iterator[list[int]]:
     free, group, used = cupy.cuda.runtime.memGetInfo()[0], list[int](), 0
     for seed in seeds:
         workload = draws.draw(seed)
-        n_params = _model(workload).n_params
+        n_params = workload.model().n_params
         need = BYTES_FOR_A_PROCESS + BYTES_FOR_A_ROW * workload.batch + BYTES_FOR_A_PARAMETER[with_peer] * n_params
         if group and (used + need > free or len(group) == os.cpu_count()):
             yield group

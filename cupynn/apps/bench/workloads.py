@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 
 import cupynn as cn
+from cupynn.fields.spec.layout import build_model
+from cupynn.fields.spec.model import Model
 
 Config = dict[str, Any]
 
@@ -42,6 +44,9 @@ class Workload:
     def network(self) -> Config:
         shape = {"n_neurons": self.width, "n_hidden_layers": self.depth, "activation": self.activation}
         return {"otype": "CutlassMLP" if self.width > 128 else "FullyFusedMLP", **shape, "cupynn": {"bias": self.bias}}
+
+    def model(self) -> Model:
+        return build_model(self.n_inputs, self.n_outputs, self.encoding, self.network)
 
     def field(self, **options: Any) -> cn.Field:
         return cn.Field(self.n_inputs, self.n_outputs, self.encoding, self.network, **options)

@@ -41,6 +41,12 @@ MODELS = {
 MAX_LEVELS = {"all": None, "fading": np.array([1.4], np.float32), "by row": np.linspace(0, 4, 301, dtype="f")[:, None]}
 
 
+def assert_every_value_matches(queue, model, operands):
+    request = Request(model, y=(0,))
+    (found,), (expected,) = on_kernels(queue, request, operands).values(), on_numpy(request, operands).values()
+    np.testing.assert_allclose(found, expected, atol=2 * TOLERANCES[model.precision] * np.abs(expected).max())
+
+
 def reads_jacobian(queue):
     return [kernel.entry for kernel in queue.launched if "Jacobian::Read" in kernel.generated]
 
@@ -98,9 +104,7 @@ def test_teams_of_one_block_cover_every_row(gpu, width, depth, precision):
     """The batches leave teams idle, end within a later team, and take a second round."""
     model, queue = build_model(5, 3, None, cn.MLP(width, depth, bias=True), precision), Limited(gpu, multiprocessors=2)
     for batch in 1, 130, 401, 1100:
-        request, operands = Request(model, y=(0,)), operands_for(model, REAL, batch)
-        (found,), (expected,) = on_kernels(queue, request, operands).values(), on_numpy(request, operands).values()
-        np.testing.assert_allclose(found, expected, atol=2 * TOLERANCES[precision] * np.abs(expected).max())
+        assert_every_value_matches(queue, model, operands_for(model, REAL, batch))
     assert queue.launched[-1].threads > 128
 
 
@@ -121,12 +125,11 @@ def test_large_tables_are_read_in_slices_if_that_keeps_them_in_l2(
 def test_two_lanes_each_finish_half_of_an_entry(gpu, features, max_level, is_staged):
     """The first batch leaves most warps idle, and the second takes the largest block through a second round."""
     model = build_model(3, 2, replace(GRID, n_features_per_level=features), cn.MLP(64, 2), "float16")
-    queue, request = Limited(gpu, multiprocessors=1), Request(model, y=(0,))
+    queue = Limited(gpu, multiprocessors=1)
     levels = None if max_level is None else np.array([max_level], np.float32)
     for batch in 19, 501:
         operands = replace(operands_for(model, REAL, batch), max_level=levels, keep_residual=not is_staged)
-        (found,), (expected,) = on_kernels(queue, request, operands).values(), on_numpy(request, operands).values()
-        np.testing.assert_allclose(found, expected, atol=2 * TOLERANCES["float16"] * np.abs(expected).max())
+        assert_every_value_matches(queue, model, operands)
     assert (queue.launched[0].entry == "fused_network") == is_staged
 
 
